@@ -1,0 +1,127 @@
+"""Atomic writes, and the cache."""
+
+import hashlib
+import json
+import os
+import shutil
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TypeVar
+
+import platformdirs
+
+from rasteer._version import __version__
+from rasteer.errors import log
+
+T = TypeVar("T")
+
+
+@contextmanager
+def staged(target: Path) -> Iterator[Path]:
+    """Yield an unused path beside `target`; the file or folder made there replaces `target` on success."""
+    target = target.resolve()
+    target.parent.mkdir(parents=True, exist_ok=True)
+    draft = _hidden_sibling(target, "partial")
+    try:
+        yield draft
+        _replace(draft, target)
+    finally:
+        _remove(draft)
+
+
+def _hidden_sibling(target: Path, kind: str) -> Path:
+    return target.with_name(f".{target.name[:100]}.{uuid.uuid4().hex[:8]}.{kind}")
+
+
+def _replace(draft: Path, target: Path) -> None:
+    if not target.exists() or not (target.is_dir() or draft.is_dir()):
+        draft.replace(target)
+        return
+    # A folder cannot be renamed over, so the old one steps aside and returns on failure.
+    previous = _hidden_sibling(target, "previous")
+    try:
+        target.rename(previous)
+        draft.rename(target)
+    finally:
+        if previous.exists() and not target.exists():
+            previous.rename(target)
+        _remove(previous)
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    """Write UTF-8 text whole, or leave `path` as it was."""
+    with staged(path) as draft:
+        draft.write_text(text, encoding="utf-8", errors="backslashreplace", newline="")
+
+
+def digest(*parts: object) -> str:
+    """A short stable hash of JSON-like values."""
+    return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()[:24]
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("RASTEER_CACHE") or platformdirs.user_cache_dir("rasteer")).expanduser()
+
+
+def cached(
+    stage: str,
+    key: object,
+    build: Callable[[], T],
+    save: Callable[[T, Path], Any],
+    load: Callable[[Path], T],
+) -> T:
+    """Return what `build` gave for this key before, or build and store it.
+
+    `key` must cover everything that the value depends on. An entry counts only beside a checksum
+    of its key and bytes, so one that is stale, cut short or damaged is rebuilt.
+    """
+    name = digest(__version__, stage, key)
+    path = cache_folder() / stage / name
+    seal = path.with_suffix(".sum")
+    if _is_intact(path, seal):
+        log.debug("Reusing the finished stage '%s'.", stage)
+        return load(path)
+    value = build()
+    try:
+        with staged(path) as draft:
+            save(value, draft)
+            checksum = _checksum(name, draft)
+        write_text(seal, checksum)
+    except OSError as error:
+        log.warning("Could not write to the cache at %s (%s); going on without it.", path.parent, error)
+    return value
+
+
+def cached_json(stage: str, key: object, build: Callable[[], T]) -> T:
+    """`cached`, for values that JSON holds unchanged."""
+    return cached(
+        stage,
+        key,
+        build,
+        lambda value, path: path.write_text(json.dumps(value), encoding="utf-8"),
+        lambda path: json.loads(path.read_bytes()),
+    )
+
+
+def _is_intact(path: Path, seal: Path) -> bool:
+    try:
+        intact = seal.read_bytes() == _checksum(path.name, path).encode()
+    except OSError:
+        return False
+    if not intact:
+        log.warning("The cache entry %s is damaged; rebuilding it.", path)
+    return intact
+
+
+def _checksum(name: str, path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, lambda: hashlib.sha256(name.encode())).hexdigest()

@@ -1,0 +1,68 @@
+"""A task: the rows that a model should get right."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from rasteer.storage import digest
+
+SPLITS = ("train", "dev", "test")
+
+Message = dict[str, Any]
+
+
+@dataclass(frozen=True, slots=True)
+class Prompt:
+    """Raw `text`, or `messages` for the chat template. A last assistant turn is one to continue."""
+
+    text: str = ""
+    messages: tuple[Message, ...] = ()
+    tools: tuple[dict[str, Any], ...] = ()
+
+    @property
+    def key(self) -> str:
+        """Equal for equal prompts."""
+        return digest(self.text, self.messages, self.tools)
+
+
+@dataclass(frozen=True, slots=True)
+class Row:
+    """One example.
+
+    `answer` and each distractor is text, or an assistant turn with `tool_calls`, whose text only the
+    model's chat template knows. `where` names the row in messages, as in "rows.jsonl, line 3".
+    """
+
+    prompt: Prompt
+    answer: str | Message
+    distractors: tuple[str | Message, ...] = ()
+    group: str = "all"
+    split: str = "train"
+    where: str = "a row"
+
+
+@dataclass(frozen=True)
+class Task:
+    """Rows, each with its group and split. `name` is the file's path or the built-in's name."""
+
+    name: str
+    rows: tuple[Row, ...]
+    warnings: tuple[str, ...] = ()
+
+    @cached_property
+    def groups(self) -> list[str]:
+        """Group names, in the order in which they first appear."""
+        return list(dict.fromkeys(row.group for row in self.rows))
+
+    @cached_property
+    def hash(self) -> str:
+        """Equal for equal rows, whatever file they came from."""
+        return hash_rows(self.rows)
+
+    def split(self, name: str) -> list[Row]:
+        return [row for row in self.rows if name in (row.split, "all")]
+
+
+def hash_rows(rows: Iterable[Row]) -> str:
+    return digest([digest(r.prompt.key, r.answer, r.distractors, r.group, r.split) for r in rows])
