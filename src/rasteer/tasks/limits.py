@@ -1,0 +1,36 @@
+"""Limits on input, well above real use, so that a wrong file is refused before it fills memory."""
+
+from collections.abc import Mapping
+
+from rasteer.errors import InputError
+
+MAX_FILE_BYTES = 1_000_000_000
+MAX_ROW_CHARACTERS = 2_000_000
+MAX_NESTING = 64
+
+TOO_LONG = f"the row is longer than the limit of {MAX_ROW_CHARACTERS:,} characters."
+TOO_DEEP = f"the row is nested deeper than the limit of {MAX_NESTING} levels."
+
+
+def check_file_size(name: object, size: int) -> None:
+    if size > MAX_FILE_BYTES:
+        raise InputError(
+            f"{name} holds {size / 1e6:,.0f} MB, over the limit of {MAX_FILE_BYTES / 1e6:,.0f} MB. "
+            "Use a sample of it."
+        )
+
+
+def check_row_size(record: object) -> None:
+    """Walk the row without recursion, so that one which contains itself is refused too."""
+    size, pending = 0, [(record, 0)]
+    while pending:
+        value, depth = pending.pop()
+        size += len(value) if isinstance(value, str) else 1
+        if size > MAX_ROW_CHARACTERS:
+            raise InputError(TOO_LONG)
+        if depth > MAX_NESTING:
+            raise InputError(TOO_DEEP)
+        if isinstance(value, Mapping):
+            value = list(value.values())
+        if isinstance(value, list | tuple):
+            pending.extend((item, depth + 1) for item in value)

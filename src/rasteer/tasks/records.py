@@ -1,0 +1,212 @@
+"""Between records (a line of JSON, a row of a table) and task rows."""
+
+import os
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from rasteer.errors import InputError
+from rasteer.tasks import chat
+from rasteer.tasks.rows import SPLITS, Message, Prompt, Row
+from rasteer.tasks.values import as_text, brief, is_blank, unpack
+
+PROMPT_FIELDS = ("prompt", "messages", "chosen")
+ANSWER_FIELDS = ("answer", "label", "completion", "target", "chosen")
+FIELDS = frozenset(
+    (*PROMPT_FIELDS, *ANSWER_FIELDS, "distractors", "rejected", "group", "split", "system", "tools")
+)
+SPLIT_NAMES = {name: name for name in SPLITS} | dict.fromkeys(("validation", "val", "valid"), "dev")
+
+# The group or split of a row that names none, until `splitting` fills it in.
+UNSET = ""
+
+Fields = dict[str, Any]
+
+_LIST_IN_CELL = re.compile(r"""\s*\[\s*(["'{].*\]|["'{].*["'],.*|[-\d][-+\d\s.,eE]*\]|\])\s*\Z""", re.DOTALL)
+_TURNS_IN_CELL = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:.*\}\s*\]\s*\Z""", re.DOTALL)
+
+
+def field_name(key: object) -> str:
+    """A key or header cell, without its letter case and padding."""
+    return str(key).replace("\ufeff", "").replace("\u200b", "").strip().lower()
+
+
+def read_fields(record: object) -> Fields:
+    """A record under tidy names. Unknown fields stay, so that messages can name them."""
+    if not isinstance(record, Mapping):
+        raise InputError(f'a row must look like {{"prompt": ..., "answer": ...}}, not {brief(record)}.')
+    fields: Fields = {}
+    for key, value in record.items():
+        name = field_name(key)
+        if is_blank(fields.get(name)):
+            fields[name] = value
+        elif name in FIELDS and not is_blank(value) and value != fields[name]:
+            raise InputError(f"{name} is given twice, with different values.")
+    return fields
+
+
+def read_row(fields: Fields, where: str) -> Row:
+    prompt, answer, distractors = read_example(fields)
+    if answer is None and not any(name in fields for name in ANSWER_FIELDS):
+        hint = "a last assistant turn, or " if prompt.messages else ""
+        raise InputError(
+            f"there is no answer. A row needs {hint}a field named answer, label, completion or target; "
+            f"this one has {_names(fields)}."
+        )
+    if not answer:
+        raise InputError("the answer is empty.")
+    if answer in distractors:
+        raise InputError(f"the answer {brief(answer)} is also a distractor, so the row can never be right.")
+    group = as_text(fields["group"], "group") if _has(fields, "group") else UNSET
+    return Row(prompt, answer, distractors, group, read_split(fields.get("split")), where)
+
+
+def read_example(fields: Fields) -> tuple[Prompt, str | Message | None, tuple[str | Message, ...]]:
+    """A record's prompt, its answer if it has one, and its distractors."""
+    fields = _with_shared_prompt(fields)
+    answer = _answer(fields)
+    text, turns = _text_or_turns(fields)
+    if answer is None and turns and turns[-1]["role"] == "assistant":
+        answer = chat.as_answer(turns.pop())
+    if not text and not turns:
+        raise InputError(_why_no_prompt(fields))
+    if turns or _needs_chat(fields):
+        return _chat_prompt(turns or [{"role": "user", "content": text}], fields), answer, _wrong(fields)
+    return Prompt(text), answer, _wrong(fields)
+
+
+def read_split(value: object) -> str:
+    name = "" if is_blank(value) else field_name(as_text(value, "split"))
+    if name and name not in SPLIT_NAMES:
+        raise InputError(f"the split is {brief(value)}; it must be train, dev or test.")
+    return SPLIT_NAMES.get(name, UNSET)
+
+
+def row_to_record(row: Row) -> dict[str, Any]:
+    """The JSON form of a row, without the fields that hold `Row`'s defaults."""
+    prompt, default = row.prompt, Row(row.prompt, row.answer)
+    record: Fields = {"messages": list(prompt.messages)} if prompt.messages else {"prompt": prompt.text}
+    if prompt.tools:
+        record["tools"] = list(prompt.tools)
+    record["answer"] = row.answer
+    if row.distractors:
+        record["distractors"] = list(row.distractors)
+    if row.group != default.group:
+        record["group"] = row.group
+    if row.split != default.split:
+        record["split"] = row.split
+    return record
+
+
+def _has(fields: Fields, name: str) -> bool:
+    return not is_blank(fields.get(name))
+
+
+def _names(fields: Fields) -> str:
+    return brief(list(fields))[1:-1] or "none"
+
+
+def _why_no_prompt(fields: Fields) -> str:
+    if _has(fields, "messages"):
+        return "messages has no turn before the answer."
+    if "prompt" in fields or "messages" in fields:
+        return "the prompt is empty."
+    return f"there is no prompt. A row needs a field named prompt or messages; this one has {_names(fields)}."
+
+
+def _with_shared_prompt(fields: Fields) -> Fields:
+    """Preference pairs often repeat the prompt inside both `chosen` and `rejected`."""
+    if not _has(fields, "chosen"):
+        return fields
+    fields = fields | {name: _turns_in_cell(fields.get(name), name) for name in ("chosen", "rejected")}
+    chosen, rejected = fields["chosen"], fields["rejected"]
+    if isinstance(chosen, list | tuple) and len(chosen) > 1:
+        return fields | _split_conversations(chat.read_messages(chosen, "chosen"), rejected)
+    if _has(fields, "prompt") or _has(fields, "messages") or not rejected:
+        return fields
+    if not isinstance(chosen, str) or not isinstance(rejected, str):
+        return fields
+    # The cut falls before the last shared space, so that no word is split and answers keep their space.
+    shared = os.path.commonprefix([chosen, rejected])
+    cut = max(shared.rfind(" "), shared.rfind("\n"), 0)
+    return fields | {"prompt": chosen[:cut], "chosen": chosen[cut:], "rejected": rejected[cut:]}
+
+
+def _turns_in_cell(value: object, name: str) -> Any:
+    return unpack(value, name) if isinstance(value, str) and _TURNS_IN_CELL.match(value) else value
+
+
+def _split_conversations(chosen: list[Message], rejected: object) -> Fields:
+    if chosen[0]["role"] == "assistant":
+        raise InputError("chosen holds several replies; a row has one answer.")
+    if isinstance(rejected, list | tuple) and len(rejected) > 1:
+        if chat.read_messages(rejected, "rejected")[:-1] != chosen[:-1]:
+            raise InputError("chosen and rejected must differ only in their last turn.")
+        rejected = rejected[-1:]
+    return {"prompt": None, "messages": chosen[:-1], "chosen": chosen[-1:], "rejected": rejected}
+
+
+def _text_or_turns(fields: Fields) -> tuple[str, list[Message]]:
+    prompt = fields["prompt"] if _has(fields, "prompt") else ""
+    if isinstance(prompt, list | tuple) and not _has(fields, "messages"):
+        return "", chat.read_messages(prompt, "prompt")
+    text = as_text(prompt, "prompt")
+    turns = chat.read_messages(fields["messages"]) if _has(fields, "messages") else []
+    if text and turns and text not in [turn["content"] for turn in turns]:
+        raise InputError("the row has both prompt and messages, and they disagree. Keep one.")
+    return text, turns
+
+
+def _needs_chat(fields: Fields) -> bool:
+    """Whether a text prompt comes with something that only a chat template can express."""
+    replies_in_turns = any(
+        isinstance(fields.get(name), list | tuple | Mapping) and fields[name] for name in ANSWER_FIELDS
+    )
+    return replies_in_turns or _has(fields, "system") or _has(fields, "tools")
+
+
+def _chat_prompt(turns: list[Message], fields: Fields) -> Prompt:
+    if _has(fields, "system"):
+        system = chat.read_turn({"role": "system", "content": fields["system"]})
+        if turns[0]["role"] != "system":
+            turns = [system, *turns]
+        elif turns[0]["content"] != system["content"]:
+            raise InputError("the system field and the system turn disagree. Keep one.")
+    tools = chat.read_tools(fields["tools"]) if _has(fields, "tools") else ()
+    return Prompt(messages=tuple(turns), tools=tools)
+
+
+def _answer(fields: Fields) -> str | Message | None:
+    answers = {name: _reply(fields[name], name) for name in ANSWER_FIELDS if _has(fields, name)}
+    if not answers:
+        return None
+    first, *others = answers
+    for other in others:
+        if answers[other] != answers[first]:
+            raise InputError(
+                f"{first} and {other} both mean the answer, but they disagree: "
+                f"{brief(answers[first])} and {brief(answers[other])}. Keep one."
+            )
+    return answers[first]
+
+
+def _reply(value: object, name: str) -> str | Message:
+    """An answer or a distractor: text, an assistant turn, or a list of one such turn."""
+    if isinstance(value, list | tuple) and len(value) == 1 and isinstance(value[0], Mapping):
+        value = value[0]
+    if isinstance(value, Mapping) and ("role" in value or "tool_calls" in value):
+        return chat.as_answer(chat.read_turn({"role": "assistant", **value}))
+    return as_text(value, name)
+
+
+def _wrong(fields: Fields) -> tuple[str | Message, ...]:
+    listed = fields["distractors"] if _has(fields, "distractors") else []
+    if isinstance(listed, str) and _LIST_IN_CELL.match(listed):
+        listed = unpack(listed, "distractors")
+    items = list(listed) if isinstance(listed, list | tuple) else [listed]
+    if _has(fields, "rejected"):
+        items.append(fields["rejected"])
+    replies = ["" if is_blank(item) else _reply(item, "distractor") for item in items]
+    if "" in replies:
+        raise InputError("a distractor is empty.")
+    return tuple(replies)
