@@ -1,9 +1,11 @@
 """Rows from files and built-ins, their splits, and rules that judge outputs."""
 
 from rasteer.tasks.files import read_text
-from rasteer.tasks.loading import BUILT_IN, load_task
+from rasteer.tasks.loading import BUILT_IN, load_keep, load_prompts, load_task
 from rasteer.tasks.records import row_to_record
 from rasteer.tasks.rows import SPLITS, Message, Prompt, Row, Task, hash_rows
+from rasteer.tasks.rules.base import Rule
+from rasteer.tasks.rules.choosing import load_rule
 
 __all__ = [
     "BUILT_IN",
@@ -11,8 +13,12 @@ __all__ = [
     "Message",
     "Prompt",
     "Row",
+    "Rule",
     "Task",
     "hash_rows",
+    "load_keep",
+    "load_prompts",
+    "load_rule",
     "load_task",
     "read_text",
     "row_to_record",

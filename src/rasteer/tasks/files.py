@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TextIO
 
 from rasteer.errors import InputError
-from rasteer.tasks.limits import check_file_size
+from rasteer.tasks.limits import MAX_ROW_CHARACTERS, TOO_LONG, check_file_size
 
 PathLike = str | os.PathLike[str]
 
@@ -21,12 +21,22 @@ def read_text(path: PathLike) -> str:
     return text
 
 
+def read_lines(path: Path) -> Iterator[str]:
+    """The lines that `read_text` would give, each with its "\\n", one at a time."""
+    with open_text(path) as file:
+        for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_CHARACTERS + 1), ""), 1):
+            refuse_binary(path, line)
+            if len(line) > MAX_ROW_CHARACTERS:
+                raise InputError(f"{path}, line {number}: {TOO_LONG}")
+            yield line
+
+
 @contextmanager
-def open_text(path: Path, newline: str | None = None) -> Iterator[TextIO]:
+def open_text(path: Path) -> Iterator[TextIO]:
     """Open a file as `read_text` would, to read it a piece at a time."""
     encoding = json.detect_encoding(first_bytes(path))
     try:
-        with path.expanduser().open(encoding=encoding, newline=newline) as file:
+        with path.expanduser().open(encoding=encoding) as file:
             yield file
     except UnicodeError as error:
         raise InputError(

@@ -2,11 +2,12 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from rasteer.errors import InputError
 from rasteer.tasks import chat
+from rasteer.tasks.limits import check_row_size
 from rasteer.tasks.rows import SPLITS, Message, Prompt, Row
 from rasteer.tasks.values import as_text, brief, is_blank, unpack
 
@@ -35,14 +36,30 @@ def read_fields(record: object) -> Fields:
     """A record under tidy names. Unknown fields stay, so that messages can name them."""
     if not isinstance(record, Mapping):
         raise InputError(f'a row must look like {{"prompt": ..., "answer": ...}}, not {brief(record)}.')
+    check_row_size(record)
+    return merge_fields(record.items())
+
+
+def merge_fields(pairs: Iterable[tuple[object, object]]) -> Fields:
     fields: Fields = {}
-    for key, value in record.items():
+    for key, value in pairs:
         name = field_name(key)
         if is_blank(fields.get(name)):
             fields[name] = value
         elif name in FIELDS and not is_blank(value) and value != fields[name]:
             raise InputError(f"{name} is given twice, with different values.")
     return fields
+
+
+def in_split(record: object, split: str) -> object:
+    """A record from a part that is named after a split. The part's name outranks the record's own."""
+    if not isinstance(record, Mapping) or is_empty(record):
+        return record
+    return {key: value for key, value in record.items() if field_name(key) != "split"} | {"split": split}
+
+
+def is_empty(record: object) -> bool:
+    return all(map(is_blank, record.values())) if isinstance(record, Mapping) else is_blank(record)
 
 
 def read_row(fields: Fields, where: str) -> Row:
@@ -83,17 +100,17 @@ def read_split(value: object) -> str:
 
 
 def row_to_record(row: Row) -> dict[str, Any]:
-    """The JSON form of a row, without the fields that hold `Row`'s defaults."""
-    prompt, default = row.prompt, Row(row.prompt, row.answer)
+    """The JSON form of a row. A group or split of "" is left out, for `load_task` to choose."""
+    prompt = row.prompt
     record: Fields = {"messages": list(prompt.messages)} if prompt.messages else {"prompt": prompt.text}
     if prompt.tools:
         record["tools"] = list(prompt.tools)
     record["answer"] = row.answer
     if row.distractors:
         record["distractors"] = list(row.distractors)
-    if row.group != default.group:
+    if row.group != UNSET:
         record["group"] = row.group
-    if row.split != default.split:
+    if row.split != UNSET:
         record["split"] = row.split
     return record
 

@@ -84,6 +84,13 @@ def as_data(value: object, name: str) -> Any:
     return value if value is None or isinstance(value, int | float) else as_text(value, name)
 
 
+def without_nulls(value: Any) -> Any:
+    """Arrow gives each object in a column the keys of all the others, as nulls. Drop them again."""
+    if isinstance(value, dict):
+        return {key: without_nulls(item) for key, item in value.items() if item is not None}
+    return [without_nulls(item) for item in value] if isinstance(value, list) else value
+
+
 def unpack(value: object, name: str) -> Any:
     """Decode a list or an object that is held as text: as JSON, or as pandas writes it into a cell."""
     if not isinstance(value, str):

@@ -1,0 +1,106 @@
+"""Reads Excel workbooks. A cell's text is what Excel shows."""
+
+import datetime
+import re
+import warnings
+import zipfile
+import zlib
+from collections.abc import Iterator
+from decimal import ROUND_HALF_UP, Context, Decimal
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from rasteer.errors import InputError, require
+from rasteer.tasks.limits import check_file_size
+from rasteer.tasks.readers import grid
+from rasteer.tasks.records import SPLIT_NAMES, field_name, in_split
+from rasteer.tasks.values import Unreadable
+
+# What openpyxl and the modules under it raise for a damaged file. XML errors are SyntaxErrors.
+_DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, OSError, LookupError, SyntaxError, TypeError, ValueError)
+_PLAIN_FORMAT = re.compile(r"(?P<commas>#,##)?(?P<whole>0+)(?:\.(?P<decimals>0+))?(?P<percent>%?)")
+_RETYPE = "Format the column as Text, and type it again."
+
+
+def read_workbook(path: Path) -> Iterator[tuple[object, str]]:
+    openpyxl = require("openpyxl", "tables", "Reading an .xlsx file")
+    try:
+        with path.expanduser().open("rb") as file:
+            check_file_size(f"{path}, unpacked,", sum(m.file_size for m in zipfile.ZipFile(file).infolist()))
+            # openpyxl warns of styles and extensions that it drops, which do not touch the cells.
+            with warnings.catch_warnings(action="ignore"):
+                book = openpyxl.load_workbook(file, read_only=True, data_only=True)
+            yield from _read_book(path, book)
+    except InputError:
+        raise
+    except _DAMAGE as error:
+        raise InputError(
+            f"{path} is not an .xlsx workbook, or it is damaged or cut off ({error})."
+        ) from error
+
+
+def _read_book(path: Path, book: Any) -> Iterator[tuple[object, str]]:
+    visible = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
+    tables = [(sheet, header) for sheet in visible if (header := _find_header(sheet))]
+    if not tables:
+        raise InputError(f"{path}: {grid.NO_HEADER}, in any sheet.")
+    titles = [sheet.title for sheet, _ in tables]
+    if len(tables) > 1 and not all(field_name(title) in SPLIT_NAMES for title in titles):
+        raise InputError(
+            f"{path}: several sheets hold rows ({', '.join(titles)}). "
+            "Keep one, or name them train, dev and test."
+        )
+    for sheet, (header_row, names) in tables:
+        for number, cells in islice(_rows(sheet), header_row, None):
+            if not grid.is_filler(cells, names):
+                where = f"{path}, sheet {sheet.title}, row {number}"
+                record = grid.as_record(names, cells, where)
+                yield in_split(record, sheet.title) if len(tables) > 1 else record, where
+
+
+def _find_header(sheet: Any) -> tuple[int, list[str]] | None:
+    # Some programs record a wrong size for the sheet, and openpyxl would stop there.
+    sheet.reset_dimensions()
+    rows = islice(_rows(sheet), grid.HEADER_ROWS)
+    return next(((number, grid.column_names(cells)) for number, cells in rows if grid.is_header(cells)), None)
+
+
+def _rows(sheet: Any) -> Iterator[tuple[int, list[object]]]:
+    return enumerate(([_shown(cell) for cell in row] for row in sheet.iter_rows()), 1)
+
+
+def _shown(cell: Any) -> object:
+    value = cell.value
+    if cell.data_type == "e":
+        return Unreadable(f"is the spreadsheet error {value}. {_RETYPE}")
+    if isinstance(value, datetime.date | datetime.time | datetime.timedelta):
+        return _date(value, cell.number_format)
+    if isinstance(value, bool):
+        return str(value).upper()
+    if isinstance(value, int | float):
+        return _number(value, cell.number_format)
+    if isinstance(value, str):
+        return value.replace("_x000D_", "\r").replace("\r\n", "\n")
+    return value
+
+
+def _date(value: object, number_format: str) -> str | Unreadable:
+    if isinstance(value, datetime.date) and number_format.replace("\\", "").lower() == "yyyy-mm-dd":
+        return f"{value:%Y-%m-%d}"
+    return Unreadable(f"is stored as a date or time ({value}), so its text is unknown. {_RETYPE}")
+
+
+def _number(value: float, number_format: str) -> str | Unreadable:
+    # Excel works to 15 digits; those after them are rounding noise.
+    number = Decimal(value if isinstance(value, int) else f"{value:.15g}")
+    if number_format in ("General", "@"):
+        return f"{number:f}"
+    plain = _PLAIN_FORMAT.fullmatch(number_format)
+    if not plain:
+        return Unreadable(f"is the number {value} in the format {number_format}, which is unclear. {_RETYPE}")
+    places = len(plain["decimals"] or "")
+    number *= 100 if plain["percent"] else 1
+    number = number.quantize(Decimal(10) ** -places, ROUND_HALF_UP, Context(prec=1000))
+    width = (number < 0) + len(plain["whole"]) + (places + 1 if places else 0)
+    return f"{number:0{width}{',' if plain['commas'] else ''}f}{plain['percent']}"

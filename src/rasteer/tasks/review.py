@@ -1,0 +1,120 @@
+"""Doubts about a task's rows, worth hearing before the long work starts."""
+
+import difflib
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence, Set
+from itertools import pairwise
+
+from rasteer.tasks.chat import answer_text
+from rasteer.tasks.records import FIELDS
+from rasteer.tasks.rows import Prompt, Row
+from rasteer.tasks.values import brief
+
+FEW_ROWS = 30
+
+_OPTIONAL_FIELDS = ("distractors", "group", "split", "system", "tools", "rejected")
+_WANTS_SPACE = re.compile(r"[A-Za-z0-9.,:;?!=]")
+_WORD = re.compile(r"\w+|\S")
+_NUMBER = re.compile(r"\d+")
+
+
+def review(rows: Sequence[Row], columns: Set[str]) -> list[str]:
+    """Warnings about rows that have their groups and splits. `columns` names the fields that were read."""
+    return [
+        *_misspelt_columns(columns),
+        *_repeated_prompts(rows),
+        *_too_few(rows),
+        *_similar_groups(rows),
+        *_missing_space(rows),
+        *_one_template(rows),
+    ]
+
+
+def _misspelt_columns(columns: Set[str]) -> Iterator[str]:
+    absent = [name for name in _OPTIONAL_FIELDS if name not in columns]
+    for column in sorted(columns - FIELDS):
+        for name in difflib.get_close_matches(column, absent, 1, cutoff=0.8):
+            yield f"The column {brief(column)} is ignored. Did you mean {name}?"
+
+
+def _repeated_prompts(rows: Sequence[Row]) -> Iterator[str]:
+    earlier: dict[str, Row] = {}
+    repeats = [(first, row) for row in rows if (first := earlier.setdefault(row.prompt.key, row)) is not row]
+    if pairs := [(a, b) for a, b in repeats if (a.answer, a.distractors) == (b.answer, b.distractors)]:
+        yield f"Duplicate rows count more than once: {_examples(pairs)}."
+    if pairs := [(a, b) for a, b in repeats if _contradict(a, b)]:
+        yield f"Contradictory rows give one prompt different answers, so one must fail: {_examples(pairs)}."
+    if pairs := [(a, b) for a, b in repeats if a.split != b.split]:
+        yield f"A prompt is in two splits, which flatters held-out accuracy: {_examples(pairs)}."
+
+
+def _contradict(first: Row, second: Row) -> bool:
+    if first.distractors or second.distractors:
+        # Each answer has only its own distractors to beat.
+        return first.answer in second.distractors or second.answer in first.distractors
+    shorter, longer = sorted((answer_text(first.answer), answer_text(second.answer)), key=len)
+    return shorter != longer and not (longer.startswith(shorter) and longer[len(shorter)].isspace())
+
+
+def _examples(pairs: list[tuple[Row, Row]]) -> str:
+    first, second = pairs[0]
+    return f"{first.where} and {second.where}" + (f", and {len(pairs) - 1:,} more" if len(pairs) > 1 else "")
+
+
+def _too_few(rows: Sequence[Row]) -> Iterator[str]:
+    if len(rows) < FEW_ROWS:
+        yield (
+            f"Too few rows ({len(rows)}) to tell a repair from chance. "
+            f"Aim for at least {FEW_ROWS}; a few hundred are better."
+        )
+
+
+def _similar_groups(rows: Sequence[Row]) -> Iterator[str]:
+    spellings: dict[str, str] = {}
+    for group in dict.fromkeys(row.group for row in rows):
+        first = spellings.setdefault(group.strip().lower() or group, group)
+        if first != group:
+            yield f"The groups {brief(first)} and {brief(group)} differ only in letter case or spaces."
+            return
+
+
+def _missing_space(rows: Sequence[Row]) -> Iterator[str]:
+    raw = [(row, answer_text(row.answer)) for row in rows if row.prompt.text]
+    joined = [
+        (row, answer)
+        for row, answer in raw
+        if _WANTS_SPACE.match(row.prompt.text[-1]) and answer[0].isascii() and answer[0].isalnum()
+    ]
+    if 2 * len(joined) > len(raw):
+        row, answer = joined[0]
+        yield (
+            f"A leading space is probably missing from {len(joined):,} of {len(raw):,} answers: {row.where} "
+            f"reads {brief(row.prompt.text[-20:] + answer[:20])}. "
+            f"If a space belongs there, write the answer as {brief(' ' + answer)}."
+        )
+
+
+def _one_template(rows: Sequence[Row]) -> Iterator[str]:
+    """Prompts share a template when most of their pairs of neighbouring words recur in nearly all."""
+    sample = rows[:: max(1, len(rows) // 200)]
+    prompts = [_word_pairs(text) for text in {_own_text(row.prompt) for row in sample}]
+    if len(prompts) < 10:
+        return
+    counts = Counter(pair for pairs in prompts for pair in pairs)
+    shared = {pair for pair, count in counts.items() if count >= 0.9 * len(prompts)}
+    if sum(len(pairs & shared) / len(pairs) for pairs in prompts) >= 0.5 * len(prompts):
+        yield (
+            "The prompts all follow one template, so a patch is unlikely to carry over to other wording. "
+            "For that, add varied rows."
+        )
+
+
+def _own_text(prompt: Prompt) -> str:
+    """The end of a prompt, without a system turn, which varied rows may well share."""
+    turns = [turn["content"] for turn in prompt.messages if turn["role"] != "system"]
+    return (prompt.text or "\n".join(turns))[-1000:]
+
+
+def _word_pairs(text: str) -> set[tuple[str, str]]:
+    return set(pairwise(["", *_WORD.findall(_NUMBER.sub("0", text)), ""]))

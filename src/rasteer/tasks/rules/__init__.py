@@ -1,0 +1,1 @@
+"""Rules that tell a good output from a bad one, without knowing the answer."""
