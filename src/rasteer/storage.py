@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 import uuid
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,8 +13,9 @@ from typing import Any, TypeVar
 
 import platformdirs
 
+from rasteer import workers
 from rasteer._version import __version__
-from rasteer.errors import log
+from rasteer.errors import InputError, log
 
 T = TypeVar("T")
 
@@ -63,6 +65,23 @@ def write_text(path: Path, text: str) -> None:
         draft.write_text(text, encoding="utf-8", errors="backslashreplace", newline="")
 
 
+def parse_json(text: str, where: str) -> Any:
+    """Parse a stored file. A repeated key is refused, since one of its values would be lost."""
+
+    def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        for key, count in Counter(key for key, _ in pairs).items():
+            if count > 1:
+                raise InputError(f'{where} gives "{key}" more than once.')
+        return dict(pairs)
+
+    try:
+        return json.loads(text, object_pairs_hook=without_repeats)
+    except InputError:
+        raise
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{where} is not valid JSON: {error}.") from error
+
+
 def digest(*parts: object) -> str:
     """A short stable hash of JSON-like values."""
     return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()[:24]
@@ -87,10 +106,13 @@ def cached(
     name = digest(__version__, stage, key)
     path = cache_folder() / stage / name
     seal = path.with_suffix(".sum")
-    if _is_intact(path, seal):
+    # Building may need every process, so all of them build if any one must.
+    if all(workers.gathered(_is_intact(path, seal))):
         log.debug("Reusing the finished stage '%s'.", stage)
         return load(path)
     value = build()
+    if not workers.is_first():
+        return value
     try:
         with staged(path) as draft:
             save(value, draft)

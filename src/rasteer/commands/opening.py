@@ -1,0 +1,112 @@
+"""What every command does first: check its options, and get the model ready."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypedDict
+
+from rasteer.errors import InputError, log
+from rasteer.patch import Patch
+
+if TYPE_CHECKING:
+    from rasteer.model.runner import Runner
+
+
+class ModelOptions(TypedDict, total=False):
+    """Keyword arguments of every command that runs a model.
+
+    tokenizer: goes with a loaded model; by default the one saved beside it.
+    bos: force one BOS token; by default as the patch says, or else off.
+    device, dtype, quantize, trust_remote_code: how a hub id or folder is loaded.
+    batch_tokens: tokens in a batch; by default chosen to suit the device.
+    """
+
+    tokenizer: Any
+    bos: bool | None
+    device: str | None
+    dtype: Any
+    quantize: str | int | None
+    trust_remote_code: bool
+    batch_tokens: int | None
+
+
+def check_choice(name: str, value: object, choices: tuple[str, ...]) -> None:
+    if value not in choices:
+        raise InputError(f"{name} must be one of {', '.join(choices)}, not {value!r}.")
+
+
+def check_range(name: str, value: float, low: float, high: float = float("inf")) -> None:
+    if not low <= value <= high or value == float("inf"):
+        bounds = f"at least {low:g}" if high == float("inf") else f"from {low:g} to {high:g}"
+        raise InputError(f"{name} must be {bounds}, not {value}.")
+
+
+@contextmanager
+def opened(model: Any, options: ModelOptions, patch: Patch | None = None) -> Iterator["Runner"]:
+    """`model` is a hub id, a folder, a loaded model, or a (model, tokenizer) pair.
+
+    `patch` is checked against the model and sets the default of `bos`, but is not applied.
+    """
+    if unknown := set(options) - set(ModelOptions.__annotations__):
+        raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
+    if (batch_tokens := options.get("batch_tokens")) is not None:
+        check_range("batch_tokens", batch_tokens, 1)
+    import torch
+
+    from rasteer.model.parts import frozen
+    from rasteer.model.runner import Runner
+
+    # Gradients are needed even when the caller works in inference mode.
+    with torch.inference_mode(False):
+        name, loaded, tokenizer = _resolve(model, options, patch)
+        if patch:
+            with patch.applied(loaded):
+                pass
+        bos = options.get("bos")
+        with frozen(loaded):
+            runner = Runner(
+                loaded, tokenizer, name, bool(patch and patch.bos) if bos is None else bos, batch_tokens
+            )
+            if runner.anatomy.skipped:
+                log.warning("%s", coverage(runner))
+            yield runner
+
+
+def coverage(runner: "Runner") -> str:
+    heads, neurons = sum(runner.shape.heads), sum(runner.shape.neurons)
+    covered = (
+        f"Covered: {heads:,} heads and {neurons:,} neurons" if neurons else f"Covered: {heads:,} heads only"
+    )
+    if not runner.anatomy.skipped:
+        return covered + "."
+    skipped = "; ".join(runner.anatomy.skipped)
+    return f"{covered}. Not covered, since experts and attention-free mixers cannot be scaled: {skipped}."
+
+
+def _resolve(model: Any, options: ModelOptions, patch: Patch | None) -> tuple[str, Any, Any]:
+    from rasteer.model.loading import load_model, load_tokenizer
+
+    tokenizer = options.get("tokenizer")
+    if isinstance(model, tuple):
+        model, tokenizer = model
+    trust = options.get("trust_remote_code", False)
+    revision = None
+    if isinstance(model, str | os.PathLike):
+        # A folder is recorded in full, so that the patch finds it from anywhere.
+        name = str(Path(model).resolve()) if str(model) and Path(model).is_dir() else str(model)
+        if patch and patch.model["name"] == name and not Path(name).is_dir():
+            revision = patch.model.get("revision")
+        placement: Any = {key: options.get(key) for key in ("device", "dtype", "quantize")}
+        model = load_model(name, revision=revision, trust_remote_code=trust, **placement)
+    elif not hasattr(model, "config"):
+        raise InputError(f"The model must be a hub id, a folder or a transformers model, not {model!r:.60}.")
+    elif any(options.get(key) not in (None, "auto") for key in ("device", "dtype", "quantize")):
+        raise InputError("device, dtype and quantize apply to loading; this model is loaded already.")
+    else:
+        name = model.name_or_path
+    if tokenizer is None:
+        if not name:
+            raise InputError("This model was not loaded from a hub id or folder, so pass tokenizer= as well.")
+        tokenizer = load_tokenizer(name, revision=revision, trust_remote_code=trust)
+    return name, model, tokenizer

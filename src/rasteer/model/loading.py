@@ -1,0 +1,161 @@
+"""Loading a model and its tokenizer, with a remedy for each way in which that fails."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from huggingface_hub import constants as hub_constants
+from huggingface_hub import errors as hub_errors
+from safetensors import SafetensorError
+
+from rasteer import workers
+from rasteer.errors import InputError, require
+
+DTYPES = {
+    "float32": torch.float32,
+    "bfloat16": torch.bfloat16,
+    "float16": torch.float16,
+    "fp32": torch.float32,
+    "bf16": torch.bfloat16,
+    "fp16": torch.float16,
+}
+
+
+def load_model(
+    name: str,
+    *,
+    revision: str | None = None,
+    device: str | None = None,
+    dtype: str | torch.dtype | None = None,
+    quantize: str | int | None = None,
+    trust_remote_code: bool = False,
+) -> Any:
+    """By default: on the GPUs in the checkpoint's own dtype, or else on the CPU in fp32."""
+    placement = _placement(device)
+    options = {"dtype": _dtype(dtype, placement), "device_map": placement}
+    if quantize:
+        options["quantization_config"] = _quantization(str(quantize), options["dtype"])
+    source = {"revision": revision, "trust_remote_code": trust_remote_code}
+    with explained_failures(name):
+        config = transformers.AutoConfig.from_pretrained(name, **source)
+        model, report = model_class(name, config).from_pretrained(
+            name, output_loading_info=True, **source, **options
+        )
+    if missing := sorted(report["missing_keys"]):
+        raise InputError(
+            f"{name} is not a whole language model: it lacks {len(missing)} weights, such as {missing[0]}."
+        )
+    return model
+
+
+def load_tokenizer(name: str, *, revision: str | None = None, trust_remote_code: bool = False) -> Any:
+    with explained_failures(name):
+        tokenizer = transformers.AutoTokenizer.from_pretrained(
+            name, revision=revision, trust_remote_code=trust_remote_code
+        )
+    if not tokenizer.encode("a b", add_special_tokens=False):
+        raise InputError(f"{name} holds no tokenizer. Save one there with tokenizer.save_pretrained.")
+    return tokenizer
+
+
+def model_class(name: str, config: Any) -> Any:
+    """The auto class that loads a checkpoint whole, vision tower and all."""
+    if config.is_encoder_decoder:
+        raise InputError(f"{name} is an encoder-decoder, and rasteer needs a decoder-only language model.")
+    if type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+        return transformers.AutoModelForImageTextToText
+    return transformers.AutoModelForCausalLM
+
+
+def _placement(device: str | None) -> Any:
+    if device in (None, "auto") and torch.cuda.is_available():
+        # One process spreads the model over every GPU; several take one each.
+        return {"": workers.local_rank() % torch.cuda.device_count()} if workers.count() > 1 else "auto"
+    if device in (None, "auto"):
+        return {"": "cpu"}
+    try:
+        torch.empty(0, device=device)
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise InputError(
+            f"The device {device!r} is not available here. Use auto, cpu, or a GPU such as cuda:0."
+        ) from error
+    return {"": workers.local_rank() if device == "cuda" else str(device)}
+
+
+def _dtype(dtype: str | torch.dtype | None, placement: Any) -> Any:
+    if dtype in (None, "auto"):
+        # Most CPUs multiply fp32 several times faster than bf16.
+        return torch.float32 if placement == {"": "cpu"} else "auto"
+    if isinstance(dtype, torch.dtype):
+        return dtype
+    if dtype not in DTYPES:
+        raise InputError(f"Unknown dtype {dtype!r}. Use auto, float32, bfloat16 or float16.")
+    return DTYPES[dtype]
+
+
+def _quantization(bits: str, dtype: Any) -> Any:
+    bits = bits.removesuffix("bit")
+    if bits not in ("4", "8"):
+        raise InputError(f"Unknown quantisation {bits!r}. Use 4bit or 8bit.")
+    require("bitsandbytes", "quantize", "--quantize")
+    if bits == "8":
+        return transformers.BitsAndBytesConfig(load_in_8bit=True)
+    return transformers.BitsAndBytesConfig(
+        load_in_4bit=True,
+        bnb_4bit_quant_type="nf4",
+        bnb_4bit_compute_dtype=torch.bfloat16 if dtype == "auto" else dtype,
+    )
+
+
+@contextmanager
+def explained_failures(name: str) -> Iterator[None]:
+    """Turn a failure to fetch or read the model `name` into an InputError that names the remedy."""
+    _check_path(name)
+    try:
+        yield
+    except InputError:
+        raise
+    except (OSError, ValueError, SafetensorError, hub_errors.StrictDataclassError) as error:
+        raise InputError(f"Cannot load the model {name}: {_remedy(error)}") from error
+
+
+def _check_path(name: str) -> None:
+    path = Path(name)
+    if path.is_file():
+        raise InputError(f"The model {name} is a file. Give a hub id, or a folder that holds config.json.")
+    if path.is_dir() and not (path / "config.json").exists():
+        hint = " Merge the adapter into its base first." if (path / "adapter_config.json").exists() else ""
+        raise InputError(f"The folder {name} holds no config.json, so it is not a Hugging Face model.{hint}")
+    if not path.exists() and (path.is_absolute() or name.startswith((".", "~")) or name.count("/") > 1):
+        raise InputError(f"There is no model folder {name}.")
+
+
+def _remedy(error: BaseException) -> str:
+    causes: list[BaseException] = [error]
+    while (cause := causes[-1].__cause__ or causes[-1].__context__) and cause not in causes:
+        causes.append(cause)
+
+    def caused_by(*kinds: type[BaseException]) -> bool:
+        return any(isinstance(cause, kinds) for cause in causes)
+
+    if "trust_remote_code" in str(error):
+        return "it comes with code of its own. Read that code, and pass --trust-remote-code to run it."
+    if caused_by(hub_errors.GatedRepoError):
+        return "it is gated. Accept its licence on its Hugging Face page, then run: hf auth login"
+    if caused_by(hub_errors.RepositoryNotFoundError, hub_errors.HFValidationError, hub_errors.HfHubHTTPError):
+        return (
+            "there is no such folder, and the Hugging Face Hub does not serve it. Check the spelling; "
+            "for a private or gated model, run: hf auth login"
+        )
+    if caused_by(hub_errors.LocalEntryNotFoundError, hub_errors.OfflineModeIsEnabled):
+        remedy = "Unset HF_HUB_OFFLINE" if hub_constants.HF_HUB_OFFLINE else "Connect to the network"
+        return (
+            f"it is not in the local cache, and the Hub cannot be reached. {remedy}, or give a model folder."
+        )
+    if caused_by(SafetensorError, json.JSONDecodeError):
+        return f"one of its files is damaged ({error}). Download or save it again."
+    return str(error).strip().partition("\n")[0]
