@@ -17,7 +17,7 @@ def read_text(path: PathLike) -> str:
     """The whole of a UTF-8 or UTF-16 file, without its BOM, and with "\\n" for every line ending."""
     with open_text(Path(path)) as file:
         text = file.read()
-    refuse_binary(path, text)
+    _refuse_binary(path, text)
     return text
 
 
@@ -25,7 +25,7 @@ def read_lines(path: Path) -> Iterator[str]:
     """The lines that `read_text` would give, each with its "\\n", one at a time."""
     with open_text(path) as file:
         for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_CHARACTERS + 1), ""), 1):
-            refuse_binary(path, line)
+            _refuse_binary(path, line, number)
             if len(line) > MAX_ROW_CHARACTERS:
                 raise InputError(f"{path}, line {number}: {TOO_LONG}")
             yield line
@@ -62,9 +62,10 @@ def first_bytes(path: Path) -> bytes:
         raise InputError(f"{path} cannot be read: {error.strerror}.") from error
 
 
-def refuse_binary(path: PathLike, text: str) -> None:
+def _refuse_binary(path: PathLike, text: str, first_line: int = 1) -> None:
     if "\0" in text:
-        raise InputError(f"{path} is not a text file: it holds NUL bytes.")
+        line = first_line + text.count("\n", 0, text.index("\0"))
+        raise InputError(f"{path}, line {line}: this is not text; it holds a NUL byte.")
 
 
 def _first_undecodable_line(path: Path, encoding: str) -> int:

@@ -144,7 +144,7 @@ def _with_shared_prompt(fields: Fields) -> Fields:
     if not isinstance(chosen, str) or not isinstance(rejected, str):
         return fields
     # The cut falls before the last shared space, so that no word is split and answers keep their space.
-    shared = os.path.commonprefix([chosen, rejected])
+    shared = os.path.commonprefix([chosen, rejected])  # noqa: RUF071 (these are not paths)
     cut = max(shared.rfind(" "), shared.rfind("\n"), 0)
     return fields | {"prompt": chosen[:cut], "chosen": chosen[cut:], "rejected": rejected[cut:]}
 

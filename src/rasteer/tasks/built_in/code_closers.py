@@ -73,9 +73,22 @@ def _definitions(root: Path, path: Path) -> Iterator[tuple[str, str, int]]:
     except (OSError, SyntaxError, UnicodeError):
         return
     name, line = path.relative_to(root).as_posix(), 1
-    for code in _DEFINITION.split(source):
+    for code in _cut(source):
         yield (code + "\n")[:_MAX_DEFINITION], name, line
         line += code.count("\n") + 1
+
+
+def _cut(source: str) -> Iterator[str]:
+    """A def inside a triple-quoted string is no place to cut."""
+    pending, quotes = [], 0
+    for piece in _DEFINITION.split(source):
+        pending.append(piece)
+        quotes += piece.count('"""') + piece.count("'''")
+        if quotes % 2 == 0:
+            yield "\n".join(pending)
+            pending = []
+    if pending:
+        yield "\n".join(pending)
 
 
 def _add_rows(

@@ -57,7 +57,7 @@ def read_delimited(path: Path, header: Header) -> Iterator[tuple[object, str]]:
     names = header.names
     short_rows, where, width = 0, "", len(names)
     for cells, line in _rows(path, header):
-        if grid.is_filler(cells, names):
+        if grid.is_filler(cells, names) or (cells == ["```"] and len(names) > 1):
             continue
         where, width = f"{path}, line {line}", len(cells)
         if any(cell.strip() for cell in cells[len(names) :]):

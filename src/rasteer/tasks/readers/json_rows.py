@@ -11,8 +11,9 @@ from rasteer.tasks.files import open_text
 from rasteer.tasks.limits import MAX_ROW_CHARACTERS, TOO_DEEP, TOO_LONG
 from rasteer.tasks.values import DECODER
 
-# Files joined end to end keep their BOMs, and old Windows tools close a file with Ctrl-Z.
-_BETWEEN_ROWS = re.compile(r"[\s,\ufeff\x1a]*")
+# Files joined end to end keep their BOMs, old Windows tools close a file with Ctrl-Z, and rows that were
+# copied from a chat come in a Markdown fence.
+_BETWEEN_ROWS = re.compile(r"[\s,\ufeff\x1a]*(?:```\w*)?")
 _UNFINISHED_VALUE = re.compile(r"[\w.+\\-]*\s*\Z")
 
 
