@@ -41,6 +41,7 @@ def test_earlier_text_changes_nothing(preamble, name, prompt, good, bad):
     [
         ("brackets", 'f("(', "\", ')')  # (", True),
         ("brackets", "f(a", " // 2)", True),
+        ("brackets", "f(f'''a\n(", "\n''')", True),
         ("brackets", "f(a", "); // )", True),
         ("brackets", "f(a", " /* ) */", False),
         ("brackets", 'f("""a\n(', '\n""")', True),

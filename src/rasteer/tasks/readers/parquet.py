@@ -7,7 +7,7 @@ from typing import Any
 from rasteer.errors import InputError, require
 from rasteer.tasks.limits import check_file_size
 from rasteer.tasks.records import FIELDS, field_name
-from rasteer.tasks.values import without_nulls
+from rasteer.tasks.values import brief, without_nulls
 
 _BATCH_ROWS = 128
 
@@ -23,7 +23,8 @@ def read_parquet(path: Path) -> Iterator[tuple[object, str]]:
             for number, record in enumerate(records, 1):
                 yield record, f"{path}, row {number}"
     except (arrow.ArrowException, OSError, UnicodeError) as error:
-        raise InputError(f"{path} is not a Parquet file, or it is damaged or cut off ({error}).") from error
+        cause = brief(str(error).strip())
+        raise InputError(f"{path} is not a Parquet file, or it is damaged or cut off ({cause}).") from error
 
 
 def _records(batch: Any) -> Iterator[dict[str, Any]]:

@@ -18,7 +18,17 @@ from rasteer.tasks.records import SPLIT_NAMES, field_name, in_split
 from rasteer.tasks.values import Unreadable
 
 # What openpyxl and the modules under it raise for a damaged file. XML errors are SyntaxErrors.
-_DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, OSError, LookupError, SyntaxError, TypeError, ValueError)
+_DAMAGE = (
+    zipfile.BadZipFile,
+    zlib.error,
+    EOFError,
+    OSError,
+    RuntimeError,
+    LookupError,
+    SyntaxError,
+    TypeError,
+    ValueError,
+)
 _PLAIN_FORMAT = re.compile(r"(?P<commas>#,##)?(?P<whole>0+)(?:\.(?P<decimals>0+))?(?P<percent>%?)")
 _RETYPE = "Format the column as Text, and type it again."
 

@@ -142,9 +142,8 @@ class Python(_CodeRule):
     def _is_valid(self, prompt: str, code: str) -> bool:
         if not prompt:
             return _parses(_in_context(code))
-        # Prose such as "Example #2: f(1" parses, as a name and a comment.
-        if enter(prompt, "")[0].opened and not is_balanced(prompt, code):
-            return False
+        # Prose such as "Example #2: f(1" would parse, as a name and a comment.
+        prompt = re.sub(r"(?<= )#(?=\d)", "_", prompt)
         fragments = ((prompt + code)[start:] for start in _code_starts(prompt, code))
         return any(fragment.strip() and _parses(_in_context(_finished(fragment))) for fragment in fragments)
 
