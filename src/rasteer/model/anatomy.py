@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from rasteer.model.layout import Block, Layout, find_layout, unsupported
-from rasteer.model.parts import Norm, bias_of, is_norm, is_packed, matrix_of, probe_norm
+from rasteer.model.parts import Norm, apply_in_fp32, bias_of, is_norm, is_packed, matrix_of, probe_norm
 from rasteer.model.shape import Shape
 from rasteer.model.tracing import TRACED_TOKENS, Call, trace
 
@@ -61,7 +61,7 @@ class Anatomy:
 
     def logits(self, hidden: Tensor) -> Tensor:
         """The model's own logits: [positions, hidden] -> [positions, vocabulary], in fp32."""
-        logits = self.unembedding(hidden).float()
+        logits = apply_in_fp32(self.unembedding, hidden)
         if self.logit_scale != 1:
             logits = logits * self.logit_scale
         return torch.tanh(logits / self.logit_cap) * self.logit_cap if self.logit_cap else logits

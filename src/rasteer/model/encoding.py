@@ -136,13 +136,13 @@ class Encoder:
         shared = shared_length(alone, *joint)
         if shared == 0:
             # The spanning token is the very first, and nothing could predict it.
-            joint, shared = [alone + self._after_break(answer) for answer in answers], len(alone)
+            joint, shared = [alone + self.after_break(answer) for answer in answers], len(alone)
         if any(len(tokens) == shared for tokens in joint):
             raise InputError(f"{where}: the tokenizer drops this answer entirely, so it cannot be scored.")
         self.check_length(max(map(len, joint)), where)
         return alone[:shared], [tokens[shared:] for tokens in joint]
 
-    def _after_break(self, text: str) -> Tokens:
+    def after_break(self, text: str) -> Tokens:
         """Tokens for `text` without the leading space that SentencePiece invents."""
         anchor, tokens = self._plain("\n"), self._plain("\n" + text)
         return tokens[len(anchor) :] if tokens[: len(anchor)] == anchor else self._plain(text)

@@ -66,6 +66,16 @@ def matrix_of(module: nn.Module, inputs: int, dtype: torch.dtype) -> Tensor:
     return module.forward(identity).float() - bias_of(module, inputs, dtype)
 
 
+def apply_in_fp32(module: nn.Module, inputs: Tensor) -> Tensor:
+    """A linear module's output without rounding to 16 bits, which would tie many logits."""
+    weight = getattr(module, "weight", None)
+    if type(module) is not nn.Linear or weight is None or weight.is_meta or weight.element_size() != 2:
+        return module(inputs).float()
+    inputs = inputs.float()
+    outputs = torch.cat([inputs @ rows.float().T for rows in weight.split(8192)], dim=-1)
+    return outputs if module.bias is None else outputs + module.bias
+
+
 @dataclass(frozen=True)
 class Norm:
     """norm(x) = scale * centre(x) / spread(x) + bias, with `scale` and `bias` of shape [hidden]."""

@@ -24,6 +24,8 @@ from rasteer.storage import digest
 
 T = TypeVar("T")
 R = TypeVar("R")
+# Changes the model for the length of a `with` block: gains, or a rival method.
+Steer = Callable[[], AbstractContextManager]
 
 
 class Runner:
@@ -67,6 +69,9 @@ class Runner:
 
     def scaled(self, gains: Gains | None) -> AbstractContextManager[None]:
         return scaled(self.anatomy.sites, to_vector(self.shape, gains or {}))
+
+    def steer(self, gains: Gains) -> Steer:
+        return lambda: self.scaled(gains)
 
     def hidden(self, batch: Batch) -> Tensor:
         """The normed last hidden state at the batch's wanted places: [wanted, hidden]."""

@@ -1,0 +1,1 @@
+"""Accuracy, guard text and drift."""

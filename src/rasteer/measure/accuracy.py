@@ -1,0 +1,150 @@
+"""Scoring rows, by text and by tokens. docs/method.md defines "correct"."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import astuple, dataclass, replace
+from functools import partial
+
+from rasteer.errors import log
+from rasteer.measure.examples import Example, hash_examples
+from rasteer.measure.readout import Reading, margin, read, strongest_distractor
+from rasteer.measure.running_on import settle
+from rasteer.model.batching import Batch, Span
+from rasteer.model.encoding import Encoder, Tokens
+from rasteer.model.gains import Gains
+from rasteer.model.runner import Runner
+from rasteer.storage import cached_json
+
+
+@dataclass(frozen=True, slots=True)
+class Outcome:
+    """`said` is the model's text up to where the row was settled, or the candidate that it prefers."""
+
+    by_text: bool
+    by_tokens: bool
+    margin: float
+    said: str
+
+    def correct(self, match: str) -> bool:
+        return self.by_text if match == "text" else self.by_tokens
+
+
+@dataclass(frozen=True, slots=True)
+class _Pending:
+    """A row whose text still fits the answer. `guess` is how it would go on if it were right."""
+
+    context: Tokens
+    target: str
+    written: Tokens
+    guess: Tokens
+    outcome: Outcome
+
+    def spans(self) -> list[Span]:
+        return [Span(self.context + self.written + self.guess, len(self.context) + len(self.written) - 1)]
+
+
+def score(runner: Runner, examples: Sequence[Example], label: str = "Scoring") -> list[Outcome]:
+    """Score the model as it is now steered. One pass settles most rows; only the rest decode further."""
+    states = runner.map(examples, Example.spans, partial(_first_pass, runner), label)
+    while waiting := {index: state for index, state in enumerate(states) if isinstance(state, _Pending)}:
+        found = runner.map(list(waiting.values()), _Pending.spans, partial(_further_pass, runner), label)
+        for index, state in zip(waiting, found, strict=True):
+            states[index] = state
+    return [state for state in states if isinstance(state, Outcome)]
+
+
+def score_gains(runner: Runner, examples: Sequence[Example], gains: Gains, label: str) -> list[Outcome]:
+    """`score` under `gains`, as a stage that an interrupted run need not repeat."""
+
+    def build() -> list[tuple]:
+        with runner.scaled(gains):
+            return [astuple(outcome) for outcome in score(runner, examples, label)]
+
+    key = runner.key, hash_examples(examples), dict(gains)
+    return [Outcome(*fields) for fields in cached_json("scores", key, build)]
+
+
+def _first_pass(runner: Runner, examples: list[Example], batch: Batch) -> list[Outcome | _Pending]:
+    readings = read(runner.encoder, examples, batch, runner.logits(batch))
+    return [
+        _compare(own) if example.has_distractors else _decode(runner.encoder, example, own[0])
+        for example, own in zip(examples, readings, strict=True)
+    ]
+
+
+def _compare(readings: list[Reading]) -> Outcome:
+    answer = readings[0].log_probability
+    wins = bool(answer.isfinite()) and all(answer > other.log_probability for other in readings[1:])
+    chosen = readings[0] if wins else strongest_distractor(readings)
+    return Outcome(wins, wins, float(margin(readings)), chosen.option.text)
+
+
+def _decode(encoder: Encoder, example: Example, reading: Reading) -> Outcome | _Pending:
+    tokens, wrong, stop = example.answer.tokens, reading.first_wrong, reading.stop
+    outcome = Outcome(False, wrong is None, float(margin([reading])), "")
+    if wrong is not None:
+        written = (*tokens[:wrong], reading.wrong_tokens(wrong)[0])
+        clear = bool(reading.top_logits[wrong, 0] > reading.top_logits[wrong, 1])
+    else:
+        written = (*tokens, stop.token if stop.lead > 0 else stop.rival) if stop else tokens
+        clear = stop is None or bool(stop.lead.isfinite())
+    if not clear:
+        return replace(outcome, said=encoder.continuation(example.context, written))
+    target = encoder.continuation(example.context, tokens)
+    return _advance(encoder, _Pending(example.context, target, (), (), outcome), written)
+
+
+def _further_pass(runner: Runner, rows: list[_Pending], batch: Batch) -> list[Outcome | _Pending]:
+    top = runner.logits(batch).topk(2)
+    greedy, clear = top.indices[:, 0].tolist(), (top.values[:, 0] > top.values[:, 1]).tolist()
+    states = []
+    for row, slots in zip(rows, batch.slots, strict=True):
+        state: Outcome | _Pending = row
+        for slot, guessed in zip(slots, (*row.guess, None), strict=True):
+            assert isinstance(state, _Pending)
+            state = _advance(runner.encoder, state, (greedy[slot],)) if clear[slot] else state.outcome
+            if greedy[slot] != guessed or isinstance(state, Outcome):
+                break
+        states.append(state)
+    return states
+
+
+def _advance(encoder: Encoder, row: _Pending, tokens: Tokens) -> Outcome | _Pending:
+    written = row.written + tokens
+    room = encoder.limit - len(row.context) - len(written)
+    # Tokens with no text would otherwise keep a row undecided for ever.
+    ended = written[-1] in encoder.ends or room < 0 or len(written) > len(row.target.encode()) + 8
+    text = encoder.continuation(row.context, written)
+    verdict = settle(row.target, text, ended)
+    if verdict is False and written[-1] in encoder.ends:
+        verdict = settle(row.target, encoder.continuation(row.context, written[:-1]), True)
+    outcome = replace(row.outcome, by_text=bool(verdict), said=text)
+    if verdict is not None:
+        return outcome
+    return _Pending(row.context, row.target, written, encoder.after_break(row.target[len(text) :])[:room], outcome)
+
+
+def warn_of_encoding(examples: Sequence[Example], outcomes: Sequence[Outcome]) -> None:
+    """Say so when the failures come from how the rows are written, and not from the model."""
+    pairs = [(e.answer.text, o.said) for e, o in zip(examples, outcomes, strict=True) if not o.by_text]
+    spaced = [answer for answer, said in pairs if _differs_by_space(answer, said)]
+    if len(spaced) > len(examples) / 2:
+        remedy = "Remove the space at" if spaced[0].startswith(" ") else "Add a space to"
+        log.warning(
+            "On %d of %d rows the model's text differs from the answer by a leading space. "
+            "%s the start of each answer.",
+            *(len(spaced), len(examples), remedy),
+        )
+    said = {said.strip() for _, said in pairs}
+    if len(pairs) == len(examples) > 1 and len(said) == 1 and re.fullmatch(r"<.+>|\[.+\]", min(said)):
+        log.warning(
+            "On every row the model begins with the markup %s. If it is a reasoning model whose template "
+            "cannot turn thinking off, end each prompt with an assistant turn that holds a closed thought.",
+            min(said),
+        )
+
+
+def _differs_by_space(answer: str, said: str) -> bool:
+    if said.startswith(" ") == answer.startswith(" ") or not said:
+        return False
+    return answer.removeprefix(" ").startswith(said.removeprefix(" "))

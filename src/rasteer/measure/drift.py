@@ -1,0 +1,68 @@
+"""How far a steered model's predictions move: KL(base || steered), from raw logits at every position."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from rasteer.measure.guard import Passage
+from rasteer.model.batching import Batch
+from rasteer.model.runner import Runner, Steer
+
+_POSITIONS_AT_ONCE = 128
+
+
+@dataclass(frozen=True)
+class Drift:
+    """Each list holds, for each passage, a tensor [guarded tokens], in nats."""
+
+    by_token: list[Tensor]
+    base_loss: list[Tensor]
+    loss: list[Tensor]
+
+    @property
+    def kl(self) -> float:
+        """The mean for each token; infinite if any value is not finite, so that it fails every budget."""
+        mean = float(torch.cat(self.by_token).double().mean())
+        return max(mean, 0.0) if math.isfinite(mean) else math.inf
+
+
+def drifts(
+    runner: Runner, passages: Sequence[Passage], steers: Sequence[Steer], label: str = "Measuring KL"
+) -> list[Drift]:
+    """One drift for each steer. They share batches, and the base model runs once."""
+
+    def work(own: list[Passage], batch: Batch) -> list[Tensor]:
+        states = [runner.hidden(batch)]
+        for steer in steers:
+            with steer():
+                states.append(runner.hidden(batch))
+        slots = torch.tensor([slot for slots in batch.slots for slot in slots])
+        targets = torch.tensor([token for passage in own for token in passage.tokens[passage.start :]])
+        chunks = zip(slots.split(_POSITIONS_AT_ONCE), targets.split(_POSITIONS_AT_ONCE), strict=True)
+        table = torch.cat([_compare(runner, [state[at] for state in states], due) for at, due in chunks])
+        return [part.clone() for part in table.cpu().split([len(passage) for passage in own])]
+
+    tables = runner.map(passages, Passage.spans, work, label)
+    return [
+        Drift([t[:, index, 0] for t in tables], [t[:, 0, 1] for t in tables], [t[:, index, 1] for t in tables])
+        for index in range(1, len(steers) + 1)
+    ]
+
+
+def drift(runner: Runner, passages: Sequence[Passage], steer: Steer) -> Drift:
+    return drifts(runner, passages, [steer])[0]
+
+
+def _compare(runner: Runner, states: list[Tensor], targets: Tensor) -> Tensor:
+    """Hidden states [positions, hidden], the base's first -> [positions, states, (KL, loss)]."""
+    base = runner.anatomy.logits(states[0]).log_softmax(-1)
+    weights, targets = base.exp(), targets.to(base.device)[:, None]
+    columns = [torch.stack([base.new_zeros(len(base)), -base.gather(1, targets)[:, 0]], -1)]
+    for state in states[1:]:
+        steered = runner.anatomy.logits(state).log_softmax(-1)
+        loss = -steered.gather(1, targets)[:, 0]
+        columns.append(torch.stack([-steered.sub_(base).mul_(weights).sum(-1), loss], -1))
+    return torch.stack(columns, 1)

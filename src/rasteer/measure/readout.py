@@ -1,0 +1,114 @@
+"""What one teacher-forced pass says about each example of a batch."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from rasteer.measure.examples import Example, Option
+from rasteer.measure.running_on import run_on_mask
+from rasteer.model.batching import Batch
+from rasteer.model.encoding import Encoder
+
+LIKELIEST = 11
+# Margins take a soft maximum, so that a gradient sees every rival that is nearly the strongest.
+_SOFTNESS = 0.15
+
+
+@dataclass(frozen=True)
+class Stop:
+    """The position after a candidate: the best token that stops, and the best that runs on."""
+
+    slot: int
+    token: int
+    rival: int
+    lead: Tensor
+    log_probability: Tensor
+
+
+@dataclass(frozen=True)
+class Reading:
+    """One candidate. Tensors are on the CPU, and their first axis runs over its tokens."""
+
+    option: Option
+    slots: list[int]
+    logits: Tensor  # [tokens]: of its own tokens
+    top_logits: Tensor  # [tokens, LIKELIEST]
+    top_tokens: Tensor  # [tokens, LIKELIEST]
+    log_total: Tensor  # [tokens]; zero in a batch without distractors
+    stop: Stop | None
+
+    @property
+    def leads(self) -> Tensor:
+        """[tokens, LIKELIEST]: each own token's lead over the likeliest others; infinite over itself."""
+        own = self.top_tokens == torch.tensor(self.option.tokens)[:, None]
+        return (self.logits[:, None] - self.top_logits).masked_fill(own, torch.inf)
+
+    @property
+    def first_wrong(self) -> int | None:
+        """The first position where the own token does not win outright. A tie or a NaN is wrong."""
+        wins = ((self.leads > 0).all(1) & self.logits.isfinite()).tolist()
+        return wins.index(False) if False in wins else None
+
+    @property
+    def log_probability(self) -> Tensor:
+        total = (self.logits - self.log_total).sum()
+        return total + self.stop.log_probability if self.stop else total
+
+    def wrong_tokens(self, position: int) -> list[int]:
+        """The likeliest tokens at a position, without the candidate's own."""
+        return [token for token in self.top_tokens[position].tolist() if token != self.option.tokens[position]]
+
+
+def margin(readings: Sequence[Reading]) -> Tensor:
+    """The least lead of one example's answer, softly: a scalar that can be differentiated."""
+    answer, *distractors = readings
+    if distractors:
+        leads = answer.log_probability - torch.stack([reading.log_probability for reading in distractors])
+    else:
+        leads = torch.cat([answer.leads.flatten(), *([answer.stop.lead[None]] if answer.stop else [])])
+    return -_SOFTNESS * torch.logsumexp(-leads / _SOFTNESS, 0)
+
+
+def strongest_distractor(readings: Sequence[Reading]) -> Reading:
+    return max(readings[1:], key=lambda reading: float(reading.log_probability))
+
+
+def read(encoder: Encoder, examples: Sequence[Example], batch: Batch, logits: Tensor) -> list[list[Reading]]:
+    """For each example, a reading of each option. `logits` is [wanted, vocabulary].
+
+    Everything is gathered for the whole batch, so that a GPU is not asked once for each row.
+    """
+    options = [option for example in examples for option in example.options]
+    pairs = list(zip(options, batch.slots, strict=True))
+    slots = [slot for option, own in pairs for slot in own[: len(option.tokens)]]
+    tokens = [token for option in options for token in option.tokens]
+    compared = any(example.has_distractors for example in examples)
+    totals = logits.logsumexp(-1) if compared else logits.new_zeros(len(logits))
+    top = logits.topk(min(LIKELIEST, logits.shape[-1]))
+    columns = logits[slots, tokens], top.values[slots], top.indices[slots], totals[slots]
+    lengths = [len(option.tokens) for option in options]
+    split = zip(*(column.cpu().split(lengths) for column in columns), strict=True)
+    stops = iter(_read_stops(encoder, [pair for pair in pairs if pair[0].ending], logits, totals, compared))
+    readings = (
+        Reading(option, own, logit, top_logits, top_tokens, total, next(stops) if option.ending else None)
+        for (option, own), (logit, top_logits, top_tokens, total) in zip(pairs, split, strict=True)
+    )
+    return [[next(readings) for _ in example.options] for example in examples]
+
+
+def _read_stops(
+    encoder: Encoder, ended: list[tuple[Option, list[int]]], logits: Tensor, totals: Tensor, compared: bool
+) -> list[Stop]:
+    if not ended:
+        return []
+    slots = [own[-1] for _, own in ended]
+    masks = [run_on_mask(encoder, option.ending, logits.shape[-1]) for option, _ in ended if option.ending]
+    runs_on = torch.stack(masks).to(logits.device)
+    after = logits[slots]
+    stopping = after.masked_fill(runs_on, -1e9)
+    best, rival = stopping.max(-1), after.masked_fill(~runs_on, -1e9).max(-1)
+    paid = stopping.logsumexp(-1) - totals[slots] if compared else totals[slots]
+    columns = best.indices.tolist(), rival.indices.tolist(), (best.values - rival.values).cpu(), paid.cpu()
+    return [Stop(*fields) for fields in zip(slots, *columns, strict=True)]

@@ -1,0 +1,63 @@
+"""Accuracy by group, its intervals, and whether a change could be chance."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from scipy import stats
+
+from rasteer.measure.accuracy import Outcome
+from rasteer.measure.examples import Example
+
+
+def interval(right: int, rows: int) -> list[float]:
+    """Wilson's 95% interval."""
+    bounds = stats.binomtest(right, rows).proportion_ci(method="wilson")
+    return [float(bounds.low), float(bounds.high)]
+
+
+def mcnemar(fixed: int, broken: int) -> float:
+    """One-sided and exact: the chance of so many rows fixed, if fixing and breaking were equally likely."""
+    return float(stats.binom.sf(fixed - 1, fixed + broken, 0.5)) if fixed else 1.0
+
+
+def changes(before: Sequence[Outcome], after: Sequence[Outcome], match: str) -> tuple[int, int]:
+    """(rows fixed, rows broken)"""
+    pairs = [(old.correct(match), new.correct(match)) for old, new in zip(before, after, strict=True)]
+    return pairs.count((False, True)), pairs.count((True, False))
+
+
+def by_group(examples: Sequence[Example], outcomes: Sequence[Outcome]) -> dict[str, list[Outcome]]:
+    groups: dict[str, list[Outcome]] = {}
+    for example, outcome in zip(examples, outcomes, strict=True):
+        groups.setdefault(example.row.group, []).append(outcome)
+    return groups
+
+
+def accuracy(examples: Sequence[Example], outcomes: Sequence[Outcome], match: str) -> dict[str, Any]:
+    """The accuracy object of results.json and of `evaluate`."""
+    groups = by_group(examples, outcomes)
+
+    def shares(measure: str) -> dict[str, Any]:
+        return {
+            "accuracy": _right(outcomes, measure) / len(outcomes),
+            "groups": {name: _right(own, measure) / len(own) for name, own in groups.items()},
+        }
+
+    def respelled(own: Sequence[Outcome]) -> int:
+        return sum(outcome.by_text and not outcome.by_tokens for outcome in own)
+
+    return {
+        **shares(match),
+        "rows": len(outcomes),
+        "interval": interval(_right(outcomes, match), len(outcomes)),
+        "respelled": respelled(outcomes),
+        "group_rows": {name: len(own) for name, own in groups.items()},
+        "group_intervals": {name: interval(_right(own, match), len(own)) for name, own in groups.items()},
+        "group_respelled": {name: respelled(own) for name, own in groups.items()},
+        "by_text": shares("text"),
+        "by_tokens": shares("tokens"),
+    }
+
+
+def _right(outcomes: Sequence[Outcome], match: str) -> int:
+    return sum(outcome.correct(match) for outcome in outcomes)
