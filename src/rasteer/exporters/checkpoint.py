@@ -1,0 +1,122 @@
+"""A Hugging Face folder: the source's own files, with the gains folded into two projections a layer."""
+
+import json
+import shutil
+from collections.abc import Set
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rasteer.errors import InputError
+from rasteer.exporters.card import write_record
+from rasteer.exporters.plan import Edit, Plan, dtype_name, narrowed
+from rasteer.exporters.result import Written
+from rasteer.exporters.shards import read_shard, write_shard
+from rasteer.exporters.source import fetch_other_files, other_files, read_object
+from rasteer.exporters.verifying import verify_in_transformers
+from rasteer.patch import FOLDED_KEY
+from rasteer.progress import track
+
+_NAMES_SHOWN = 5
+
+
+def write(plan: Plan, draft: Path) -> Written:
+    left_out = write_folder(plan, draft, plan.asked_dtype)
+    if left_out:
+        names = ", ".join(file.as_posix() for file in left_out[:_NAMES_SHOWN])
+        more = f" and {len(left_out) - _NAMES_SHOWN} more" if len(left_out) > _NAMES_SHOWN else ""
+        plan.warn(f"Left out, since they would hold the unpatched weights: {names}{more}.")
+    if not any(draft.glob("*token*")) and not any(draft.glob("vocab*")):
+        plan.warn(f"The export has no tokenizer, since none came with {plan.name}.")
+    write_record(draft, plan.patch, "These weights have a rasteer patch folded in, and run without rasteer.")
+    stored = (plan.weights.headers[key].dtype for key in plan.edits_by_key())
+    dtype = plan.asked_dtype or max(stored, key=lambda dtype: torch.finfo(dtype).eps)
+    return Written(
+        description=f"{plan.name} with the patch folded into {len(plan.edits)} of its tensors",
+        dtype=dtype_name(dtype),
+        usage=f"model = transformers.{plan.loader}.from_pretrained({str(plan.options.output)!r})",
+        verdict=verify_in_transformers(plan, {"folder": str(draft)}, dtype),
+    )
+
+
+def write_folder(
+    plan: Plan, folder: Path, dtype: torch.dtype | None, without: Set[str] = frozenset()
+) -> list[Path]:
+    """Write the patched model in `dtype`, if given, `without` some tensors. Returns the files left out."""
+    source, edits = plan.source, plan.edits_by_key()
+    if dtype and plan.is_quantised:
+        raise InputError(f"{plan.name} is quantised, so its dtype cannot be changed. Leave out --dtype.")
+    if not fetch_other_files(source):
+        plan.warn(f"The Hub did not serve every file of {plan.name}, so only those in the cache are copied.")
+
+    def place(path: Path) -> Path:
+        target = folder / path.relative_to(source.folder)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        return target
+
+    kept, copies = other_files(source)
+    for file in kept:
+        # copyfile follows links, and a hub snapshot is nothing but links into the cache.
+        shutil.copyfile(source.folder / file, place(source.folder / file))
+    if plan.tokenizer is not None:
+        plan.tokenizer.save_pretrained(folder)
+    shards = track(source.shards, "Folding the patch in")
+    size = sum(_fold_shard(plan, edits, shard, place(shard), dtype, without) for shard in shards)
+    if source.index and (dtype or without):
+        write_json(place(source.index), _updated_index(read_object(source.index), size, without))
+    elif source.index:
+        shutil.copyfile(source.index, place(source.index))
+    config = source.config()
+    if dtype:
+        config = _with_dtype({"dtype": None} | config, dtype_name(dtype))
+    write_json(
+        folder / "config.json", config | {FOLDED_KEY: [*(config.get(FOLDED_KEY) or []), plan.patch.id]}
+    )
+    return copies
+
+
+def write_json(path: Path, fields: dict[str, Any]) -> None:
+    path.write_text(json.dumps(fields, indent=2) + "\n", encoding="utf-8")
+
+
+def _fold_shard(
+    plan: Plan,
+    edits: dict[str, Edit],
+    shard: Path,
+    target: Path,
+    dtype: torch.dtype | None,
+    without: Set[str],
+) -> int:
+    """Returns the bytes of the tensors written."""
+    tensors = read_shard(shard)
+    changed = {}
+    for key, tensor in tensors.items():
+        # Unused tensors stay as they are: an old attention mask would overflow fp16.
+        is_weight = tensor.is_floating_point() and key not in plan.naming.unused
+        wanted = dtype if dtype and is_weight else tensor.dtype
+        if key in edits or wanted != tensor.dtype:
+            changed[key] = narrowed(_folded(tensor, edits[key]) if key in edits else tensor, wanted, key)
+    result = {key: changed.get(key, tensor) for key, tensor in tensors.items() if key not in without}
+    if changed or len(result) < len(tensors):
+        write_shard(target, result, like=shard)
+    else:
+        shutil.copyfile(shard, target)
+    return sum(tensor.nbytes for tensor in result.values())
+
+
+def _folded(weight: Tensor, edit: Edit) -> Tensor:
+    """In fp32 at least, so that each value is rounded once. The bias is added after the gains act."""
+    return weight * (edit.gains[:, None] if edit.transposed else edit.gains)
+
+
+def _updated_index(index: dict[str, Any], size: int, without: Set[str]) -> dict[str, Any]:
+    homes = {key: file for key, file in index["weight_map"].items() if key not in without}
+    return index | {"metadata": index.get("metadata", {}) | {"total_size": size}, "weight_map": homes}
+
+
+def _with_dtype(config: dict[str, Any], dtype: str) -> dict[str, Any]:
+    """A multimodal config repeats its dtype in each part."""
+    parts = {key: _with_dtype(part, dtype) for key, part in config.items() if isinstance(part, dict)}
+    return config | parts | {key: dtype for key in ("dtype", "torch_dtype") if key in config}

@@ -1,0 +1,14 @@
+"""An IA3 adapter for peft: the gains themselves, one for each input of a projection."""
+
+from pathlib import Path
+
+from rasteer.exporters.adapter import write_adapter
+from rasteer.exporters.plan import Plan
+from rasteer.exporters.result import Written
+
+
+def write(plan: Plan, draft: Path) -> Written:
+    # peft scales the input only of the modules that it takes for feed-forward ones, and else the output.
+    settings = {"peft_type": "IA3", "feedforward_modules": [edit.path for edit in plan.edits]}
+    tensors = {f"{edit.path}.ia3_l": edit.gains[None] for edit in plan.edits}
+    return write_adapter(plan, draft, "an IA3 adapter", settings, tensors)

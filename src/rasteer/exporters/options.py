@@ -1,0 +1,21 @@
+"""What the user asked of an export. No torch."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from rasteer.exporters.llama_cpp import LlamaCpp
+
+FORMATS = ("checkpoint", "ia3", "lora", "gguf")
+DTYPES = ("float32", "bfloat16", "float16", "fp32", "bf16", "fp16")
+
+
+@dataclass(frozen=True)
+class Options:
+    """`output` is where the export will lie once it is whole; `llama_cpp` is set for GGUF alone."""
+
+    output: Path
+    verify: bool
+    dtype: str | None
+    gguf_type: str | None
+    llama_cpp: LlamaCpp | None
+    trust_remote_code: bool

@@ -1,0 +1,146 @@
+"""Which tensors of a checkpoint a patch changes, and by how much: what every format starts from."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.pytorch_utils import Conv1D
+
+from rasteer.errors import InputError, log
+from rasteer.exporters.options import Options
+from rasteer.exporters.shards import Weights
+from rasteer.exporters.source import Source
+from rasteer.model.anatomy import Site, sites_of
+from rasteer.model.gains import column_gains, to_vector
+from rasteer.model.identity import fingerprints_match
+from rasteer.model.loading import DTYPES, explained_failures, model_class
+from rasteer.model.parts import is_packed
+from rasteer.model.skeleton import Naming, build_skeleton, find_naming, stored_fingerprint
+from rasteer.patch import FOLDED_KEY, Patch, check_fits
+
+
+@dataclass(frozen=True)
+class Edit:
+    """The factors `gains` [inputs] on the projection at `path`.
+
+    `key` names its weight in the checkpoint, unless that is stored quantised or in another form.
+    The weight is [outputs, inputs], or the reverse if `transposed`.
+    """
+
+    path: str
+    key: str | None
+    gains: Tensor
+    transposed: bool
+
+
+@dataclass(frozen=True)
+class Plan:
+    """`loader` names the transformers auto class that loads the source; `modules` lists its module paths.
+
+    `tokenizer` is one that the caller passed, to be saved in place of the source's.
+    """
+
+    patch: Patch
+    source: Source
+    options: Options
+    scratch: Path
+    tokenizer: Any
+    weights: Weights
+    naming: Naming
+    edits: list[Edit]
+    loader: str
+    modules: list[str]
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def name(self) -> str:
+        return self.source.name or "the loaded model"
+
+    @property
+    def is_quantised(self) -> bool:
+        return bool(self.source.config().get("quantization_config"))
+
+    @property
+    def stored_dtype(self) -> torch.dtype:
+        """The dtype of the checkpoint's largest plain weight."""
+        headers = (self.weights.headers[key] for key in self.naming.stored.values())
+        return max((header for header in headers if not is_packed(header)), key=Tensor.numel).dtype
+
+    @property
+    def asked_dtype(self) -> torch.dtype | None:
+        return DTYPES[self.options.dtype] if self.options.dtype else None
+
+    def warn(self, message: str) -> None:
+        log.warning("%s", message)
+        self.notes.append(message)
+
+    def edits_by_key(self) -> dict[str, Edit]:
+        """For the formats that need the projections' own weights."""
+        for edit in self.edits:
+            if edit.key is None:
+                state = "is quantised" if self.is_quantised else "is missing, or stored in another form"
+                raise InputError(
+                    f"In {self.name}, the weight of {edit.path} {state}, so gains cannot be folded into it. "
+                    "Give the unquantised model with --model and quantise the export, or use --format ia3, "
+                    "which needs no weights."
+                )
+        return {edit.key: edit for edit in self.edits if edit.key}
+
+
+def make_plan(patch: Patch, source: Source, options: Options, scratch: Path, tokenizer: Any) -> Plan:
+    """Check the patch against the source, of which only a few values are read."""
+    name = source.name or str(source.folder)
+    with explained_failures(name):
+        model, layout = build_skeleton(name, source.folder, options.trust_remote_code)
+    check_fits(patch, layout.shape, source.config().get(FOLDED_KEY) or [])
+    weights = Weights(source.shards)
+    naming = find_naming(model, weights.headers)
+    vector = to_vector(layout.shape, patch.gains)
+    edits = [
+        Edit(site.path, _plain_key(site, naming, weights), gains, isinstance(site.module, Conv1D))
+        for site in sites_of(layout)
+        if ((gains := column_gains(site, vector)) != 1).any()
+    ]
+    if not edits:
+        raise InputError("The patch changes nothing: its gains all round to 1.")
+    loader, modules = model_class(name, model.config).__name__, [path for path, _ in model.named_modules()]
+    plan = Plan(patch, source, options, scratch, tokenizer, weights, naming, edits, loader, modules)
+
+    def read(path: str) -> Tensor | None:
+        return weights.read(naming.stored[path]) if path in naming.stored else None
+
+    recorded = patch.model.get("fingerprint")
+    if recorded and not fingerprints_match(recorded, stored_fingerprint(model, layout, read)):
+        plan.warn(
+            f"The weights of {plan.name} differ from those of {patch.model['name']} when the patch was made. "
+            "Measure the patch again with `rasteer evaluate`."
+        )
+    weights.close()
+    return plan
+
+
+def _plain_key(site: Site, naming: Naming, weights: Weights) -> str | None:
+    key = naming.stored.get(f"{site.path}.weight")
+    if key is None:
+        return None
+    header = weights.headers[key]
+    return (
+        key if header.shape == site.module.get_parameter("weight").shape and not is_packed(header) else None
+    )
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def narrowed(tensor: Tensor, dtype: torch.dtype, name: str) -> Tensor:
+    """Cast, but refuse a value that the dtype cannot hold."""
+    cast = tensor.to(dtype).contiguous()
+    if (cast.isinf() & ~tensor.isinf()).any():
+        raise InputError(
+            f"{name} would reach {float(tensor.abs().max()):,.0f}, which overflows {dtype_name(dtype)}. "
+            "Export with --dtype bfloat16 or --dtype float32."
+        )
+    return cast

@@ -1,0 +1,139 @@
+"""Comparing an export, as another process loads it, with the patched model and with its base."""
+
+import json
+import sys
+from dataclasses import replace
+from importlib.util import find_spec
+from typing import Any
+
+import numpy as np
+import torch
+
+from rasteer.errors import RasteerError, log
+from rasteer.exporters import reload
+from rasteer.exporters.plan import Plan, dtype_name
+from rasteer.exporters.programs import run
+from rasteer.exporters.result import NOT_ASKED, Verdict
+from rasteer.model.loading import explained_failures
+from rasteer.model.tracing import probe_tokens
+
+_TOKENS = 48
+# Errors are root mean squares, as shares of the logits' own spread.
+_FLOAT32_NOISE = 2e-4
+_ROUNDING_STEPS = 4
+# An export without the edit is a whole effect away from the patched model, so it cannot come this close.
+_SHARE_OF_EFFECT = 0.5
+_TRACE_OF_EFFECT = 0.05
+
+
+def verify_in_transformers(plan: Plan, export: dict[str, str], dtype: torch.dtype) -> Verdict:
+    """`export` gives the "folder" of a checkpoint or an "adapter", whose edits are stored in `dtype`."""
+    if not plan.options.verify:
+        return NOT_ASKED
+    is_adapter = "adapter" in export
+    if is_adapter and not find_spec("peft"):
+        return unverified(plan, 'peft, which loads adapters, is not installed. Run: pip install "peft>=0.18"')
+    log.info("Verifying the export in a fresh process.")
+    # The base is rounded as the export's other weights were, so that only the edits can differ.
+    request = _request(plan, plan.stored_dtype if is_adapter else dtype)
+    try:
+        model = _load_base(plan, request)
+    except ImportError as error:
+        return unverified(plan, f"transformers cannot load {plan.name} here. {error}")
+    limit = getattr(model.config.get_text_config(), "max_position_embeddings", None) or _TOKENS
+    tokens = probe_tokens(model, min(_TOKENS, limit) if limit > 0 else _TOKENS).tolist()
+    (base,), (patched,) = _before_and_after(plan, model, [tokens])
+    del model
+    exported = _logits_elsewhere(plan, request | export, tokens)
+    loaders = "transformers and peft" if is_adapter else "transformers"
+    noise = allowance(torch.bfloat16 if plan.is_quantised else dtype)
+    return judge(plan, exported, patched, base, noise, f"reloaded by {loaders} in a fresh process")
+
+
+def last_logits(plan: Plan, prompts: list[list[int]]) -> tuple[np.ndarray, np.ndarray]:
+    """The base's and the patched model's logits after each prompt: both [prompts, vocabulary]."""
+    model = _load_base(plan, _request(plan, plan.stored_dtype))
+    base, patched = _before_and_after(plan, model, prompts)
+    return np.stack([logits[-1] for logits in base]), np.stack([logits[-1] for logits in patched])
+
+
+def allowance(dtype: torch.dtype) -> float:
+    return _FLOAT32_NOISE + _ROUNDING_STEPS * torch.finfo(dtype).eps
+
+
+def judge(
+    plan: Plan, exported: np.ndarray, patched: np.ndarray, base: np.ndarray, noise: float, how: str
+) -> Verdict:
+    """All logits are [positions, vocabulary]. Raises if the export is wrong by more than `noise` allows."""
+    error, effect = _centred(exported - patched), _centred(patched - base)
+    difference, change = float(np.abs(error).max()), float(np.abs(effect).max())
+    spread = max(_rms(_centred(patched)), _rms(effect))
+    if _rms(effect) > _FLOAT32_NOISE * spread and _rms(error + effect) < _TRACE_OF_EFFECT * _rms(effect):
+        raise RasteerError(
+            f"The export holds no edit, so it was not kept: {how}, it gives the base model's logits. "
+            "Gains very near 1 round away in a 16-bit dtype; try --dtype float32."
+        )
+    if not _rms(error) <= noise * spread:
+        raise RasteerError(
+            f"The export failed verification, so it was not kept: {how}, its logits are up to "
+            f"{difference:.2g} from the patched model's, and the patch moves them by up to {change:.2g}."
+        )
+    account = (
+        f"{how}, its logits are within {difference:.2g} of the patched model's; "
+        f"the patch moves them by up to {change:.2g}."
+    )
+    if _rms(error) < _SHARE_OF_EFFECT * _rms(effect):
+        return Verdict(True, account, difference, change)
+    advice = "" if noise <= allowance(torch.float32) else " A wider dtype keeps more of a gentle patch."
+    verdict = unverified(plan, f"{account} That is too little to tell the edit from rounding.{advice}")
+    return replace(verdict, largest_logit_difference=difference, largest_logit_change=change)
+
+
+def unverified(plan: Plan, reason: str) -> Verdict:
+    plan.warn(f"The export is not verified: {reason}")
+    return Verdict(False, reason)
+
+
+def largest_difference(first: np.ndarray, second: np.ndarray) -> float:
+    return float(np.abs(_centred(first - second)).max())
+
+
+def _centred(logits: np.ndarray) -> np.ndarray:
+    """A shift of all the logits at one position changes no probability."""
+    return logits - logits.mean(-1, keepdims=True)
+
+
+def _rms(values: np.ndarray) -> float:
+    return float(np.sqrt(np.square(values).mean()))
+
+
+def _request(plan: Plan, dtype: torch.dtype) -> dict[str, Any]:
+    return {
+        "loader": plan.loader,
+        "folder": str(plan.source.folder),
+        "dtype": dtype_name(dtype),
+        "trust_remote_code": plan.options.trust_remote_code,
+    }
+
+
+def _load_base(plan: Plan, request: dict[str, Any]) -> Any:
+    with explained_failures(plan.source.name or str(plan.source.folder)):
+        return reload.load(**request)
+
+
+def _before_and_after(
+    plan: Plan, model: Any, prompts: list[list[int]]
+) -> tuple[list[np.ndarray], list[np.ndarray]]:
+    """The patch acts through hooks here, so the comparison shares no arithmetic with the export."""
+    base = [reload.logits_of(model, tokens) for tokens in prompts]
+    # The plan has warned of a fingerprint that differs.
+    with replace(plan.patch, model=plan.patch.model | {"fingerprint": None}).applied(model):
+        return base, [reload.logits_of(model, tokens) for tokens in prompts]
+
+
+def _logits_elsewhere(plan: Plan, model: dict[str, Any], tokens: list[int]) -> np.ndarray:
+    file = plan.scratch / "logits.npy"
+    request = json.dumps({"model": model, "tokens": tokens, "logits": str(file)})
+    # -P keeps the script's own folder off the path, where gguf.py would hide the package of that name.
+    run([sys.executable, "-P", reload.__file__], "Reloading the export to verify it", request)
+    return np.load(file)
