@@ -81,8 +81,11 @@ class Patch:
         gains = {"heads": self.heads, "neurons": self.neurons}
         return {"format": FORMAT, "model": self.model, **self.details, **gains}
 
+    def to_json(self) -> str:
+        return json.dumps(self.to_dict(), indent=1) + "\n"
+
     def save(self, path: str | os.PathLike) -> None:
-        write_text(Path(path), json.dumps(self.to_dict(), indent=1) + "\n")
+        write_text(Path(path), self.to_json())
 
     @contextmanager
     def applied(self, model: Any) -> Iterator[Any]:

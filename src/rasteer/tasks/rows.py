@@ -25,6 +25,13 @@ class Prompt:
         """Equal for equal prompts."""
         return digest(self.text, self.messages, self.tools)
 
+    @property
+    def opening(self) -> str:
+        """The text that an output directly continues: none, for a fresh chat reply."""
+        if not self.messages:
+            return self.text
+        return (self.messages[-1].get("content") or "") if self.messages[-1]["role"] == "assistant" else ""
+
 
 @dataclass(frozen=True, slots=True)
 class Row:

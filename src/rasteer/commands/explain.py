@@ -1,0 +1,62 @@
+"""`rasteer explain`"""
+
+import os
+from collections.abc import Sequence
+from typing import Any, Unpack
+
+from rasteer.commands.generate import as_prompt
+from rasteer.commands.opening import ModelOptions, check_choice, check_range, opened
+from rasteer.commands.preparing import MATCHES
+from rasteer.errors import InputError
+from rasteer.patch import Patch, as_patch
+from rasteer.results.simple import Explanation
+from rasteer.tasks import Message, Row
+
+
+def explain(
+    model: Any,
+    prompt: str | Sequence[Message],
+    answer: str,
+    *,
+    patch: Patch | str | os.PathLike | None = None,
+    against: str | None = None,
+    top: int = 6,
+    chat: bool = False,
+    system: str | None = None,
+    match: str = "text",
+    max_new_tokens: int = 12,
+    **options: Unpack[ModelOptions],
+) -> Explanation:
+    """Which heads and neurons push for `answer`, and which for the model's wrong choice, or for `against`.
+
+    `top` parts are listed on each side; 0 lists all.
+    """
+    check_choice("match", match, MATCHES)
+    check_range("top", top, 0)
+    check_range("max_new_tokens", max_new_tokens, 1)
+    if not answer or against == "":
+        raise InputError("The answer is empty." if not answer else "--against is empty.")
+    row = Row(as_prompt(prompt, chat, system), answer, (against,) if against else (), where="The prompt")
+    steering = None if patch is None else as_patch(patch)
+    from rasteer.diagnosis.attribution import account, find_contest
+    from rasteer.measure.examples import encode_rows
+
+    with opened(model, options, steering) as runner:
+        encoder = runner.encoder
+        (example,) = encode_rows(encoder, [row])
+        contest, fails = find_contest(runner, example)
+        if steering and not fails:
+            # A row that the patch breaks is best explained where it breaks.
+            broken, breaks = find_contest(runner, example, steering.gains)
+            contest = broken if breaks else contest
+        settings = contest, top, match, max_new_tokens
+        return Explanation(
+            model=runner.name,
+            prompt=encoder.render(row.prompt),
+            answer=answer,
+            prefix=encoder.continuation(example.context, example.answer.tokens[: contest.position]),
+            right_token=encoder.pieces[contest.right],
+            wrong_token=encoder.pieces[contest.wrong],
+            before=account(runner, example, {}, *settings),
+            after=account(runner, example, steering.gains, *settings) if steering else None,
+        )

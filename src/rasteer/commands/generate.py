@@ -1,0 +1,75 @@
+"""`rasteer generate`"""
+
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, Unpack
+
+from rasteer.commands.opening import ModelOptions, check_range, opened
+from rasteer.errors import InputError, log
+from rasteer.patch import Patch, as_patch
+from rasteer.results.simple import Generation
+from rasteer.tasks import Message, Prompt, Rule, load_rule
+
+if TYPE_CHECKING:
+    from rasteer.model.runner import Runner
+
+
+def generate(
+    model: Any,
+    prompt: str | Sequence[Message],
+    *,
+    patch: Patch | str | os.PathLike | None = None,
+    chat: bool = False,
+    system: str | None = None,
+    max_new_tokens: int = 64,
+    only_if_invalid: str | Callable[..., bool] | None = None,
+    **options: Unpack[ModelOptions],
+) -> Generation:
+    """Greedy text. With `only_if_invalid`, the patch is used only when the plain output fails that rule."""
+    check_range("max_new_tokens", max_new_tokens, 1)
+    asked = as_prompt(prompt, chat, system)
+    steering = None if patch is None else as_patch(patch)
+    if only_if_invalid is not None and steering is None:
+        raise InputError("--only-if-invalid needs --patch.")
+    rule = None if only_if_invalid is None else load_rule(only_if_invalid)
+    with opened(model, options, steering) as runner:
+        if rule and (plain := _write(runner, asked, None, max_new_tokens, rule)).valid:
+            log.info("The plain output passes the rule, so the patch was not used.")
+            return plain
+        result = _write(runner, asked, steering, max_new_tokens, rule)
+    if rule:
+        log.info(
+            "The plain output fails the rule; the patched one %s.", "passes" if result.valid else "fails too"
+        )
+    return result
+
+
+def as_prompt(prompt: str | Sequence[Message], chat: bool, system: str | None) -> Prompt:
+    if isinstance(prompt, str) and not chat:
+        if system is not None:
+            raise InputError("--system needs --chat.")
+        return Prompt(prompt)
+    turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
+    if not turns or not all(isinstance(turn, dict) and "role" in turn for turn in turns):
+        raise InputError('The prompt must be text, or a list of messages with "role" and "content".')
+    return Prompt(messages=(*([{"role": "system", "content": system}] if system else []), *turns))
+
+
+def _write(
+    runner: "Runner", prompt: Prompt, patch: Patch | None, tokens: int, rule: Rule | None
+) -> Generation:
+    from rasteer.model.generation import generate_tokens
+
+    context = runner.encoder.prompt_tokens(prompt)
+    if len(context) + tokens > runner.encoder.limit:
+        log.warning(
+            "The model's context leaves room for only %d new tokens.", runner.encoder.limit - len(context)
+        )
+    with runner.scaled(patch.gains if patch else None):
+        written = generate_tokens(runner, [context], tokens)[0]
+    text = runner.encoder.continuation(context, written.tokens)
+    result = Generation(runner.encoder.render(prompt), text, patch is not None, written.ended)
+    if rule is None:
+        return result
+    return replace(result, valid=rule.passes(prompt.opening, rule.clip(prompt.opening, text)))

@@ -1,0 +1,49 @@
+"""Lens logits: what a component writes, read through the unembedding. docs/method.md defines them."""
+
+import torch
+from torch import Tensor
+
+from rasteer.model.runner import Runner
+
+_FIRST_CHUNK, _LARGEST_CHUNK = 512, 4096
+
+
+class Lens:
+    """Folds nothing into the unembedding, so that no second copy of it is held."""
+
+    def __init__(self, runner: Runner) -> None:
+        self.size = runner.encoder.size
+        self._vectors = runner.anatomy.token_vectors()[: self.size]
+        self._mean = self._vectors.mean(0)
+        self._norm = runner.anatomy.final_norm
+        self._scale = runner.anatomy.logit_scale
+        self.device = self._vectors.device
+        lengths = [self.columns(part).norm(dim=0) for part in torch.arange(self.size).split(_LARGEST_CHUNK)]
+        # Long vectors win most maxima, so a scan that starts with them can drop components early.
+        self._order = torch.cat(lengths).argsort(descending=True)
+        self.chunks = list(self._order.tensor_split(_borders(self.size)))
+
+    def columns(self, tokens: Tensor | list[int]) -> Tensor:
+        """[hidden, tokens]: a write to the stream, times this, gives those tokens' lens logits."""
+        vectors = (self._vectors[tokens] - self._mean) * (self._norm.scale.to(self.device) * self._scale)
+        return self._norm.centre(vectors).T
+
+    def fold(self, written: Tensor) -> Tensor:
+        """Writes [..., hidden], made ready for `logits`."""
+        return self._norm.linear(written.to(self.device)) * self._scale
+
+    def logits(self, folded: Tensor, tokens: Tensor | None = None) -> Tensor:
+        """[writes, hidden] -> [writes, tokens], by default over the whole vocabulary."""
+        vectors = self._vectors if tokens is None else self._vectors[tokens]
+        return torch.addmm(-(folded @ self._mean)[:, None], folded, vectors.T)
+
+
+def _borders(size: int) -> list[int]:
+    borders = [_FIRST_CHUNK]
+    while borders[-1] < size:
+        borders.append(borders[-1] + min(borders[-1], _LARGEST_CHUNK))
+    return borders[:-1]
+
+
+def is_promoted(logits: Tensor, largest: Tensor, threshold: float) -> Tensor:
+    return (largest > 0) & (logits >= threshold * largest)

@@ -1,0 +1,182 @@
+"""One pass over the rows that scores every head and neuron, in memory that does not grow with the rows."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from safetensors.numpy import load_file, save_file
+from torch import Tensor
+
+from rasteer import workers
+from rasteer.diagnosis.decisions import Decider, Decision, mistake
+from rasteer.diagnosis.lens import Lens
+from rasteer.diagnosis.scores import Scores
+from rasteer.diagnosis.tally import NeuronTally, Tally, new_tallies
+from rasteer.errors import RasteerError
+from rasteer.measure.examples import Example, hash_examples
+from rasteer.measure.readout import read
+from rasteer.model.batching import Batch
+from rasteer.model.capture import capture
+from rasteer.model.runner import Runner
+from rasteer.storage import cached
+
+
+def diagnose_components(
+    runner: Runner, examples: Sequence[Example], components: str, promotion: float
+) -> Scores:
+    """`promotion` is the share of the largest lens logit at which a token counts as promoted."""
+    groups = list(dict.fromkeys(example.row.group for example in examples))
+
+    def save(arrays: dict[str, np.ndarray], path: Path) -> None:
+        save_file({name: np.ascontiguousarray(array) for name, array in arrays.items()}, path)
+
+    key = runner.key, hash_examples(examples), components, promotion
+    arrays = cached(
+        "diagnosis",
+        key,
+        lambda: _Scan(runner, examples, groups, components, promotion).run(),
+        save,
+        load_file,
+    )
+    return Scores(runner.shape, components, groups, **arrays)
+
+
+@dataclass(frozen=True)
+class _Findings:
+    """One batch. The values are by site path, each [decisions or mistakes, inputs]."""
+
+    decisions: list[Decision]
+    values: dict[str, Tensor]
+    mistake_values: dict[str, Tensor]
+    contrasts: Tensor  # [mistakes, hidden]
+    gap: float
+    failed: list[bool]
+
+
+class _Buffer:
+    """Holds activations until there are enough rows to be worth reading the weights for."""
+
+    def __init__(self, tallies: list[Tally], room: int, empty: Callable[[Tally, Tensor, list], None]) -> None:
+        self._tallies, self._room, self._empty = tallies, room, empty
+        self._values: list[list[Tensor]] = []
+        self._notes: list = []
+
+    def add(self, values: dict[str, Tensor], notes: Sequence) -> None:
+        self._values.append([values[tally.site.path] for tally in self._tallies])
+        self._notes += notes
+        if sum(part.nbytes for parts in self._values for part in parts) >= self._room:
+            self.flush()
+
+    def flush(self) -> None:
+        if self._notes:
+            for tally, parts in zip(self._tallies, zip(*self._values, strict=True), strict=True):
+                self._empty(tally, torch.cat(parts), self._notes)
+        self._values, self._notes = [], []
+
+
+def _add_decisions(tally: Tally, values: Tensor, notes: list[tuple[Decision, int]]) -> None:
+    tally.add(values, *zip(*notes, strict=True))
+
+
+def _add_mistakes(tally: Tally, values: Tensor, contrasts: list[Tensor]) -> None:
+    tally.add_mistakes(values, torch.stack(contrasts))
+
+
+class _Scan:
+    def __init__(
+        self,
+        runner: Runner,
+        examples: Sequence[Example],
+        groups: list[str],
+        components: str,
+        promotion: float,
+    ) -> None:
+        self.runner, self.examples = runner, examples
+        self.groups = {name: index for index, name in enumerate(groups)}
+        self.lens = Lens(runner)
+        self.decider = Decider(examples, self.lens.size)
+        self.answers = self.decider.tokens
+        ordered = sorted(runner.anatomy.sites, key=lambda site: site.place.start)
+        self.sites = [site for site in ordered if components in (site.kind, "both")]
+        self.tallies = new_tallies(self.sites, self.lens, self.answers, len(groups), promotion)
+        self.rows = torch.zeros(len(groups), len(self.answers))
+        self.mistakes = torch.zeros(2, dtype=torch.float64)  # Their count, and their summed logit gap.
+
+    def run(self) -> dict[str, np.ndarray]:
+        room = max(2**26, sum(weight.numel() for weight in self.runner.model.parameters()) // 16)
+        by_kind = [[t for t in self.tallies if t.site.kind == kind] for kind in ("heads", "neurons")]
+        decided = [_Buffer(by_kind[0], room, _add_decisions), _Buffer(by_kind[1], room // 4, _add_decisions)]
+        mistaken = _Buffer(self.tallies, room // 4, _add_mistakes)
+        column = {token: index for index, token in enumerate(self.answers)}
+        mine = workers.share(self.examples)
+        failed = torch.zeros(len(mine), dtype=torch.bool)
+        for indices, found in self.runner.batches(mine, Example.spans, self._look, "Diagnosing"):
+            notes = list(zip(found.decisions, (self.groups[mine[i].row.group] for i in indices), strict=True))
+            for decision, group in notes:
+                self.rows[group, column[decision.token]] += 1
+            for buffer in decided:
+                buffer.add(found.values, notes)
+            mistaken.add(found.mistake_values, list(found.contrasts))
+            self.mistakes += torch.tensor([len(found.contrasts), found.gap])
+            failed[indices] = torch.tensor(found.failed)
+        for buffer in (*decided, mistaken):
+            buffer.flush()
+        return self._scores() | {"failed": np.array(workers.joined(failed.tolist()), dtype=bool)}
+
+    def _look(self, examples: list[Example], batch: Batch) -> _Findings:
+        seen = capture(self.runner, batch, self.sites)
+        if not seen.logits.amax(-1).isfinite().all():
+            raise RasteerError("The model's logits are not finite in this dtype. Use --dtype float32.")
+        readings = read(self.runner.encoder, examples, batch, seen.logits)
+        decisions = [self.decider.decide(own) for own in readings]
+        found = [mistake(own) for own in readings]
+        mistakes = [m for m in found if m and max(m.token, *m.rivals) < self.lens.size]
+        slots, right, wrong = (
+            [m.slot for m in mistakes],
+            [m.token for m in mistakes],
+            [m.rivals[0] for m in mistakes],
+        )
+        contrasts = (self.lens.columns(right) - self.lens.columns(wrong)).T
+        return _Findings(
+            decisions,
+            {path: values[[d.slot for d in decisions]] for path, values in seen.activations.items()},
+            {path: values[slots] for path, values in seen.activations.items()},
+            contrasts / seen.spread[slots].to(contrasts.device),
+            float((seen.logits[slots, right] - seen.logits[slots, wrong]).sum()),
+            [m is not None for m in found],
+        )
+
+    def _scores(self) -> dict[str, np.ndarray]:
+        rows, (failing, gap) = workers.summed(self.rows), workers.summed(self.mistakes).tolist()
+        sizes = rows.sum(1, keepdim=True)
+        # A group's token is set against the rows with another answer, weighted to be as many as its own.
+        others = rows.sum() - rows.sum(0)
+        weights = rows / sizes / others.clamp_min(1)
+
+        def total(name: str) -> Tensor:
+            return workers.summed(torch.cat([getattr(tally, name) for tally in self.tallies], dim=-1))
+
+        recall = total("recalled") / sizes
+        alarms = torch.cat([tally.false_alarms(weights) for tally in self.tallies], dim=1)
+        precision = (recall / (recall + alarms)).nan_to_num(0)
+        f1 = (2 * precision * recall / (precision + recall)).nan_to_num(0)
+        undefined = 1.0 if (others[rows.sum(0) > 0] > 0).all() else torch.nan
+        near_top = [
+            t.range.near_top.cpu()
+            if isinstance(t, NeuronTally)
+            else torch.ones(t.site.count, dtype=torch.bool)
+            for t in self.tallies
+        ]
+        tensors = {
+            "right": total("right").T.int(),
+            "rows": sizes[:, 0].int(),
+            "precision": precision.mean(0) * undefined,
+            "recall": recall.mean(0),
+            "f1": f1.mean(0) * undefined,
+            "contribution": total("contribution") / max(failing, 1),
+            "near_top": torch.cat(near_top),
+            "gap": torch.tensor([gap / max(failing, 1)]),
+        }
+        return {name: tensor.numpy() for name, tensor in tensors.items()}

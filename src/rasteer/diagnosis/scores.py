@@ -1,0 +1,116 @@
+"""Every component's scores, and their ranking. No torch, so that a saved diagnosis opens at once."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from safetensors.numpy import load, save
+
+from rasteer.errors import InputError
+from rasteer.model.shape import Shape
+
+METRICS = ("f1", "precision", "recall")
+_ARRAYS = ("right", "rows", "precision", "recall", "f1", "contribution", "near_top", "failed", "gap")
+
+
+@dataclass(frozen=True)
+class Ranking:
+    """By generality, then `metric`, then mean accuracy, then position.
+
+    `near_top_only` is the paper's filter: a neuron counts only with an answer in its top or bottom 50 tokens.
+    """
+
+    metric: str = "f1"
+    accuracy_threshold: float = 0.7
+    near_top_only: bool = False
+
+    def __post_init__(self) -> None:
+        if self.metric not in METRICS:
+            raise InputError(f"metric must be one of {', '.join(METRICS)}, not {self.metric!r}.")
+        if not 0 <= self.accuracy_threshold <= 1:
+            raise InputError(f"accuracy_threshold must be from 0 to 1, not {self.accuracy_threshold}.")
+
+
+@dataclass(frozen=True, eq=False)
+class Scores:
+    """The arrays run over `shape.span(components)`: heads first, then neurons. NaN means undefined."""
+
+    shape: Shape
+    components: str
+    groups: list[str]
+    right: np.ndarray  # [components, groups]: rows on which the right token beats every rival
+    rows: np.ndarray  # [groups]
+    precision: np.ndarray
+    recall: np.ndarray
+    f1: np.ndarray
+    contribution: np.ndarray  # Mean push towards the right token on the failing rows, in logits.
+    near_top: np.ndarray
+    failed: np.ndarray  # [rows]: whether the model fails the row on the answer's own tokens
+    gap: np.ndarray  # [1]: the failing rows' mean (right logit - wrong logit)
+
+    @property
+    def accuracy(self) -> np.ndarray:
+        """[components, groups]"""
+        return self.right / self.rows
+
+    @property
+    def offset(self) -> int:
+        return self.shape.span(self.components).start
+
+    def name(self, index: int) -> str:
+        return self.shape.name(self.offset + index)
+
+    def of_kind(self, kind: str) -> np.ndarray:
+        """The indices of the "heads", the "neurons" or "both"."""
+        span, positions = self.shape.span(kind), self.offset + np.arange(len(self.recall))
+        return np.flatnonzero((span.start <= positions) & (positions < span.stop))
+
+    def generality(self, ranking: Ranking) -> np.ndarray:
+        counts = (self.accuracy >= ranking.accuracy_threshold).sum(1)
+        return counts * self.near_top if ranking.near_top_only else counts
+
+    def ranked(self, kind: str, ranking: Ranking) -> np.ndarray:
+        """Indices, best first."""
+        indices = self.of_kind(kind)
+        metric = np.nan_to_num(getattr(self, ranking.metric))
+        keys = [self.accuracy.mean(1), metric, self.generality(ranking)]
+        keys += [self.near_top.astype(int)] if ranking.near_top_only else []
+        return indices[np.lexsort([-key[indices] for key in keys])]
+
+    def entries(self, indices: np.ndarray, ranking: Ranking) -> list[dict[str, Any]]:
+        accuracy, generality = self.accuracy, self.generality(ranking)
+        return [
+            {
+                "name": self.name(index),
+                "generality": int(generality[index]),
+                "accuracy": dict(zip(self.groups, accuracy[index].tolist(), strict=True)),
+                **{metric: _number(getattr(self, metric)[index]) for metric in ("precision", "recall", "f1")},
+                "contribution": float(self.contribution[index]),
+            }
+            for index in indices.tolist()
+        ]
+
+    def pushing(self, sign: int, top: int) -> list[dict[str, Any]]:
+        """The components that push hardest towards the right token (1) or the wrong one (-1)."""
+        order = np.argsort(-sign * self.contribution, kind="stable")[: top or None]
+        return [
+            {"name": self.name(index), "contribution": float(self.contribution[index])}
+            for index in order.tolist()
+            if sign * self.contribution[index] > 0
+        ]
+
+    def to_bytes(self) -> bytes:
+        """A safetensors file of the arrays."""
+        return save({name: np.ascontiguousarray(getattr(self, name)) for name in _ARRAYS})
+
+    @classmethod
+    def from_bytes(cls, data: bytes, shape: Shape, components: str, groups: list[str]) -> "Scores":
+        scores = cls(shape, components, groups, **load(data))
+        span = shape.span(components)
+        if scores.right.shape != (span.stop - span.start, len(groups)):
+            raise ValueError("the scores belong to another diagnosis")
+        return scores
+
+
+def _number(value: np.floating) -> float | None:
+    return None if np.isnan(value) else float(value)

@@ -1,0 +1,1 @@
+"""Ways to make a patch, and the choice among their candidates."""

@@ -1,0 +1,6 @@
+"""Method `fit`: choose components by benefit for harm, and fit a gain for each. docs/method.md explains it."""
+
+from rasteer.methods.fit.descent import Recipe
+from rasteer.methods.fit.method import Fit
+
+__all__ = ["Fit", "Recipe"]

@@ -1,0 +1,68 @@
+"""What every result can do: turn into JSON, and show itself."""
+
+import math
+import os
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+    from rich.console import RenderableType
+
+
+@dataclass(frozen=True, repr=False)
+class Result:
+    kind: ClassVar[str]
+    # Fields that the JSON leaves out.
+    _unlisted: ClassVar[tuple[str, ...]] = ()
+
+    def to_dict(self) -> dict[str, Any]:
+        """What `--json` prints."""
+        listed = (field.name for field in fields(self) if field.name not in self._unlisted)
+        return {"kind": self.kind} | {name: plain(getattr(self, name)) for name in listed}
+
+    def figures(self) -> "dict[str, Figure]":
+        """This result's matplotlib figures, by name."""
+        from rasteer.report import figures
+
+        return figures(self)
+
+    def save_figures(self, folder: str | os.PathLike, format: str = "pdf") -> list[Path]:
+        """Write each figure, with its data beside it as CSV."""
+        from rasteer.report import save_figures
+
+        return save_figures(self, Path(folder), format)
+
+    def __rich__(self) -> "RenderableType":
+        from rasteer.report import terminal
+
+        return terminal(self)
+
+    def __repr__(self) -> str:
+        from rasteer.report import text
+
+        return text(self)
+
+    def _repr_html_(self) -> str:
+        from rasteer.report import notebook
+
+        return notebook(self)
+
+
+def plain(value: Any) -> Any:
+    """Strict JSON: a number that is not finite becomes null."""
+    if hasattr(value, "to_dict"):
+        return value.to_dict()
+    if isinstance(value, dict):
+        return {key: plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
+    return str(value) if isinstance(value, Path) else value
+
+
+def known_fields(kind: type, stored: dict[str, Any]) -> dict[str, Any]:
+    """The stored fields that `kind` has. Later releases may add more."""
+    return {field.name: stored[field.name] for field in fields(kind) if field.name in stored}

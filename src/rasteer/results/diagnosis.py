@@ -1,0 +1,145 @@
+"""A diagnosis: every component's scores, which can be ranked again without the model."""
+
+import os
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from rasteer.diagnosis.scores import Ranking, Scores
+from rasteer.errors import InputError, require
+from rasteer.model.shape import Shape, parse_name
+from rasteer.results.base import Result, known_fields, plain
+from rasteer.results.folder import REPORT, SCORES, write_folder
+
+
+@dataclass(frozen=True, repr=False)
+class Diagnosis(Result):
+    """`model` has `name`, `shape` and `skipped`; `task` has `name`, `hash`, `rows`, `groups` and `warnings`.
+
+    `promotes` gives the top tokens of the leading components. `top` limits each list; 0 means all.
+    """
+
+    kind = "diagnosis"
+
+    model: dict[str, Any]
+    task: dict[str, Any]
+    scores: Scores
+    ranking: Ranking
+    promotion_threshold: float
+    top: int
+    promotes: dict[str, list[str]]
+    command: str
+    folder: Path | None = None
+
+    @property
+    def heads(self) -> list[dict[str, Any]]:
+        """Best first, each with `name`, `generality`, `accuracy` by group, `precision`, `recall` and `f1`."""
+        return self._best("heads")
+
+    @property
+    def neurons(self) -> list[dict[str, Any]]:
+        return self._best("neurons")
+
+    @property
+    def faulty(self) -> list[dict[str, Any]]:
+        """Worst first, each with `name` and `contribution`: its mean push on the failing rows, in logits."""
+        return self.scores.pushing(-1, self.top)
+
+    @property
+    def helpful(self) -> list[dict[str, Any]]:
+        """The components that push hardest for the right token on the same rows."""
+        return self.scores.pushing(1, self.top)
+
+    @property
+    def tug_of_war(self) -> dict[str, float]:
+        """On the failing rows, `logit_difference` (right - wrong) is `for_right` + `for_wrong` + `remainder`."""
+        pushes, gap = self.scores.contribution.astype(float), float(self.scores.gap[0])
+        return {
+            "rows": len(self.scores.failed),
+            "failing_rows": int(self.scores.failed.sum()),
+            "logit_difference": gap,
+            "for_right": float(pushes.clip(min=0).sum()),
+            "for_wrong": float(pushes.clip(max=0).sum()),
+            "remainder": gap - float(pushes.sum()),
+        }
+
+    @property
+    def generality_counts(self) -> dict[str, list[int]]:
+        """For heads and for neurons, how many are accurate in 0, 1, 2 ... groups."""
+        generality, length = self.scores.generality(self.ranking), len(self.scores.groups) + 1
+        kinds = ("heads", "neurons")
+        return {
+            kind: np.bincount(generality[self.scores.of_kind(kind)], minlength=length).tolist()
+            for kind in kinds
+        }
+
+    def _best(self, kind: str) -> list[dict[str, Any]]:
+        return self.scores.entries(self.scores.ranked(kind, self.ranking)[: self.top or None], self.ranking)
+
+    def rerank(
+        self,
+        *,
+        metric: str | None = None,
+        accuracy_threshold: float | None = None,
+        near_top_only: bool | None = None,
+        top: int | None = None,
+    ) -> "Diagnosis":
+        """The same scores in another order. What is not given stays as it is."""
+        if top is not None and top < 0:
+            raise InputError(f"top must be at least 0, not {top}.")
+        given = {"metric": metric, "accuracy_threshold": accuracy_threshold, "near_top_only": near_top_only}
+        changes: Any = {name: value for name, value in given.items() if value is not None}
+        return replace(
+            self, ranking=replace(self.ranking, **changes), top=self.top if top is None else top, folder=None
+        )
+
+    def to_frame(self) -> Any:
+        """A pandas DataFrame with a row for every component, best first."""
+        scores, order = self.scores, self.scores.ranked("both", self.ranking)
+        names = [scores.name(index) for index in order.tolist()]
+        kinds, layers, indices = zip(*filter(None, map(parse_name, names)), strict=True)
+        columns = {"name": names, "kind": [kind[:-1] for kind in kinds], "layer": layers, "index": indices}
+        arrays = {
+            "generality": scores.generality(self.ranking),
+            **{
+                f"accuracy[{group}]": own for group, own in zip(scores.groups, scores.accuracy.T, strict=True)
+            },
+            **{
+                name: getattr(scores, name)
+                for name in ("precision", "recall", "f1", "contribution", "near_top")
+            },
+        }
+        return require("pandas", "tables", "to_frame").DataFrame(
+            columns | {k: v[order] for k, v in arrays.items()}
+        )
+
+    def to_dict(self) -> dict[str, Any]:
+        names = "heads", "neurons", "faulty", "helpful", "tug_of_war", "generality_counts", "promotes"
+        names += "model", "task", "promotion_threshold", "top", "command", "folder"  # type: ignore[assignment]
+        settings = {
+            "ranking": asdict(self.ranking),
+            "components": self.scores.components,
+            "groups": self.scores.groups,
+        }
+        return {"kind": self.kind} | {name: plain(getattr(self, name)) for name in names} | settings
+
+    def save(self, folder: str | os.PathLike, *, force: bool = False) -> "Diagnosis":
+        """Write results.json, scores.safetensors and report.html. `rasteer.load` reads them back."""
+        from rasteer.report import page
+
+        saved = replace(self, folder=Path(folder))
+        write_folder(
+            Path(folder), saved.to_dict(), {REPORT: page(saved), SCORES: self.scores.to_bytes()}, force
+        )
+        return saved
+
+    @classmethod
+    def from_stored(cls, fields: dict[str, Any], folder: Path) -> "Diagnosis":
+        shape = Shape.from_dict(fields["model"]["shape"])
+        scores = Scores.from_bytes(
+            (folder / SCORES).read_bytes(), shape, fields["components"], fields["groups"]
+        )
+        ranking = Ranking(**known_fields(Ranking, fields["ranking"]))
+        return cls(**known_fields(cls, fields) | {"scores": scores, "ranking": ranking, "folder": folder})

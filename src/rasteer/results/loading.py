@@ -1,0 +1,26 @@
+"""Opening a saved result."""
+
+import os
+from typing import Any
+
+from safetensors import SafetensorError
+
+from rasteer.errors import InputError
+from rasteer.results.diagnosis import Diagnosis
+from rasteer.results.folder import read_results
+from rasteer.results.repair import Repair
+
+_KINDS: dict[str, Any] = {stored.kind: stored for stored in (Repair, Diagnosis)}
+
+
+def load(path: str | os.PathLike) -> Any:
+    """Open the folder that `repair`, `diagnose` or `compare` wrote, or its results.json. No model runs."""
+    folder, fields = read_results(path)
+    if not isinstance(fields["kind"], str) or fields["kind"] not in _KINDS:
+        raise InputError(f"{path} holds a result of kind {fields['kind']!r}, which this rasteer cannot open.")
+    try:
+        return _KINDS[fields["kind"]].from_stored(fields, folder)
+    except InputError:
+        raise
+    except (OSError, KeyError, TypeError, ValueError, SafetensorError) as error:
+        raise InputError(f"The result in {folder} is incomplete or damaged: {error!r}") from error

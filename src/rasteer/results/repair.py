@@ -1,0 +1,93 @@
+"""What a repair did, or why there is none."""
+
+import os
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from rasteer.patch import Patch
+from rasteer.results.base import Result, known_fields
+from rasteer.results.diagnosis import Diagnosis
+from rasteer.results.folder import PATCH, REPORT, SCORES, write_folder
+from rasteer.results.simple import Evaluation
+
+
+@dataclass(frozen=True, repr=False)
+class Repair(Result):
+    """docs/formats.md describes each field. Without a repair, `patch`, `after` and `kl` are None.
+
+    reason: None, "nothing_to_repair", "over_budget", "no_mechanism" or "chance"; `message` and `advice`
+        say it in words.
+    split: the rows that `before` and `after` are from: "test", or "dev" if the task has no test rows.
+    verdict: `basis` ("dev" or "cross-validation"), `rows`, `errors`, `fixed`, `broken`, `p_value`, `candidates`.
+    candidates: each has `label`, `size`, `kl`, `kl_measured`, `accuracy`, `rows` and `chosen`. Accuracy is on
+        `rows` dev rows, and None if the candidate was never scored.
+    over_production: `before`, `after` and `places`.
+    generation: `prompts`, `tokens`, `degraded`, and `before` and `after`, each with `repetition` and `stopped`.
+    kept: for `--keep`: `kl`, `held_out`, and for kept rows `rows`, `before` and `after`.
+    examples: lists `fixed`, `broken` and `still_wrong` of `prompt`, `answer`, `group`, `before` and `after`.
+    passages: the guard passages that changed most: `opening`, `tokens`, `token_kl` and `kl`.
+    leading_gains: the gains that matter most: `name`, `gain`, `effect` (on the failing rows' logit
+        difference, by the direct path) and `promotes`.
+    """
+
+    kind = "repair"
+    _unlisted = ("patch",)
+
+    repaired: bool
+    reason: str | None
+    message: str
+    advice: list[str]
+    split: str
+    before: Evaluation
+    options: dict[str, Any]
+    command: str
+    diagnosis: Diagnosis
+    after: Evaluation | None = None
+    kl: float | None = None
+    fixed: int | None = None
+    broken: int | None = None
+    size: dict[str, int] | None = None
+    verdict: dict[str, Any] | None = None
+    over_production: dict[str, Any] | None = None
+    generation: dict[str, Any] | None = None
+    kept: dict[str, Any] | None = None
+    candidates: list[dict[str, Any]] = field(default_factory=list)
+    examples: dict[str, list[dict[str, str]]] = field(default_factory=dict)
+    passages: list[dict[str, Any]] = field(default_factory=list)
+    leading_gains: list[dict[str, Any]] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    seconds: float = 0.0
+    patch: Patch | None = None
+    folder: Path | None = None
+
+    def to_frame(self) -> Any:
+        """A pandas DataFrame of every component, with its scores and its gain."""
+        frame = self.diagnosis.to_frame()
+        gains = self.patch.gains if self.patch else {}
+        return frame.assign(gain=[gains.get(name, 1.0) for name in frame["name"]])
+
+    def save(self, folder: str | os.PathLike, *, force: bool = False) -> "Repair":
+        """Write results.json, report.html, scores.safetensors and any patch.json."""
+        from rasteer.report import page
+
+        saved = replace(self, folder=Path(folder))
+        files: dict[str, str | bytes] = {REPORT: page(saved), SCORES: self.diagnosis.scores.to_bytes()}
+        if self.patch:
+            files[PATCH] = self.patch.to_json()
+        write_folder(Path(folder), saved.to_dict(), files, force)
+        return saved
+
+    @classmethod
+    def from_stored(cls, fields: dict[str, Any], folder: Path) -> "Repair":
+        def evaluation(stored: dict[str, Any] | None) -> Evaluation | None:
+            return Evaluation(**known_fields(Evaluation, stored)) if stored else None
+
+        typed = {
+            "before": evaluation(fields["before"]),
+            "after": evaluation(fields["after"]),
+            "diagnosis": replace(Diagnosis.from_stored(fields["diagnosis"], folder), folder=None),
+            "patch": Patch.load(folder / PATCH) if fields["repaired"] else None,
+            "folder": folder,
+        }
+        return cls(**known_fields(cls, fields) | typed)
