@@ -1,10 +1,83 @@
-"""Results as HTML, figures and terminal tables. It computes nothing."""
+"""Results as HTML, figures and terminal tables. It measures nothing, and never imports torch.
 
-import json
+The module `rasteer.report.<result.kind>` displays a result. It has `terminal(result)`, and may have
+`charts(result)`, `fragment(result)` (HTML for a notebook) and `page(result)`. Only the last three may
+import matplotlib or Jinja, so that printing a result stays quick.
+"""
+
+import io
+from importlib import import_module
+from pathlib import Path
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+from rich.console import Console, RenderableType
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+    from rasteer.report.chart import Chart
+
+__all__ = ["charts", "figures", "notebook", "page", "save_figures", "terminal", "text"]
 
 
-def text(result):
-    return json.dumps(result.to_dict())[:3000]
+def _display(result: Any) -> ModuleType:
+    return import_module(f"rasteer.report.{result.kind}")
 
 
-terminal = page = notebook = text
+def terminal(result: Any) -> RenderableType:
+    return _display(result).terminal(result)
+
+
+def _recorded(result: Any) -> Console:
+    console = Console(file=io.StringIO(), width=80, record=True, force_jupyter=False, legacy_windows=False)
+    console.print(terminal(result))
+    return console
+
+
+def text(result: Any) -> str:
+    """What the terminal shows, at 80 columns and without colour."""
+    return "\n".join(line.rstrip() for line in _recorded(result).export_text().splitlines())
+
+
+def charts(result: Any) -> "dict[str, Chart]":
+    display = _display(result)
+    return display.charts(result) if hasattr(display, "charts") else {}
+
+
+def figures(result: Any) -> "dict[str, Figure]":
+    return {name: chart.figure for name, chart in charts(result).items()}
+
+
+def save_figures(result: Any, folder: str | Path, format: str = "pdf") -> list[Path]:
+    """Write each figure as NAME.FORMAT, and its data as NAME.csv."""
+    from rasteer.report.chart import check_format
+
+    check_format(format)
+    return [path for name, chart in charts(result).items() for path in chart.save(Path(folder), name, format)]
+
+
+def _fragment(result: Any) -> str:
+    from rasteer.report.markup import render
+
+    display = _display(result)
+    if hasattr(display, "fragment"):
+        return display.fragment(result)
+    return render("printed.html", printed=text(result), charts=charts(result))
+
+
+def notebook(result: Any) -> str:
+    """An HTML fragment. Its styles apply only inside it."""
+    from rasteer.report.markup import embedded
+
+    return embedded(_fragment(result))
+
+
+def page(result: Any) -> str:
+    """A whole HTML file that needs no network."""
+    from rasteer.report.markup import document
+
+    display = _display(result)
+    if hasattr(display, "page"):
+        return display.page(result)
+    return document(f"rasteer {result.kind}", _fragment(result))

@@ -1,0 +1,57 @@
+"""The pieces that terminal output is built from. Every string is taken literally, never as markup."""
+
+from collections.abc import Iterable, Sequence
+
+from rich import box
+from rich.console import Group, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from rasteer.report.safety import literal
+
+# As in the figures: blue for right, orange for wrong. A terminal's own theme picks the shades.
+RIGHT, WRONG, QUIET = "cyan", "yellow", "dim"
+
+
+def stacked(*blocks: RenderableType | None) -> Group:
+    """With a blank line between them. None is left out."""
+    parts = [part for block in blocks if block is not None for part in (Text(), block)]
+    return Group(*parts[1:])
+
+
+def section(title: str, *parts: RenderableType | None) -> Group:
+    return Group(literal(title, "bold"), *(_own(part) for part in parts if part is not None))
+
+
+def _own(part: RenderableType) -> RenderableType:
+    return literal(part) if isinstance(part, str) else part
+
+
+def table(
+    headers: Sequence[str], rows: Iterable[Sequence[RenderableType]], left: Sequence[int] = (0,)
+) -> Table:
+    """The columns in `left` hold text, which folds to fit. The others hold figures, which never do."""
+    grid = Table(box=box.SIMPLE_HEAD, show_edge=False, padding=(0, 1, 0, 0), pad_edge=False)
+    grid.header_style, grid.border_style = QUIET, QUIET
+    for index, header in enumerate(headers):
+        if index in left:
+            grid.add_column(literal(header, keep="\n"), overflow="fold")
+        else:
+            grid.add_column(literal(header, keep="\n"), justify="right", no_wrap=True)
+    for row in rows:
+        grid.add_row(*map(_own, row))
+    return grid
+
+
+def facts(pairs: Iterable[tuple[str, RenderableType]], style: str = "bold") -> Table:
+    """Labels at the left, and text that wraps beside them."""
+    grid = Table.grid(padding=(0, 2, 0, 0))
+    grid.add_column(no_wrap=True)
+    grid.add_column(overflow="fold")
+    for label, value in pairs:
+        grid.add_row(literal(label, style), _own(value))
+    return grid
+
+
+def bullets(title: str, lines: Sequence[str], mark: str = "-", style: str = QUIET) -> Group | None:
+    return section(title, facts([(mark, line) for line in lines], style)) if lines else None
