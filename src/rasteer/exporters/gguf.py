@@ -33,10 +33,11 @@ def write(plan: Plan, draft: Path) -> Written:
     own = plan.asked_dtype or plan.stored_dtype
     plain = next((kind for kind, dtype in _DTYPES.items() if dtype == own), "F32")
     kind = plan.options.gguf_type or plain
-    plain = kind if kind in _DTYPES else plain
+    if kind == "F32" or not tools.program("llama-quantize"):
+        plain = kind
     file = plan.scratch / "plain.gguf"
     _convert(plan, tools, file, plain)
-    # Quantising can move the logits further than a gentle patch does, so the edit is checked before it.
+    # A narrower type can move the logits further than a gentle patch does, so the edit is checked first.
     verdict, patched = _verify(plan, tools, file, plain)
     if kind != plain:
         log.info("Quantising to %s.", kind)
@@ -106,7 +107,7 @@ def _after_quantising(
             f"The export was not kept: in {kind}, its logits are not finite. Try another type."
         )
     account = (
-        f"in {plain}, before quantising: {verdict.account} The {kind} file runs too, and quantising "
+        f"as {plain}, {verdict.account} The {kind} file made from that runs too, and its rounding "
         f"leaves its logits up to {difference:.2g} from the patched model's."
     )
     return replace(verdict, account=account, largest_logit_difference=difference)

@@ -23,7 +23,7 @@ def origin_of(model: Any) -> Source | None:
     if not model.name_or_path:
         return None
     try:
-        return find_source(model.name_or_path, getattr(model.config, "_commit_hash", None))
+        return find_source(model.name_or_path)
     except InputError as error:
         log.debug("Exporting the weights in memory. %s", error)
         return None

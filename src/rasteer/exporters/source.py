@@ -72,9 +72,7 @@ def find_source(name: str, revision: str | None = None) -> Source:
     """Locate a model's config and weights, and download those of a hub model that are not cached."""
     with explained_failures(name):
         is_local = Path(name).is_dir()
-        config = _fetch(name, revision, "config.json")
-        if config is None:
-            raise InputError(f"{name} holds no config.json, so it is not a Hugging Face model.")
+        config = Path(cached_file(name, "config.json", revision=revision))
         # A snapshot is named after its commit, which keeps every further file to the same version.
         commit = None if is_local else config.parent.name
         own_choice = read_object(config).get("transformers_weights")

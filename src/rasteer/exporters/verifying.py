@@ -73,7 +73,9 @@ def judge(
             f"The export holds no edit, so it was not kept: {how}, it gives the base model's logits. "
             "Gains very near 1 round away in a 16-bit dtype; try --dtype float32."
         )
-    if not _rms(error) <= noise * spread:
+    # The median, because a model can amplify rounding a hundredfold at the odd position.
+    typical_error = np.median([_rms(position) for position in error])
+    if not (np.isfinite(difference) and typical_error <= noise * spread):
         raise RasteerError(
             f"The export failed verification, so it was not kept: {how}, its logits are up to "
             f"{difference:.2g} from the patched model's, and the patch moves them by up to {change:.2g}."

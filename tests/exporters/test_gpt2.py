@@ -1,0 +1,62 @@
+"""A real repair of GPT-2, in transformers, peft and llama.cpp."""
+
+import os
+import subprocess
+
+import pytest
+from exporters.exporting import PARENS_PATCH, assert_holds_patch, load, logits, logits_in_fresh_process
+from transformers import AutoTokenizer
+
+from rasteer.commands.export import export
+from rasteer.errors import InputError
+from rasteer.exporters.llama_cpp import VARIABLE, find_llama_cpp
+from rasteer.patch import Patch
+
+pytestmark = pytest.mark.real
+GPT2 = "openai-community/gpt2"
+
+
+@pytest.fixture(scope="module")
+def tools():
+    # Whoever names an installation wants these tests to run, so a broken one fails them.
+    if os.environ.get(VARIABLE):
+        return find_llama_cpp()
+    pytest.skip(f"needs llama.cpp: run .ci/install-llama-cpp DIR, and set {VARIABLE}=DIR")
+
+
+def test_exports_give_the_patched_logits(tmp_path):
+    patch, jobs = Patch.load(PARENS_PATCH), {}
+    for format in ("checkpoint", "ia3", "lora"):
+        result = export(PARENS_PATCH, format, tmp_path / format, verify=False)
+        assert not any("differ from" in note for note in result.notes)
+        jobs[format] = (result.path, None) if format == "checkpoint" else (GPT2, result.path)
+    model = load(GPT2)
+    base, patched = logits(model), logits(model, patch)
+    for exported in logits_in_fresh_process(jobs, tmp_path).values():
+        assert_holds_patch(exported, patched, base, tolerance=2e-3)
+
+
+def test_llama_cpp_closes_four_parentheses_only_with_the_repair(tools, tmp_path):
+    result = export(PARENS_PATCH, "gguf", tmp_path / "repaired.gguf", gguf_type="Q8_0")
+    assert result.verified
+    assert "run by llama.cpp" in result.summary()
+    load(GPT2).save_pretrained(tmp_path / "base")
+    AutoTokenizer.from_pretrained(GPT2).save_pretrained(tmp_path / "base")
+    tools.convert(tmp_path / "base", tmp_path / "base.gguf", "F32", "base")
+
+    def closers(file, number):
+        prompt = f"#print the string {number}\nprint(str(str(str({number}"
+        greedy = ["-n", "4", "--temp", "0", "-t", "1", "-c", "64", "--no-display-prompt", "-no-cnv"]
+        command = [tools.program("llama-completion"), "-m", file, "-p", prompt, *greedy]
+        text = subprocess.run(command, input="", capture_output=True, text=True, check=True).stdout
+        return len(text) - len(text.lstrip(")"))
+
+    # On about half of such prompts the base writes four too, in other tokens. These are test rows where not.
+    for number in (306, 122):
+        assert closers(result.path, number) == 4
+        assert closers(tmp_path / "base.gguf", number) == 3
+
+
+def test_an_unknown_gguf_type_is_refused_at_once(tools, tmp_path):
+    with pytest.raises(InputError, match=r"one of .*Q4_K_M.*, not 'Q9'"):
+        export(PARENS_PATCH, "gguf", tmp_path / "out.gguf", gguf_type="q9")
