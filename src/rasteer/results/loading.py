@@ -6,11 +6,12 @@ from typing import Any
 from safetensors import SafetensorError
 
 from rasteer.errors import InputError
+from rasteer.results.comparison import Comparison
 from rasteer.results.diagnosis import Diagnosis
 from rasteer.results.folder import read_results
 from rasteer.results.repair import Repair
 
-_KINDS: dict[str, Any] = {stored.kind: stored for stored in (Repair, Diagnosis)}
+_KINDS: dict[str, Any] = {stored.kind: stored for stored in (Repair, Diagnosis, Comparison)}
 
 
 def load(path: str | os.PathLike) -> Any:

@@ -1,0 +1,1 @@
+"""Rivals and controls, for `compare` alone."""

@@ -1,0 +1,46 @@
+"""The diagnosis of the same architecture with random weights: do sound components arise by chance?"""
+
+import copy
+from typing import Any
+
+import numpy as np
+import torch
+
+from rasteer.baselines.bench import PROMOTION, Bench
+from rasteer.diagnosis.scan import diagnose_components
+from rasteer.diagnosis.scores import Ranking, Scores
+from rasteer.model.parts import frozen
+from rasteer.model.runner import Runner
+
+
+def control(bench: Bench) -> dict[str, dict[str, list[int]]]:
+    """For the "trained" and the "random" model, how many heads and neurons are accurate in 0, 1 ... groups."""
+    runner = bench.runner
+    twin = _untrained(runner, bench.seed)
+    with frozen(twin):
+        untrained = Runner(twin, runner.encoder.tokenizer, runner.name, runner.encoder.bos)
+        scores = diagnose_components(untrained, bench.train, "both", PROMOTION)
+    return {"trained": generality_counts(bench.diagnosis()), "random": generality_counts(scores)}
+
+
+def generality_counts(scores: Scores, near_top_only: bool = False) -> dict[str, list[int]]:
+    generality = scores.generality(Ranking(near_top_only=near_top_only))
+    return {
+        kind: np.bincount(generality[scores.of_kind(kind)], minlength=len(scores.groups) + 1).tolist()
+        for kind in ("heads", "neurons")
+    }
+
+
+def _untrained(runner: Runner, seed: int) -> Any:
+    """The architecture's own initialisation. It runs beside the model if there is room, else on the CPU."""
+    model = runner.model.get_base_model() if hasattr(runner.model, "get_base_model") else runner.model
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        twin = type(model)._from_config(copy.deepcopy(model.config), dtype=runner.anatomy.dtype)
+    if runner.device.type == "cuda" and 1.5 * twin.get_memory_footprint() > _free_memory(runner.device):
+        return twin
+    return twin.to(runner.device)
+
+
+def _free_memory(device: torch.device) -> int:
+    return torch.cuda.mem_get_info(device)[0]

@@ -1,0 +1,112 @@
+"""Restricting the output to the valid answers, which are those of the train rows."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+
+from torch import Tensor
+
+from rasteer.baselines.rival import NotApplicable, Rival, Setting
+from rasteer.measure.accuracy import Outcome, score
+from rasteer.measure.examples import Example, encode_rows
+from rasteer.methods.candidates import Brief, Candidate
+from rasteer.model.batching import Batch, Span
+from rasteer.model.encoding import Tokens
+
+_LEAST_COVERED = 0.8
+_MOST_COMPARED = 20
+GREEDY, LIKELIEST = {"whole": 0.0}, {"whole": 1.0}
+
+
+class Restricted(Rival):
+    """Decode greedily among the valid tokens, or take the likeliest whole answer."""
+
+    changes_model = False
+
+    def propose(self, brief: Brief) -> list[Candidate]:
+        train, dev = self.bench.train, self.bench.dev
+        if any(example.has_distractors for example in train):
+            raise NotApplicable("Rows with distractors are already scored among the valid answers.")
+        if len(self._answers) == 1:
+            raise NotApplicable("Every train row has the same answer, so the model would have no choice.")
+        covered = sum(example.answer.tokens in self._answers for example in dev) / len(dev)
+        if covered < _LEAST_COVERED:
+            raise NotApplicable(f"The answers are no closed set: train rows have {covered:.0%} of dev's.")
+        settings = {"greedy": GREEDY}
+        if len(self._answers) <= _MOST_COMPARED:
+            settings["likeliest"] = LIKELIEST
+        return [
+            Candidate(f"{name} of {len(self._answers)} answers", setting, 0.0, True)
+            for name, setting in settings.items()
+        ]
+
+    def identity(self, setting: Setting) -> object:
+        return "restricted", self.bench.train_key, setting
+
+    def size(self, setting: Setting) -> int:
+        return 0
+
+    def score(self, setting: Setting, examples: Sequence[Example]) -> list[Outcome]:
+        if setting == LIKELIEST:
+            return self._likeliest(examples)
+        return self.bench.runner.map(examples, _spans, self._greedy, "Scoring")
+
+    @cached_property
+    def _answers(self) -> dict[Tokens, Example]:
+        return {example.answer.tokens: example for example in self.bench.train}
+
+    @cached_property
+    def _following(self) -> dict[Tokens, set[int]]:
+        following = defaultdict(set)
+        for tokens in self._answers:
+            for position, token in enumerate(tokens):
+                following[tokens[:position]].add(token)
+        return dict(following)
+
+    def _likeliest(self, examples: Sequence[Example]) -> list[Outcome]:
+        runner = self.bench.runner
+        valid = {example.answer.text: example.row.answer for example in self._answers.values()}
+        rows = [
+            replace(e.row, distractors=tuple(valid[text] for text in valid if text != e.answer.text))
+            for e in examples
+        ]
+        outcomes = score(runner, encode_rows(runner.encoder, rows))
+        # An answer that no train row has was among the candidates only so that the row could be scored.
+        return [
+            o if e.answer.text in valid else _outcome(-1.0) for e, o in zip(examples, outcomes, strict=True)
+        ]
+
+    def _greedy(self, examples: list[Example], batch: Batch) -> list[Outcome]:
+        logits = self.bench.runner.logits(batch).cpu()
+        return [
+            _outcome(self._least_lead(example.answer.tokens, logits[slots]))
+            for example, slots in zip(examples, batch.slots, strict=True)
+        ]
+
+    def _least_lead(self, tokens: Tokens, logits: Tensor) -> float:
+        """Positive if restricted decoding gives `tokens`. `logits` is [tokens + 1, vocabulary].
+
+        After a whole answer that begins a longer one, decoding goes on only if the model's own choice does.
+        """
+        if tokens not in self._answers:
+            return -1.0
+        leads = [1.0]
+        for position, row in enumerate(logits):
+            before = tokens[:position]
+            allowed = self._following.get(before, set())
+            own = set(tokens[position : position + 1])
+            if own and (rivals := list(allowed - own)):
+                leads.append(float(row[tokens[position]] - row[rivals].max()))
+            if allowed and before in self._answers:
+                goes_on = int(row.argmax()) in allowed
+                leads.append(1.0 if goes_on == bool(own) else -1.0)
+        return min(leads) if logits.amax(-1).isfinite().all() else -1.0
+
+
+def _spans(example: Example) -> list[Span]:
+    return [Span(example.context + example.answer.tokens, len(example.context) - 1)]
+
+
+def _outcome(lead: float) -> Outcome:
+    return Outcome(lead > 0, lead > 0, lead, "")
