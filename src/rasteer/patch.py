@@ -144,7 +144,7 @@ def new_patch(runner: "Runner", gains: Mapping[str, float], details: dict[str, A
 
     model = {
         "name": runner.name,
-        "revision": getattr(runner.model.config, "_commit_hash", None),
+        "revision": runner.revision,
         "shape": runner.shape.to_dict(),
         "fingerprint": fingerprint(runner.model.get_input_embeddings(), runner.anatomy.layers),
     }

@@ -33,13 +33,13 @@ class ModelOptions(TypedDict, total=False):
 
 def check_choice(name: str, value: object, choices: tuple[str, ...]) -> None:
     if value not in choices:
-        raise InputError(f"{name} must be one of {', '.join(choices)}, not {value!r}.")
+        raise InputError(f"--{name} must be one of {', '.join(choices)}, not {value!r}.")
 
 
 def check_range(name: str, value: float, low: float, high: float = float("inf")) -> None:
     if not low <= value <= high or value == float("inf"):
         bounds = f"at least {low:g}" if high == float("inf") else f"from {low:g} to {high:g}"
-        raise InputError(f"{name} must be {bounds}, not {value}.")
+        raise InputError(f"--{name.replace('_', '-')} must be {bounds}, not {value}.")
 
 
 @contextmanager

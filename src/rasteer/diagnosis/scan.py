@@ -23,6 +23,9 @@ from rasteer.model.runner import Runner
 from rasteer.storage import cached
 
 
+_LEAST_BUFFER = 2**26
+
+
 def diagnose_components(
     runner: Runner, examples: Sequence[Example], components: str, promotion: float
 ) -> Scores:
@@ -105,7 +108,7 @@ class _Scan:
         self.mistakes = torch.zeros(2, dtype=torch.float64)  # Their count, and their summed logit gap.
 
     def run(self) -> dict[str, np.ndarray]:
-        room = max(2**26, sum(weight.numel() for weight in self.runner.model.parameters()) // 16)
+        room = max(_LEAST_BUFFER, sum(weight.numel() for weight in self.runner.model.parameters()) // 16)
         by_kind = [[t for t in self.tallies if t.site.kind == kind] for kind in ("heads", "neurons")]
         decided = [_Buffer(by_kind[0], room, _add_decisions), _Buffer(by_kind[1], room // 4, _add_decisions)]
         mistaken = _Buffer(self.tallies, room // 4, _add_mistakes)

@@ -2,24 +2,27 @@
 
 import math
 import random
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import zip_longest
+from itertools import islice, zip_longest
 from typing import Any, Protocol
 
 from rasteer.measure.accuracy import Outcome, score_gains
 from rasteer.measure.drift import drifts
 from rasteer.measure.examples import Example
 from rasteer.measure.guard import Guard
-from rasteer.measure.statistics import by_group
 from rasteer.model.runner import Runner
 
 # A patch may use this share of the budget on the text that it is chosen by, so that it holds on other text.
 HEADROOM = 0.75
-_FINALISTS = 3
+_FIRST_HEAT, _SECOND_HEAT = 48, 96
+_SECOND_HEAT_PLACES = 12
+_CHEAPER_FINALISTS = 2
+_HARDEST = 48
 
 
-@dataclass
+@dataclass(eq=False)
 class Candidate:
     """`kl` is on the guard text to choose by; until `kl_measured`, it is scaled from a like candidate's.
 
@@ -103,52 +106,74 @@ class Race:
         """
         allowance = self._brief.allowance
         field = [c for c in candidates if c.gains and c.kl <= allowance * (1 if c.kl_measured else 1.25)]
-        for rows, places in ((48, 12), (128, _FINALISTS)):
-            if len(field) > places:
-                for candidate in field:
-                    self.run(candidate, rows)
-                field = self._standing(field)[: places if rows == 48 else None]
-        finalists: list[Candidate] = []
+        if len(field) > _SECOND_HEAT_PLACES:
+            field = self._heat(field, _FIRST_HEAT)
+            cheapest = self._close_to_best(field)[: _SECOND_HEAT_PLACES // 3]
+            field = (cheapest + [c for c in field if c not in cheapest])[:_SECOND_HEAT_PLACES]
+        field = self._heat(field, _SECOND_HEAT)
+        affordable = (candidate for candidate in field if self._is_affordable(candidate))
+        leader = next(affordable, None)
+        if leader is None:
+            # All proved over the budget, so those that dropped out earlier race again.
+            rest = [candidate for candidate in candidates if candidate.gains and not candidate.kl_measured]
+            return self.winner(rest) if field else None
+        close = self._close_to_best(field[field.index(leader) :])
+        self.run(leader)
+        cheaper = (c for c in close if c.kl < leader.kl and self._could_match(c, leader))
+        finalists = [leader, *islice(filter(self._is_affordable, cheaper), _CHEAPER_FINALISTS)]
+        if leader.accuracy(self._brief.match) < 0.99:
+            finalists += islice((c for c in affordable if c not in finalists), 1)
+        for candidate in finalists:
+            self.run(candidate)
+        return self._close_to_best(finalists)[0]
+
+    def _heat(self, field: list[Candidate], rows: int) -> list[Candidate]:
+        """Best first, on that many rows."""
         for candidate in field:
-            self._brief.measure([candidate])
-            if candidate.kl <= allowance:
-                self.run(candidate)
-                finalists.append(candidate)
-                if len(finalists) == _FINALISTS or candidate.accuracy(self._brief.match) == 1:
-                    break
-        return self._close_to_best(finalists)[0] if finalists else self._fallback(candidates)
+            self.run(candidate, rows)
+        return sorted(field, key=lambda candidate: self._merit(candidate.outcomes[:rows]), reverse=True)
 
-    def _fallback(self, candidates: Sequence[Candidate]) -> Candidate | None:
-        """Every leader proved over budget, so those that dropped out earlier race again."""
-        rest = [c for c in candidates if c.gains and not c.kl_measured and c.kl <= self._brief.allowance]
-        for candidate in rest:
-            candidate.outcomes = []
-        return self.winner(rest) if rest else None
+    def _is_affordable(self, candidate: Candidate) -> bool:
+        self._brief.measure([candidate])
+        return candidate.kl <= self._brief.allowance
 
-    def _merit(self, candidate: Candidate) -> tuple[float, float]:
+    def _merit(self, outcomes: list[Outcome]) -> tuple[int, float]:
         # Margins break ties: on a few rows, many candidates are equally accurate.
-        cushion = sum(min(o.margin, 1) if math.isfinite(o.margin) else -100 for o in candidate.outcomes)
-        return candidate.accuracy(self._brief.match), cushion
+        cushion = sum(min(o.margin, 0.5) if math.isfinite(o.margin) else -100 for o in outcomes)
+        return sum(outcome.correct(self._brief.match) for outcome in outcomes), cushion
 
-    def _standing(self, field: list[Candidate]) -> list[Candidate]:
-        """The cheapest of the leaders and the surest, in turn; then the rest."""
-        surest = sorted(field, key=self._merit, reverse=True)
-        turns = zip_longest(self._close_to_best(field), surest)
-        order = list({id(c): c for turn in turns for c in turn if c}.values())
-        return sorted(order[:_FINALISTS], key=lambda candidate: candidate.kl) + order[_FINALISTS:]
+    def _errors(self, rows: Sequence[Example], outcomes: Sequence[Outcome]) -> Counter[str]:
+        pairs = zip(rows, outcomes, strict=True)
+        return Counter(
+            example.row.group for example, outcome in pairs if not outcome.correct(self._brief.match)
+        )
+
+    def _tolerated(self, best: list[Outcome]) -> dict[str, float]:
+        """For each group, the errors of the best candidate plus one standard error."""
+        rows = self.rows[: len(best)]
+        errors, sizes = self._errors(rows, best), Counter(example.row.group for example in rows)
+        return {
+            name: errors[name] + math.sqrt(errors[name] * (1 - errors[name] / n)) for name, n in sizes.items()
+        }
 
     def _close_to_best(self, field: list[Candidate]) -> list[Candidate]:
-        """Cheapest first."""
-        rows = min(len(candidate.outcomes) for candidate in field)
-
-        def shares(candidate: Candidate) -> list[tuple[float, int]]:
-            groups = by_group(self.rows[:rows], candidate.outcomes[:rows]).values()
-            return [(sum(o.correct(self._brief.match) for o in own) / len(own), len(own)) for own in groups]
-
-        floors = [
-            best - math.sqrt(best * (1 - best) / size) for best, size in shares(max(field, key=self._merit))
-        ]
-        close = [
-            c for c in field if all(own >= floor for (own, _), floor in zip(shares(c), floors, strict=True))
-        ]
+        """On the rows that all have met; cheapest first."""
+        met = min(len(candidate.outcomes) for candidate in field)
+        tolerated = self._tolerated(max((candidate.outcomes[:met] for candidate in field), key=self._merit))
+        close = [c for c in field if _is_within(self._errors(self.rows[:met], c.outcomes[:met]), tolerated)]
         return sorted(close, key=lambda candidate: (candidate.kl, len(candidate.gains)))
+
+    def _could_match(self, candidate: Candidate, leader: Candidate) -> bool:
+        """Rules a candidate out cheaply, if it errs too often on the rows that the leader only just gets right."""
+        unmet = range(len(candidate.outcomes), len(self.rows))
+        hardest = sorted(unmet, key=lambda index: abs(leader.outcomes[index].margin))[:_HARDEST]
+        rows = [self.rows[index] for index in hardest]
+        outcomes = candidate.outcomes + score_gains(
+            self._brief.runner, rows, candidate.gains, "Choosing a patch"
+        )
+        errors = self._errors(self.rows[: len(candidate.outcomes)] + rows, outcomes)
+        return _is_within(errors, self._tolerated(leader.outcomes))
+
+
+def _is_within(errors: Counter[str], tolerated: dict[str, float]) -> bool:
+    return all(errors[name] <= most for name, most in tolerated.items())

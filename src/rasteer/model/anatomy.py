@@ -161,7 +161,7 @@ def _norm_fed_by(tensor: Tensor | None, calls: list[Call]) -> Call | None:
     assert tensor is not None
     for call in calls:
         fits = is_norm(call.module) and call.input is not None and call.input.numel() == tensor.numel()
-        if fits and torch.equal(_flat(call.input), _flat(tensor)) and tensor.any():
+        if fits and torch.equal(_flat(call.input), _flat(tensor)):
             return call
     return None
 
@@ -192,6 +192,8 @@ def _rebuild_layer(
 
 def _rebuild_block(shape: Shape, block: Block, inside: list[Call]) -> tuple[Site | None, Tensor]:
     after = _norm_fed_by(block.call.output, inside[_index(inside, block.call) :])
+    if not _flat(block.call.output).any():
+        after = None  # Zeros equal any other zeros, so they show no connection.
     if block.kind == "other":
         return None, _flat((after or block.call).output)
     site = _site(shape, block)

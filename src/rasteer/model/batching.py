@@ -107,6 +107,8 @@ def _line_counts(tokens: int, trees: int) -> list[int]:
 
 def lay_out(spans: Sequence[Span], widest: int) -> Batch:
     """No line that holds several sequences is longer than `widest`; 0 means one sequence a line."""
+    if any(len(span.tokens) > widest for span in spans):
+        widest = 0  # A tree's mask would replace the sliding window that this sequence needs.
     trees, homes = _grow(spans, widest)
     lines = _shelve(trees, widest)
     width = max(sum(len(trees[index].tokens) for index in line) for line in lines)

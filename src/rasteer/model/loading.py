@@ -10,6 +10,7 @@ import torch
 import transformers
 from huggingface_hub import constants as hub_constants
 from huggingface_hub import errors as hub_errors
+from huggingface_hub import try_to_load_from_cache
 from safetensors import SafetensorError
 
 from rasteer import workers
@@ -60,6 +61,15 @@ def load_tokenizer(name: str, *, revision: str | None = None, trust_remote_code:
     if not tokenizer.encode("a b", add_special_tokens=False):
         raise InputError(f"{name} holds no tokenizer. Save one there with tokenizer.save_pretrained.")
     return tokenizer
+
+
+def cached_revision(name: str) -> str | None:
+    """The commit that a hub id stood for when it was last fetched; None for a folder."""
+    try:
+        file = None if Path(name).exists() else try_to_load_from_cache(name, "config.json")
+    except hub_errors.HFValidationError:
+        return None
+    return Path(file).parent.name if isinstance(file, str) else None
 
 
 def model_class(name: str, config: Any) -> Any:

@@ -17,6 +17,7 @@ from rasteer.model.encoding import Encoder
 from rasteer.model.gains import Gains, scaled, to_vector
 from rasteer.model.identity import weights_digest
 from rasteer.model.layout import unsupported
+from rasteer.model.loading import cached_revision
 from rasteer.model.parts import device_of
 from rasteer.model.tracing import probe_tokens
 from rasteer.progress import progress
@@ -36,6 +37,7 @@ class Runner:
     ) -> None:
         self.model = model
         self.name = name or model.name_or_path or type(model).__name__
+        self.revision = cached_revision(self.name)
         self.anatomy = discover(model)
         self.shape = self.anatomy.shape
         self.encoder = Encoder(tokenizer, model, bos)

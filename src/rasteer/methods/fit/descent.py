@@ -27,8 +27,8 @@ class Recipe:
     memory: int = 8
     fading: float = 0.8
     keep: float = 0.6
-    pull: float = 0.1
-    stride: float = 0.001
+    pull: float = 10
+    stride: float = 0.1
     ceiling: float = 0.01
     average: float = 0.35
     swap: float = 0.6
@@ -83,7 +83,9 @@ class Descent:
         recipe = self.recipe
         fading = torch.cat([torch.full_like(n, recipe.fading**age) for age, (_, n) in enumerate(self.memory)])
         slopes, needs = (torch.cat(parts) for parts in zip(*self.memory, strict=True))
-        return Demands(slopes, needs, recipe.pull * (1 - recipe.keep) * fading / fading.sum())
+        return Demands(
+            slopes, needs, recipe.pull * recipe.ceiling * (1 - recipe.keep) * fading / fading.sum()
+        )
 
     def _move(self, swap: bool) -> None:
         recipe, demands = self.recipe, self._demands()
@@ -95,7 +97,9 @@ class Descent:
         target = anchor.index_add(0, chosen, move)
         start = anchor / recipe.keep
         distance = self.harm.cost(target - start)
-        change = start + (target - start) * min(1, (recipe.stride / max(distance, 1e-12)) ** 0.5)
+        change = start + (target - start) * min(
+            1, (recipe.stride * recipe.ceiling / max(distance, 1e-12)) ** 0.5
+        )
         self.change = change * min(1, (recipe.ceiling / max(self.harm.cost(change), 1e-12)) ** 0.5)
 
     def _swapped(self, demands: Demands, anchor: Tensor) -> tuple[Subspace, Tensor]:

@@ -31,15 +31,17 @@ class Fit:
 
     def propose(self, train: Sequence[Example], has_dev: bool) -> list[Candidate]:
         """Train rows cannot tell how strong a patch must be, so without dev rows there is one candidate."""
-        free = self._family(train, self.recipe, has_dev)
+        # A tight budget does not lower the first ceiling, so that the user can be told what a repair needs.
+        recipe = replace(self.recipe, ceiling=max(self.recipe.ceiling, self.brief.max_kl))
+        free = self._family(train, recipe, has_dev)
         main, allowance = free[0], self.brief.allowance
         if main.kl <= allowance:
             return free
         if not allowance:
             return [main]
         # Refitting under a lower ceiling spends the budget better than weakening does.
-        ceiling = self._fitted(train, self.recipe)["costs"][0] * min(1, allowance / main.kl)
-        bound = self._family(train, replace(self.recipe, ceiling=ceiling), has_dev)
+        ceiling = self._fitted(train, recipe)["costs"][0] * min(1, allowance / main.kl)
+        bound = self._family(train, replace(recipe, ceiling=ceiling), has_dev)
         if bound[0].kl > allowance:
             bound = [self._weakened(bound[0], 0.95 * (allowance / bound[0].kl) ** 0.5), *bound[1:]]
         return [*bound, main]

@@ -8,7 +8,7 @@ from torch import Tensor
 from rasteer.methods.fit.harm import Harm
 
 # A row pulls with its full weight once it is this far short of its target, in logits.
-_RAMP = 0.3
+RAMP = 0.3
 _ITERATIONS = 300
 
 
@@ -42,7 +42,7 @@ class Subspace:
         """
         slopes, needs, limits = demands.slopes[:, self.chosen], demands.needs, demands.limits
         moves = self.divide(slopes.T)
-        ridge, weights = _RAMP / limits, torch.zeros(len(needs))
+        ridge, weights = RAMP / limits, torch.zeros(len(needs))
         for _ in range(3):
             weights = _dual(slopes @ moves + ridge.diag(), needs - slopes @ anchor, limits, weights)
             change = anchor + moves @ weights

@@ -1,0 +1,5 @@
+"""`python -m rasteer`, and `torchrun -m rasteer`."""
+
+from rasteer.cli import main
+
+main()

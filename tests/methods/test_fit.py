@@ -1,0 +1,91 @@
+import numpy as np
+import pytest
+import torch
+from plain import examples_of, running
+from scipy import optimize
+from tiny import tiny_model
+
+from rasteer.measure.accuracy import score
+from rasteer.measure.drift import drift
+from rasteer.measure.guard import Guard
+from rasteer.methods.fit.benefit import linearise
+from rasteer.methods.fit.harm import Harm, sketch
+from rasteer.methods.fit.sampling import row_stream
+from rasteer.methods.fit.solver import RAMP, Demands, Subspace
+from rasteer.model.gains import scaled
+
+
+def slopes_by_differences(runner, examples, direction):
+    margins = []
+    for step in (1e-2, -1e-2):
+        with scaled(runner.anatomy.sites, 1 + step * direction):
+            margins.append(torch.tensor([outcome.margin for outcome in score(runner, examples)]))
+    return (margins[0] - margins[1]) / 2e-2
+
+
+@pytest.mark.parametrize("family", ["gpt2", "gpt_neox", "gemma2", "opt"])
+@pytest.mark.parametrize("shared", ["", "It is "])
+def test_the_jacobian_matches_finite_differences(family, shared):
+    rows = [
+        {"prompt": f"{shared}q:", "answer": " red or 12"},
+        {"prompt": f"{shared}w:", "answer": " New", "distractors": [" New York", " blue"]},
+    ]
+    with running(tiny_model(family)) as runner:
+        examples = examples_of(runner, rows)
+        direction = 0.3 * torch.randn(runner.shape.size, generator=torch.Generator().manual_seed(0))
+        ours = linearise(runner, examples, torch.ones(runner.shape.size))[1] @ direction
+        expected = slopes_by_differences(runner, examples, direction)
+    # Rows split the gradient of a prefix that they share, so then only their sum is exact.
+    assert torch.allclose(
+        *((ours.sum(), expected.sum()) if shared else (ours, expected)), atol=0.02, rtol=0.02
+    )
+
+
+@pytest.mark.parametrize("part", ["fit", "choose"])
+def test_the_fisher_information_predicts_small_kls(part):
+    with running(tiny_model("llama")) as runner:
+        passages = Guard(runner, tokens=2048).samples(part)
+        change = 0.05 * torch.randn(runner.shape.size, generator=torch.Generator().manual_seed(0))
+        predicted = float((change @ sketch(runner, passages, 0, "test").float()).square().sum() / 2)
+        measured = drift(runner, passages, lambda: scaled(runner.anatomy.sites, 1 + change)).kl
+    assert predicted == pytest.approx(measured, rel=0.3)
+
+
+def test_harm_is_one_matrix_however_it_is_read():
+    generator = torch.Generator().manual_seed(0)
+    harm = Harm([(torch.randn(20, 7, generator=generator).bfloat16(), w) for w in (1.0, 0.3)], slice(4, 20))
+    matrix, change = harm.block(torch.arange(20)), torch.randn(20, generator=generator).relu()
+    assert torch.allclose(matrix.diagonal(), harm.diagonal)
+    assert torch.allclose(matrix @ change, harm.times(change), atol=1e-3)
+    assert harm.cost(change) == pytest.approx(float(change @ matrix @ change / 2), rel=1e-4)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_the_solver_agrees_with_scipy(seed):
+    chance = np.random.default_rng(seed)
+    root, slopes = chance.normal(size=(12, 12)), chance.normal(size=(9, 12))
+    block, needs, limits = root @ root.T / 12 + np.eye(12), 3 * chance.normal(size=9), np.full(9, 2.0)
+
+    def objective(change):
+        short = np.maximum(needs - slopes @ change, 0)
+        return change @ block @ change / 2 + limits @ np.where(
+            short < RAMP, short**2 / 2 / RAMP, short - RAMP / 2
+        )
+
+    best = optimize.minimize(objective, np.zeros(12), bounds=[(-1, 0.5)] * 12)
+    block_, *demands = (torch.tensor(array, dtype=torch.float32) for array in (block, slopes, needs, limits))
+    ours = Subspace(torch.arange(12), block_, 0.5).solve(Demands(*demands), torch.zeros(12))[0].numpy()
+    assert ours.min() >= -1
+    assert ours.max() <= 0.5
+    assert objective(ours) == pytest.approx(best.fun, rel=0.02)
+
+
+def test_steps_are_balanced_and_rare_failures_get_more_turns():
+    with running() as runner:
+        rows = [
+            {"prompt": f"{n}", "answer": " red", "group": "big" if n >= 10 else "small"} for n in range(210)
+        ]
+        examples = examples_of(runner, rows)
+    batch = next(row_stream(examples, examples[-20:], [], 32, 0))
+    assert sum(example.row.group == "small" for example in batch) == 16
+    assert sum(example in examples[-20:] for example in batch) == 4

@@ -1,0 +1,90 @@
+"""Slow, plain ways to do what rasteer does fast, and small tasks to do it on."""
+
+import copy
+import json
+from contextlib import contextmanager
+
+import torch
+from tiny import tiny_model, tiny_tokenizer
+
+import rasteer
+from rasteer.commands.opening import opened
+from rasteer.measure.examples import encode_rows
+from rasteer.model.anatomy import discover
+from rasteer.tasks import load_task
+
+# Random models need a wide budget, and little guard text.
+QUICK = {"max_kl": 1.0, "guard_tokens": 512, "steps": 8}
+
+
+@contextmanager
+def running(model=None, tokenizer=None, **options):
+    tokenizer = tokenizer or (None if isinstance(model, str) else tiny_tokenizer())
+    with opened(model or tiny_model(), {"tokenizer": tokenizer, **options}) as runner:
+        yield runner
+
+
+def examples_of(runner, rows):
+    return encode_rows(runner.encoder, load_task([{"split": "train", **row} for row in rows]).rows)
+
+
+def patch_of(**gains):
+    by_kind = {
+        kind: {n: g for n, g in gains.items() if kind[0].upper() in n} for kind in ("heads", "neurons")
+    }
+    return rasteer.Patch.from_dict({"format": 1, "model": {"name": "tiny"}, **by_kind})
+
+
+def folded(model, gains):
+    """A copy of the model with the gains multiplied into its weights."""
+    edited = copy.deepcopy(model)
+    sites = {(site.layer, site.kind[0].upper()): site for site in discover(edited).sites}
+    for name, gain in gains.items():
+        letter = "H" if "H" in name else "N"
+        layer, index = map(int, name[1:].split(letter))
+        site = sites[layer, letter]
+        weight = site.module.weight.data
+        by_input = weight.T if isinstance(site.module, torch.nn.Linear) else weight
+        by_input[index * site.width : (index + 1) * site.width] *= gain
+    return edited
+
+
+@torch.no_grad()
+def logits_of(model, tokens):
+    return model(input_ids=torch.tensor([list(tokens)])).logits[0].float()
+
+
+def greedy(model, tokens, count):
+    written = list(tokens)
+    for _ in range(count):
+        written.append(int(logits_of(model, written)[-1].argmax()))
+    return written[len(tokens) :]
+
+
+def colour_rows(model, tokenizer, count=60):
+    """The last word sets the colour, and the colours are dealt so that this model gets most rows wrong."""
+    rows = [
+        {"prompt": f"{n} {word}", "answer": answer, "distractors": [wrong], "group": word}
+        for n in range(count)
+        for word, answer, wrong in (("yes", " red", " blue"), ("no", " blue", " red"))
+    ]
+    if rasteer.evaluate(model, rows, tokenizer=tokenizer, split="all").accuracy <= 0.5:
+        return rows
+    return [row | {"answer": row["distractors"][0], "distractors": [row["answer"]]} for row in rows]
+
+
+def write_rows(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def state_of(model):
+    """All that rasteer promises to leave as it was."""
+    return (
+        {
+            name: (weight.tolist(), weight.requires_grad, weight.grad)
+            for name, weight in model.named_parameters()
+        },
+        [(m.training, list(m._forward_hooks), list(m._forward_pre_hooks)) for m in model.modules()],
+        model.generation_config.to_dict(),
+    )

@@ -1,0 +1,73 @@
+"""Two CPU processes over gloo."""
+
+import os
+import socket
+import subprocess
+import sys
+
+import pytest
+from plain import QUICK, colour_rows, write_rows
+from tiny import save_tiny, tiny_model, tiny_tokenizer
+
+import rasteer
+
+
+@pytest.fixture
+def home(tmp_path):
+    save_tiny(tmp_path / "model", "llama")
+    write_rows(tmp_path / "rows.jsonl", colour_rows(tiny_model("llama"), tiny_tokenizer(), 101))
+    return tmp_path
+
+
+def environment(home, **more):
+    return os.environ | {"RASTEER_CACHE": str(home / "cache"), "OMP_NUM_THREADS": "1", **more}
+
+
+def free_port():
+    with socket.socket() as listener:
+        listener.bind(("127.0.0.1", 0))
+        return str(listener.getsockname()[1])
+
+
+def test_two_processes_diagnose_as_one_does_and_repair_as_well(home):
+    launcher = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--nproc-per-node=2",
+        f"--master-port={free_port()}",
+    ]
+    command = [
+        "-m",
+        "rasteer",
+        "repair",
+        "model",
+        "rows.jsonl",
+        "--max-kl=1",
+        "--guard-tokens=512",
+        "--steps=8",
+    ]
+    done = subprocess.run(
+        launcher + command, cwd=home, env=environment(home), capture_output=True, text=True, timeout=600
+    )
+    assert done.returncode == 0, done.stderr
+    assert done.stderr.count("Read 202 rows") == 1
+    (folder,) = (home / "rasteer-runs").iterdir()
+    two, one = rasteer.load(folder), rasteer.repair(home / "model", home / "rows.jsonl", **QUICK)
+    for name in ("right", "precision", "recall", "f1", "contribution", "failed"):
+        assert getattr(two.diagnosis.scores, name) == pytest.approx(
+            getattr(one.diagnosis.scores, name), abs=1e-5
+        )
+    assert two.before == one.before
+    assert two.after.accuracy >= one.after.accuracy - 0.08
+    assert two.kl <= 1
+
+
+def test_a_worker_that_dies_ends_the_run_with_an_error(home):
+    world = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
+    dying = "import os\nfrom rasteer import workers\nworkers.gathered(False)\nos._exit(9)"
+    with subprocess.Popen([sys.executable, "-c", dying], env=environment(home, RANK="1", **world)):
+        command = [sys.executable, "-m", "rasteer", "diagnose", "model", "rows.jsonl", "-o", "out"]
+        first = environment(home, RANK="0", **world)
+        done = subprocess.run(command, cwd=home, env=first, capture_output=True, text=True, timeout=300)
+    assert (done.returncode, "stopped answering" in done.stderr, (home / "out").exists()) == (1, True, False)
