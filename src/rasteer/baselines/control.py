@@ -14,7 +14,7 @@ from rasteer.model.runner import Runner
 
 
 def control(bench: Bench) -> dict[str, dict[str, list[int]]]:
-    """For the "trained" and the "random" model, how many heads and neurons are accurate in 0, 1 ... groups."""
+    """For "trained" and "random" weights, how many heads and neurons are accurate in 0, 1 ... groups."""
     runner = bench.runner
     twin = _untrained(runner, bench.seed)
     with frozen(twin):

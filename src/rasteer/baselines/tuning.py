@@ -53,7 +53,7 @@ class _RivalRace(Race):
 
 
 def tune(rival: Rival) -> dict[str, Any]:
-    """`candidates`, and the winner's `setting`, `label`, `dev_accuracy` and `kl`; or, without one, a `note`."""
+    """`candidates`, and the winner's `setting`, `label`, `dev_accuracy` and `kl`; or else a `note`."""
     bench = rival.bench
     brief = _RivalBrief(bench.runner, bench.guard, bench.match, bench.max_kl, bench.seed, rival=rival)
     candidates = rival.propose(brief)
