@@ -26,8 +26,8 @@ def sample_rows(
     before: Sequence[Outcome],
     after: Sequence[Outcome],
     match: str,
-) -> dict[str, list[dict[str, str]]]:
-    def shown(example: Example, old: Outcome, new: Outcome) -> dict[str, str]:
+) -> dict[str, list[dict[str, Any]]]:
+    def shown(example: Example, old: Outcome, new: Outcome) -> dict[str, Any]:
         prompt = runner.encoder.render(example.row.prompt)
         return {
             "prompt": prompt if len(prompt) <= _SHOWN_CHARACTERS else "…" + prompt[-_SHOWN_CHARACTERS:],
@@ -35,6 +35,7 @@ def sample_rows(
             "group": example.row.group,
             "before": old.said[:_SHOWN_CHARACTERS],
             "after": new.said[:_SHOWN_CHARACTERS],
+            "respelled": old.by_text and not old.by_tokens,
         }
 
     rows = sorted(zip(examples, before, after, strict=True), key=lambda row: row[0].row.group)

@@ -13,6 +13,8 @@ from typing import TYPE_CHECKING, Any
 
 from rich.console import Console, RenderableType
 
+from rasteer.report.printing import Portable
+
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
@@ -26,7 +28,7 @@ def _display(result: Any) -> ModuleType:
 
 
 def terminal(result: Any) -> RenderableType:
-    return _display(result).terminal(result)
+    return Portable(_display(result).terminal(result))
 
 
 def _recorded(result: Any) -> Console:

@@ -5,7 +5,7 @@ import hashlib
 import io
 import re
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from html import escape
 from pathlib import Path
@@ -35,14 +35,14 @@ FORMATS = ("pdf", "svg", "png")
 
 @dataclass(frozen=True)
 class Chart:
-    """`rows` is the data that `figure` shows; it is read only for CSV. `title` describes the figure."""
+    """`rows` is the data that `figure` shows or, if that is large, a function that gives it."""
 
     figure: Figure
-    rows: Iterable[dict[str, Any]]
+    rows: Iterable[dict[str, Any]] | Callable[[], Iterable[dict[str, Any]]]
     title: str = ""
 
     def csv(self) -> str:
-        rows = list(self.rows)
+        rows = list(self.rows() if callable(self.rows) else self.rows)
         columns = list(dict.fromkeys(column for row in rows for column in row))
         out = io.StringIO()
         writer = csv.writer(out)

@@ -1,11 +1,111 @@
 """Displaying a diagnosis."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rich.console import RenderableType
 
+from rasteer.report import findings, next_steps
+from rasteer.report.printing import QUIET, RIGHT, WRONG, bullets, section, stacked, table, tokens
 from rasteer.report.safety import literal
+from rasteer.report.shell import to_try
+from rasteer.report.words import count, decimal, percent, signed
+from rasteer.results.diagnosis import Diagnosis
+from rasteer.results.folder import REPORT, RESULTS, SCORES
+
+if TYPE_CHECKING:
+    from rasteer.report.chart import Chart
+
+_MOST_LISTED = 200
 
 
-def terminal(result: Any) -> RenderableType:
-    return literal(", ".join(head["name"] for head in result.heads))
+def terminal(result: Diagnosis) -> RenderableType:
+    listed = result.rerank(top=min(result.top or _MOST_LISTED, _MOST_LISTED))
+    is_cut = listed.top != result.top and len(result.scores.recall) > listed.top
+    bar = percent(result.ranking.accuracy_threshold, 0)
+    key = (
+        f"groups: those in which its accuracy is at least {bar}. accuracy: how often it favours the right token "
+        "over its rivals, averaged over groups. recall: how often it strongly promotes the right token. "
+        "precision: whether it does so only where that token is due."
+    )
+    return stacked(
+        section(f"Diagnosis of {result.model['name']} on {result.task['name']}", findings.soundness(result)),
+        _ranked("Most reliable heads", listed.heads, result),
+        _ranked("Most reliable neurons", listed.neurons, result),
+        literal(key, QUIET),
+        section("Faulty components", findings.tug_of_war(result), _faulty(listed)),
+        literal(f"Each list stops at {listed.top}; --json and to_frame() have all.", QUIET)
+        if is_cut
+        else None,
+        bullets("Warnings", [*result.task["warnings"], *findings.skipped(result)], "!", WRONG),
+        section("Files", f"{result.folder}: {REPORT}, {RESULTS}, {SCORES}") if result.folder else None,
+        to_try(next_steps.after_diagnosis(result)),
+    )
+
+
+def mean_accuracy(entry: dict[str, Any]) -> float:
+    return sum(entry["accuracy"].values()) / len(entry["accuracy"])
+
+
+def _ranked(title: str, entries: list[dict[str, Any]], result: Diagnosis) -> RenderableType | None:
+    rows = [
+        [
+            literal(entry["name"], RIGHT),
+            f"{entry['generality']}/{len(entry['accuracy'])}",
+            percent(mean_accuracy(entry), 0),
+            *(decimal(entry[metric]) for metric in ("precision", "recall", "f1")),
+            tokens(result.promotes.get(entry["name"], ()), 22),
+        ]
+        for entry in entries
+    ]
+    headers = ["Name", "groups", "accuracy", "precision", "recall", "F1", "promotes"]
+    return section(title, table(headers, rows, left=(0, 6))) if rows else None
+
+
+def _faulty(result: Diagnosis) -> RenderableType | None:
+    rows = [
+        [
+            literal(entry["name"], WRONG),
+            signed(entry["contribution"]),
+            tokens(result.promotes.get(entry["name"], ()), 50),
+        ]
+        for entry in result.faulty
+    ]
+    return table(["Name", "push", "promotes"], rows, left=(0, 2)) if rows else None
+
+
+def in_brief(result: Diagnosis) -> RenderableType:
+    """The few components that a repair's summary names."""
+    leading = result.rerank(top=3)
+    rows = []
+    for entry in leading.heads + leading.neurons[:2]:
+        reach = f"right in {entry['generality']} of {count(len(entry['accuracy']), 'group')}"
+        rows.append(("sound" if entry["generality"] else "best", RIGHT, entry["name"], reach))
+    for entry in result.rerank(top=4).faulty:
+        rows.append(("faulty", WRONG, entry["name"], f"pushes {signed(entry['contribution'])} logits"))
+    cells = [
+        [literal(role, style), literal(name, style), what, tokens(result.promotes.get(name, ()), 30)]
+        for role, style, name, what in rows
+    ]
+    return section(
+        "Sound and faulty components, on train rows",
+        table(["Role", "name", "by itself", "promotes"], cells, left=range(4)),
+    )
+
+
+def charts(result: Diagnosis) -> "dict[str, Chart]":
+    from rasteer.report.plots import components, heads, waterfall
+
+    found = {"head_accuracy": heads.head_accuracy(result), "tug_of_war": waterfall.tug_of_war(result)}
+    return {name: chart for name, chart in found.items() if chart} | components.overview(result)
+
+
+def fragment(result: Diagnosis) -> str:
+    from rasteer.report.pages import diagnosis_fragment
+
+    return diagnosis_fragment(result)
+
+
+def page(result: Diagnosis) -> str:
+    from rasteer.report.markup import document
+
+    return document(f"Diagnosis of {result.model['name']} on {result.task['name']}", fragment(result))

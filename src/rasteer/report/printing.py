@@ -1,13 +1,16 @@
 """The pieces that terminal output is built from. Every string is taken literally, never as markup."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 
 from rich import box
-from rich.console import Group, RenderableType
+from rich.cells import cell_len
+from rich.console import Console, ConsoleOptions, Group, RenderableType, RenderResult
+from rich.segment import Segment
 from rich.table import Table
 from rich.text import Text
 
-from rasteer.report.safety import literal
+from rasteer.report.safety import literal, shortened, visible
 
 # As in the figures: blue for right, orange for wrong. A terminal's own theme picks the shades.
 RIGHT, WRONG, QUIET = "cyan", "yellow", "dim"
@@ -55,3 +58,24 @@ def facts(pairs: Iterable[tuple[str, RenderableType]], style: str = "bold") -> T
 
 def bullets(title: str, lines: Sequence[str], mark: str = "-", style: str = QUIET) -> Group | None:
     return section(title, facts([(mark, line) for line in lines], style)) if lines else None
+
+
+def tokens(pieces: Sequence[str], room: int) -> Text:
+    """As many tokens as fit in `room` columns."""
+    shown = [shortened(visible(piece), room) for piece in pieces]
+    while len(shown) > 1 and cell_len("  ".join(shown)) > room:
+        shown.pop()
+    return Text("  ".join(shown))
+
+
+@dataclass(frozen=True)
+class Portable:
+    """Where the output's encoding lacks one of our symbols, a plain one of the same width stands in."""
+
+    content: RenderableType
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        pairs = zip("█▏┆→←−–×·↵…", "#|:><--x_/~", strict=True)
+        plain = {ord(ours): other for ours, other in pairs if not ours.encode(options.encoding, "ignore")}
+        for segment in console.render(self.content, options):
+            yield Segment(segment.text.translate(plain), segment.style, segment.control)

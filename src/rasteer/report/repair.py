@@ -1,11 +1,77 @@
-"""Displaying a repair."""
+"""Displaying a repair, or why there is none."""
 
-from typing import Any
+from typing import TYPE_CHECKING
 
-from rich.console import RenderableType
+from rich.console import Group, RenderableType
 
+from rasteer.report import diagnosis, evaluation, findings, next_steps
+from rasteer.report.printing import QUIET, RIGHT, WRONG, bullets, facts, section, stacked
 from rasteer.report.safety import literal
+from rasteer.report.shell import to_try
+from rasteer.report.words import count
+from rasteer.results.folder import PATCH, REPORT, RESULTS
+from rasteer.results.repair import Repair
+
+if TYPE_CHECKING:
+    from rasteer.report.chart import Chart
 
 
-def terminal(result: Any) -> RenderableType:
-    return literal(result.message)
+def terminal(result: Repair) -> RenderableType:
+    style = RIGHT if result.repaired or result.reason == "nothing_to_repair" else WRONG
+    return stacked(
+        Group(literal(_title(result), f"bold {style}"), literal(result.message)),
+        evaluation.accuracy_table(result.before, result.after),
+        *map(literal, findings.spelling_notes(result.before, "The base model")),
+        _effects(result) if result.repaired else None,
+        None if result.reason == "nothing_to_repair" else diagnosis.in_brief(result.diagnosis),
+        bullets("Warnings", [*result.warnings, *findings.skipped(result.diagnosis)], "!", WRONG),
+        bullets("What to try", result.advice),
+        _files(result),
+        to_try(next_steps.after_repair(result)),
+    )
+
+
+def _title(result: Repair) -> str:
+    subject = f"{result.diagnosis.model['name']} on {result.diagnosis.task['name']}"
+    return f"Repaired {subject}" if result.repaired else f"{findings.headline(result)} ({subject})"
+
+
+def _effects(result: Repair) -> RenderableType:
+    assert result.size and result.after
+    rows = count(result.before.rows, f"{result.split} row")
+    return facts(
+        [
+            ("Rows", f"{result.fixed:,} fixed and {result.broken:,} broken, of {rows}."),
+            ("95% interval", f"{evaluation.interval(result.after)} after the patch."),
+            ("KL", findings.drift(result)),
+            ("Over-production", findings.over_production(result.over_production)),
+            *findings.side_checks(result),
+            ("Patch", f"{findings.patch_size(result.size)}, by method {result.options['method']}."),
+        ]
+    )
+
+
+def _files(result: Repair) -> RenderableType:
+    if result.folder is None:
+        return literal("Not saved: .save(FOLDER) writes the files.", QUIET)
+    names = [REPORT, *([PATCH] if result.repaired else []), RESULTS]
+    return section("Files", *(f"  {result.folder / name}" for name in names))
+
+
+def charts(result: Repair) -> "dict[str, Chart]":
+    from rasteer.report.plots import accuracy, gains, trade
+
+    found = {"accuracy": accuracy.accuracy(result.before, result.after)} | diagnosis.charts(result.diagnosis)
+    return found | gains.by_layer(result) | trade.trades(result)
+
+
+def fragment(result: Repair) -> str:
+    from rasteer.report.pages import repair_fragment
+
+    return repair_fragment(result)
+
+
+def page(result: Repair) -> str:
+    from rasteer.report.markup import document
+
+    return document(_title(result), fragment(result))

@@ -25,7 +25,8 @@ class Repair(Result):
     over_production: `before`, `after` and `places`.
     generation: `prompts`, `tokens`, `degraded`, and `before` and `after`, each with `repetition` and `stopped`.
     kept: for `--keep`: `kl`, `held_out`, and for kept rows `rows`, `before` and `after`.
-    examples: lists `fixed`, `broken` and `still_wrong` of `prompt`, `answer`, `group`, `before` and `after`.
+    examples: lists `fixed`, `broken` and `still_wrong` of `prompt`, `answer`, `group`, `before`, `after`
+        and `respelled` (by the base model).
     passages: the guard passages that changed most: `opening`, `tokens`, `token_kl` and `kl`.
     leading_gains: the gains that matter most: `name`, `gain`, `effect` (on the failing rows' logit
         difference, by the direct path) and `promotes`.
@@ -53,7 +54,7 @@ class Repair(Result):
     generation: dict[str, Any] | None = None
     kept: dict[str, Any] | None = None
     candidates: list[dict[str, Any]] = field(default_factory=list)
-    examples: dict[str, list[dict[str, str]]] = field(default_factory=dict)
+    examples: dict[str, list[dict[str, Any]]] = field(default_factory=dict)
     passages: list[dict[str, Any]] = field(default_factory=list)
     leading_gains: list[dict[str, Any]] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)

@@ -1,0 +1,79 @@
+"""Displaying accuracy: one evaluation, or one before and one after a patch."""
+
+from typing import TYPE_CHECKING
+
+from rich.console import Group, RenderableType
+from rich.text import Text
+
+from rasteer.report import findings
+from rasteer.report.printing import QUIET, RIGHT, WRONG, stacked, table
+from rasteer.report.safety import literal, printable, shortened
+from rasteer.report.words import count, percent
+from rasteer.results.simple import Evaluation
+
+if TYPE_CHECKING:
+    from rasteer.report.chart import Chart
+
+_MOST_GROUPS = 100
+
+
+def terminal(result: Evaluation) -> RenderableType:
+    rows = count(result.rows, "row" if result.split == "all" else f"{result.split} row")
+    said = f" on {rows}, by {result.match} (95% interval {interval(result)})."
+    return stacked(
+        Text.assemble((f"Accuracy {percent(result.accuracy)}", "bold"), said),
+        accuracy_table(result),
+        *map(literal, findings.spelling_notes(result, "The model")),
+    )
+
+
+def charts(result: Evaluation) -> "dict[str, Chart]":
+    from rasteer.report.plots.accuracy import accuracy
+
+    return {"accuracy": accuracy(result)}
+
+
+def interval(result: Evaluation) -> str:
+    return " to ".join(map(percent, result.interval))
+
+
+def accuracy_table(before: Evaluation, after: Evaluation | None = None) -> RenderableType:
+    """Where the measures differ, the other one stands beside the one that was asked for."""
+    sides = [before, after] if after else [before]
+    measures = [before.match]
+    if findings.measures_differ(*sides):
+        measures.append("text" if before.match == "tokens" else "tokens")
+    names = ("before", "after") if after else ("right",)
+    headers = [
+        f"by {measure}\n{name}" if len(measures) > 1 else name for measure in measures for name in names
+    ]
+    groups = findings.shown_groups(before, _MOST_GROUPS)
+    keys: list[str | None] = [*groups, None] if len(before.groups) > 1 else [*groups]
+    grid = table(
+        ["Group", f"{before.split} rows".replace(" ", "\n" if len(measures) > 1 else " "), *headers]
+        + (["respelled"] if len(measures) > 1 else []),
+        (_row(group, sides, measures) for group in keys),
+    )
+    if hidden := len(before.groups) - len(groups):
+        return Group(grid, literal(f"{count(hidden, 'stronger group')} left out; --json has all.", QUIET))
+    return grid
+
+
+def _row(group: str | None, sides: list[Evaluation], measures: list[str]) -> list[RenderableType]:
+    """The group None is all rows."""
+    style = "bold" if group is None else ""
+    rows = sides[0].rows if group is None else sides[0].group_rows[group]
+    cells: list[RenderableType] = [
+        Text("overall" if group is None else shortened(printable(group), 48), style),
+        Text(f"{rows:,}", style),
+    ]
+    for measure in measures:
+        figures = [side.by_text if measure == "text" else side.by_tokens for side in sides]
+        shares = [own["accuracy"] if group is None else own["groups"][group] for own in figures]
+        for share in shares:
+            colour = RIGHT if share > shares[0] else WRONG if share < shares[0] else ""
+            cells.append(Text(percent(share), f"{style} {colour}".strip()))
+    if len(measures) > 1:
+        counts = [side.respelled if group is None else side.group_respelled[group] for side in sides]
+        cells.append(Text(" → ".join(f"{number:,}" for number in counts), style if any(counts) else QUIET))
+    return cells

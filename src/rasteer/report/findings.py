@@ -1,0 +1,139 @@
+"""What a result means, in the sentences that the terminal and the page share."""
+
+from typing import Any
+
+from rasteer.report.words import count, file_size, kl_in_words, percent, signed, small
+from rasteer.results.diagnosis import Diagnosis
+from rasteer.results.repair import Repair
+from rasteer.results.simple import Evaluation
+
+_REASONS = {
+    "nothing_to_repair": "Nothing to repair",
+    "over_budget": "No repair within the KL budget",
+    "no_mechanism": "No repair: no mechanism to turn up",
+    "chance": "No repair: any gain could be chance",
+}
+
+
+def headline(result: Repair) -> str:
+    return "Repaired" if result.repaired else _REASONS.get(result.reason or "", "No repair")
+
+
+def shown_groups(evaluation: Evaluation, limit: int) -> list[str]:
+    """The weakest groups, in the task's order."""
+    weakest = set(sorted(evaluation.groups, key=evaluation.groups.__getitem__)[:limit])
+    return [group for group in evaluation.groups if group in weakest]
+
+
+def measures_differ(*sides: Evaluation | None) -> bool:
+    return any(side.respelled or side.by_text != side.by_tokens for side in sides if side)
+
+
+def spelling_notes(evaluation: Evaluation, who: str) -> list[str]:
+    """Why accuracy by text is not accuracy by tokens."""
+    notes = []
+    if evaluation.respelled:
+        notes.append(
+            f"{who} respells {count(evaluation.respelled, 'row')}: it writes the right text in other tokens "
+            "than the tokenizer's own. Respellings count as wrong by tokens, but are not real failures."
+        )
+    lead = round((evaluation.by_tokens["accuracy"] - evaluation.by_text["accuracy"]) * evaluation.rows)
+    if (running_on := lead + evaluation.respelled) > 0:
+        notes.append(
+            f"{who} runs on in {count(running_on, 'row')}: it writes the answer's tokens and then extends "
+            "them, as in 123 for 12. That counts as right by tokens, but is wrong by text."
+        )
+    return notes
+
+
+def patch_size(size: dict[str, int]) -> str:
+    kinds = [count(size[kind + "s"], kind) for kind in ("head", "neuron") if size[kind + "s"]]
+    return f"{' and '.join(kinds)}, in {file_size(size['bytes'])}"
+
+
+def evidence(verdict: dict[str, Any]) -> str:
+    where = "On {}" if verdict["basis"] == "dev" else "Cross-validated on {}"
+    rows = count(verdict["rows"], "dev row" if verdict["basis"] == "dev" else "row")
+    p_value = "p < 0.0001" if verdict["p_value"] < 1e-4 else f"p = {small(verdict['p_value'])}"
+    return (
+        f"{where.format(rows)}: {verdict['fixed']:,} of {count(verdict['errors'], 'error')} fixed and "
+        f"{verdict['broken']:,} broken; {p_value}, allowing for {count(verdict['candidates'], 'candidate')}."
+    )
+
+
+def drift(result: Repair) -> str:
+    assert result.kl is not None
+    return f"{small(result.kl)} nats per token, of a budget of {result.options['max_kl']:g}. " + kl_in_words(
+        result.kl
+    )
+
+
+def over_production(figures: dict[str, Any] | None) -> str:
+    if not figures:
+        return "Not measured: the prompts have no place where no answer is due."
+    before, after = (percent(figures[side], 2) for side in ("before", "after"))
+    return f"{before} → {after}: the chance of an answer's token where none is due."
+
+
+def side_checks(result: Repair) -> list[tuple[str, str]]:
+    """Free generation, what `--keep` protected, and the test of the verdict."""
+    checks = []
+    if result.generation:
+        checks.append(("Free text", _free_text(result.generation)))
+    if result.kept:
+        checks.append(("Kept", _kept(result.kept)))
+    if result.verdict:
+        checks.append(("Evidence", evidence(result.verdict)))
+    return checks
+
+
+def _free_text(figures: dict[str, Any]) -> str:
+    repetition, stopped = (
+        " → ".join(percent(figures[side][name], 0) for side in ("before", "after"))
+        for name in ("repetition", "stopped")
+    )
+    return (
+        f"{'Worse' if figures['degraded'] else 'No marked harm'} on {count(figures['prompts'], 'prompt')}: "
+        f"repetition {repetition}; stops within {figures['tokens']} tokens {stopped}."
+    )
+
+
+def _kept(kept: dict[str, Any]) -> str:
+    text = "kept text that was held out" if kept["held_out"] else "the kept text, which was also fitted on"
+    said = f"KL {small(kept['kl'])} on {text}."
+    if kept["rows"]:
+        said += f" Accuracy on {count(kept['rows'], 'kept row')}: "
+        said += f"{percent(kept['before'])} → {percent(kept['after'])}."
+    return said
+
+
+def soundness(diagnosis: Diagnosis) -> str:
+    """How far the best heads and neurons get, each read by itself."""
+    counts = {kind: own for kind, own in diagnosis.generality_counts.items() if sum(own)}
+    groups, bar = len(diagnosis.scores.groups), percent(diagnosis.ranking.accuracy_threshold, 0)
+    reach = max(level for own in counts.values() for level, number in enumerate(own) if number)
+    if not reach:
+        return f"No component, read by itself, picks the right token on {bar} of any group's rows."
+    best = {kind: own[reach] for kind, own in counts.items() if own[reach]}
+    who = " and ".join(count(number, kind[:-1]) for kind, number in best.items())
+    verb = "picks" if sum(best.values()) == 1 else "each pick"
+    where = "" if groups == 1 else f" in {'all' if reach == groups else f'{reach} of the'} {groups} groups"
+    return f"{who} {verb} the right token, unaided, on at least {bar} of the rows{where}."
+
+
+def tug_of_war(diagnosis: Diagnosis) -> str:
+    tug = diagnosis.tug_of_war
+    rows = count(int(tug["rows"]), "train row")
+    if not tug["failing_rows"]:
+        return f"The model fails none of the {rows}, so no component is faulty."
+    gap = tug["logit_difference"]
+    return (
+        f"The model fails {tug['failing_rows']:,} of {rows}, by tokens. There, the pushes for the right token "
+        f"add up to {signed(tug['for_right'], 1)} logits and those for the wrong one to "
+        f"{signed(tug['for_wrong'], 1)}; with the rest of the model, the right token "
+        f"{'loses' if gap <= 0 else 'leads'} by {abs(gap):.2f} on average."
+    )
+
+
+def skipped(diagnosis: Diagnosis) -> list[str]:
+    return [f"Not scored, since it cannot be scaled: {part}." for part in diagnosis.model["skipped"]]

@@ -1,0 +1,68 @@
+"""Which commands follow from a result."""
+
+import shlex
+from pathlib import Path
+
+from rasteer.report.shell import Command
+from rasteer.results.diagnosis import Diagnosis
+from rasteer.results.folder import PATCH
+from rasteer.results.repair import Repair
+
+_SWITCHES = ("--trust-remote-code", "--bos")
+_LOADING = ("--device", "--dtype", "--quantize", *_SWITCHES)
+_LONGEST_PROMPT = 100
+
+
+def again(result: Repair | Diagnosis) -> Command:
+    return Command("Run it again", shlex.split(result.command))
+
+
+def is_from_python(diagnosis: Diagnosis) -> bool:
+    """Rows that were passed in memory have no name that a command could use."""
+    return diagnosis.task["name"] == "rows"
+
+
+def after_diagnosis(result: Diagnosis) -> list[Command]:
+    if is_from_python(result) or not result.scores.failed.any():
+        return []
+    options = _carried(result.command, (*_LOADING, "--seed", "--source-folder"))
+    return [Command("Repair it", ["rasteer", "repair", result.model["name"], result.task["name"], *options])]
+
+
+def after_repair(result: Repair) -> list[Command]:
+    if not result.repaired or result.folder is None:
+        return []
+    patch, trust = _argument(result.folder / PATCH), _carried(result.command, ("--trust-remote-code",))
+    export = ["--format", "checkpoint", "-o", _argument(result.folder / "model")]
+    return [
+        *_explain(result, patch),
+        Command("Measure side effects", ["rasteer", "check", patch, *trust]),
+        Command("Fold the patch into the weights", ["rasteer", "export", patch, *export, *trust]),
+    ]
+
+
+def _explain(result: Repair, patch: str) -> list[Command]:
+    rows = [
+        row
+        for row in result.examples.get("fixed", [])
+        if len(row["prompt"] + row["answer"]) <= _LONGEST_PROMPT and not row["prompt"].startswith("-")
+    ]
+    if not rows:
+        return []
+    row = min(rows, key=lambda row: bool(row.get("respelled")))
+    words = [result.diagnosis.model["name"], row["prompt"], "--answer", row["answer"], "--patch", patch]
+    options = _carried(result.command, (*_LOADING, "--match"))
+    return [Command("See why one row was wrong", ["rasteer", "explain", *words, *options])]
+
+
+def _carried(command: str, flags: tuple[str, ...]) -> list[str]:
+    """Those of `flags` that the run was given, with their values."""
+    words = shlex.split(command)
+    spans = [
+        words[at : at + (1 if word in _SWITCHES else 2)] for at, word in enumerate(words) if word in flags
+    ]
+    return [word for span in spans for word in span]
+
+
+def _argument(path: Path) -> str:
+    return f"./{path}" if str(path).startswith("-") else str(path)

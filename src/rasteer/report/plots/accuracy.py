@@ -1,0 +1,36 @@
+"""Accuracy by group, with intervals."""
+
+import numpy as np
+
+from rasteer.report.chart import BLUE, GREY, INK, Chart, legend, new_figure
+from rasteer.report.findings import shown_groups
+from rasteer.report.plots.scales import as_percent
+from rasteer.report.safety import figure_label
+from rasteer.results.simple import Evaluation
+
+_MOST_GROUPS = 40
+
+
+def accuracy(before: Evaluation, after: Evaluation | None = None) -> Chart:
+    sides = {"before": before, "after": after} if after else {"model": before}
+    groups, thickness = shown_groups(before, _MOST_GROUPS), 0.76 / len(sides)
+    title = f"Accuracy on {before.split} rows, by {before.match}"
+    figure, axes = new_figure(title, width=5.6, height=1.0 + 0.4 * len(groups), grid="x")
+    for index, (name, side) in enumerate(sides.items()):
+        places = np.arange(len(groups)) + (index - (len(sides) - 1) / 2) * thickness
+        low, high = np.array([side.group_intervals[group] for group in groups]).T
+        colour = GREY if name == "before" else BLUE
+        axes.barh(places, [side.groups[group] for group in groups], 0.9 * thickness, color=colour, label=name)
+        axes.hlines(places, low, high, color=INK, linewidth=1)
+    axes.set_yticks(range(len(groups)), [figure_label(group, 30) for group in groups])
+    axes.set(xlim=(0, 1.01), ylim=(len(groups) - 0.5, -0.5))
+    as_percent(axes.xaxis)
+    if after:
+        legend(axes)
+    rows = [
+        {"model": name, "group": group, "rows": side.group_rows[group], "accuracy": share}
+        | dict(zip(("low", "high"), side.group_intervals[group], strict=True))
+        for name, side in sides.items()
+        for group, share in side.groups.items()
+    ]
+    return Chart(figure, rows, f"{title}, with 95% intervals")

@@ -1,0 +1,122 @@
+"""All heads and neurons at a glance. Each figure counts or bins them, so that a million draw quickly."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+
+from rasteer.report.chart import BLUE, FONT_SIZE, GREY, INK, PAPER, Chart, legend, new_figure
+from rasteer.report.plots.scales import as_logarithmic, as_percent, as_whole
+from rasteer.results.diagnosis import Diagnosis
+
+_COLOURS = {"heads": BLUE, "neurons": GREY}
+_BINS = 10
+_GRID = 40
+
+
+def overview(diagnosis: Diagnosis) -> dict[str, Chart]:
+    charts = {"accuracy_distribution": distribution(diagnosis), "generality": generality(diagnosis)}
+    if np.isfinite(diagnosis.scores.precision).any():
+        charts["precision_recall"] = precision_recall(diagnosis)
+    return charts
+
+
+def _kinds(diagnosis: Diagnosis) -> dict[str, np.ndarray]:
+    return {kind: own for kind in _COLOURS if len(own := diagnosis.scores.of_kind(kind))}
+
+
+def _offset(index: int, kinds: int, width: float) -> float:
+    return (index - (kinds - 1) / 2) * width
+
+
+def distribution(diagnosis: Diagnosis) -> Chart:
+    scores, kinds = diagnosis.scores, _kinds(diagnosis)
+    figure, axes = new_figure("Accuracy in a group", "Share of components")
+    rows, width = [], 0.84 / _BINS / len(kinds)
+    for index, (kind, own) in enumerate(kinds.items()):
+        counts = np.zeros(_BINS)
+        for group, right, size in zip(scores.groups, scores.right.T, scores.rows, strict=True):
+            bins = np.minimum(right[own].astype(int) * _BINS // int(size), _BINS - 1)
+            found = np.bincount(bins, minlength=_BINS)
+            counts += found
+            rows += [
+                {
+                    "kind": kind,
+                    "group": group,
+                    "from": at / _BINS,
+                    "to": (at + 1) / _BINS,
+                    "components": number,
+                }
+                for at, number in enumerate(found.tolist())
+            ]
+        places = (np.arange(_BINS) + 0.5) / _BINS + _offset(index, len(kinds), width)
+        axes.bar(places, counts / counts.sum(), width, color=_COLOURS[kind], label=kind)
+    threshold = diagnosis.ranking.accuracy_threshold
+    axes.axvline(threshold, color=INK, linewidth=1, linestyle=":", label="threshold")
+    axes.set_xlim(0, 1)
+    as_percent(axes.xaxis)
+    as_percent(axes.yaxis)
+    legend(axes)
+    return Chart(figure, rows, "The distribution of component accuracies")
+
+
+def generality(diagnosis: Diagnosis) -> Chart:
+    counts = {kind: own for kind, own in diagnosis.generality_counts.items() if sum(own)}
+    figure, axes = new_figure("Groups in which it is accurate", "Components (log scale)")
+    axes.set_yscale("log")
+    reach = max(level for own in counts.values() for level, number in enumerate(own) if number)
+    levels, width = min(len(diagnosis.scores.groups), max(reach, 4)) + 1, 0.86 / len(counts)
+    for index, (kind, own) in enumerate(counts.items()):
+        places = np.arange(levels) + _offset(index, len(counts), width)
+        axes.bar(places, own[:levels], width, color=_COLOURS[kind], label=kind)
+        for place, number in zip(places, own, strict=False) if levels <= 6 else ():
+            axes.text(
+                place, max(number, 0.5) * 1.15, f"{number:,}", ha="center", color=INK, size=FONT_SIZE - 1.5
+            )
+    top = 3 * max(map(max, counts.values()))
+    axes.set_ylim(0.5, top)
+    as_logarithmic(axes.yaxis, 0.5, max(top, 100))
+    as_whole(axes.xaxis)
+    legend(axes)
+    rows = [
+        {"kind": kind, "groups": level, "components": number}
+        for kind, own in counts.items()
+        for level, number in enumerate(own)
+    ]
+    return Chart(figure, rows, "How many components are accurate in one, two or more groups")
+
+
+def precision_recall(diagnosis: Diagnosis) -> Chart:
+    scores = diagnosis.scores
+    figure, axes = new_figure("Recall", "Precision", grid="both")
+    points = np.stack([scores.recall, scores.precision], 1)
+    for kind, own in reversed(_kinds(diagnosis).items()):
+        found = points[own][np.isfinite(points[own]).all(1)]
+        # Components that would be drawn on top of one another become one dot.
+        cells = np.unique(np.rint(found * _GRID).astype(int) @ [_GRID + 1, 1])
+        x, y = found.T if len(found) <= 500 else np.array(divmod(cells, _GRID + 1)) / _GRID
+        style: Any = {"markersize": 5.5, "markeredgecolor": PAPER} if kind == "heads" else {"markersize": 2.5}
+        axes.plot(x, y, "o", color=_COLOURS[kind], label=kind, **style)
+    _name_leaders(axes, diagnosis)
+    axes.set(xlim=(-0.03, 1.03), ylim=(-0.04, 1.06))
+    legend(axes)
+
+    def rows() -> Iterator[dict[str, Any]]:
+        for index in np.flatnonzero(np.isfinite(points).all(1)).tolist():
+            yield {"name": scores.name(index), "recall": points[index, 0], "precision": points[index, 1]}
+
+    return Chart(figure, rows, "Precision against recall")
+
+
+def _name_leaders(axes: Axes, diagnosis: Diagnosis) -> None:
+    """The best-ranked components, as far as their names do not collide."""
+    scores = diagnosis.scores
+    taken: list[tuple[float, float]] = []
+    for index in scores.ranked(next(iter(_kinds(diagnosis))), diagnosis.ranking)[:5].tolist():
+        x, y = float(scores.recall[index]), float(scores.precision[index])
+        if np.isfinite(y) and all(abs(x - u) > 0.3 or abs(y - v) > 0.08 for u, v in taken):
+            taken.append((x, y))
+            side, shift = ("right", -5) if x > 0.8 else ("left", 5)
+            style: Any = {"ha": side, "color": INK, "size": FONT_SIZE - 1, "weight": "bold"}
+            axes.annotate(scores.name(index), (x, y), (shift, 3), textcoords="offset points", **style)
