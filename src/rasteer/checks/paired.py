@@ -1,0 +1,95 @@
+"""Whether a measure changed, from its value on the same items before and after."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from scipy import stats
+
+from rasteer.results.check import Change
+
+_RESAMPLES = 1000
+_FEWEST_ITEMS = 5
+_NEAR_ZERO = 0.05
+# With fewer items right, even losing them all would not pass a two-sided sign test.
+_FEWEST_RIGHT = 6
+_Z = float(stats.norm.ppf(0.975))
+
+
+def compare_rates(metric: str, before: Sequence[bool], after: Sequence[bool], chance: float = 0.0) -> Change:
+    """For items that are right or wrong. `chance` is the score of guessing, where there are choices."""
+    pairs = list(zip(before, after, strict=True))
+    fixed, broken = pairs.count((False, True)), pairs.count((True, False))
+    items, right = len(pairs), sum(before)
+    interval = _rate_interval(fixed, broken, items)
+    certain = fixed != broken and stats.binomtest(fixed, fixed + broken).pvalue < 0.05
+    verdict = _direction(interval, True) if certain else "no clear change"
+    reason = _no_baseline(right, items, chance)
+    if reason and verdict == "no clear change":
+        verdict = "inconclusive"
+    reason = reason if verdict == "inconclusive" else None
+    return Change(metric, items, right / items, sum(after) / items, interval, verdict, reason, fixed, broken)
+
+
+def compare_scores(
+    metric: str,
+    before: Sequence[Any],
+    after: Sequence[Any],
+    aggregate: Callable[[list], float],
+    higher_is_better: bool,
+    seed: int,
+    resamples: int = _RESAMPLES,
+) -> Change:
+    """For any other measure. `aggregate` turns the items' values into the score."""
+    old, new = float(aggregate(list(before))), float(aggregate(list(after)))
+
+    def difference(pairs: list[tuple]) -> float:
+        return aggregate([pair[1] for pair in pairs]) - aggregate([pair[0] for pair in pairs])
+
+    if not math.isfinite(old) or not math.isfinite(new):
+        verdict = "worse" if math.isfinite(old) else "inconclusive"
+        return Change(metric, len(before), old, new, None, verdict, f"The {metric} is not finite.")
+    interval = bootstrap(list(zip(before, after, strict=True)), difference, seed, resamples)
+    if interval is None:
+        return Change(metric, len(before), old, new, None, "inconclusive", "Too few items for an interval.")
+    verdict = _direction(interval, higher_is_better)
+    if verdict == "no clear change" and higher_is_better and 0 <= old < _NEAR_ZERO:
+        reason = "The base model scores near zero, so harm could not show."
+        return Change(metric, len(before), old, new, interval, "inconclusive", reason)
+    return Change(metric, len(before), old, new, interval, verdict)
+
+
+def bootstrap(
+    items: Sequence[Any], statistic: Callable[[list], float], seed: int, resamples: int = _RESAMPLES
+) -> list[float] | None:
+    """A 95% percentile interval; None if the items are too few, or the statistic is not finite."""
+    if len(items) < _FEWEST_ITEMS:
+        return None
+    chance = np.random.default_rng(seed)
+    draws = (chance.integers(len(items), size=len(items)).tolist() for _ in range(resamples))
+    values = [statistic([items[index] for index in drawn]) for drawn in draws]
+    return np.quantile(values, [0.025, 0.975]).tolist() if np.isfinite(values).all() else None
+
+
+def _rate_interval(fixed: int, broken: int, items: int) -> list[float]:
+    """Bonett and Price's interval, which keeps a width when no item changes, as a bootstrap would not."""
+    up, down = (fixed + 1) / (items + 2), (broken + 1) / (items + 2)
+    half = _Z * math.sqrt((up + down - (up - down) ** 2) / (items + 2))
+    return [max(-1.0, up - down - half), min(1.0, up - down + half)]
+
+
+def _direction(interval: list[float], higher_is_better: bool) -> str:
+    low, high = interval
+    if low <= 0 <= high:
+        return "no clear change"
+    return "better" if (low > 0) == higher_is_better else "worse"
+
+
+def _no_baseline(right: int, items: int, chance: float) -> str | None:
+    """Why the base model's score leaves no room to see harm."""
+    if right < max(_FEWEST_RIGHT, _NEAR_ZERO * items):
+        return f"The base model gets only {right:,} of {items:,} right, so harm could not show."
+    if chance and stats.binom.sf(right - 1, items, chance) > 0.05:
+        return f"The base model does no better than guessing ({chance:.0%}), so harm could not show."
+    return None

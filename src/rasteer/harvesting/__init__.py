@@ -1,0 +1,1 @@
+"""From prompts and a rule to task rows."""

@@ -1,0 +1,99 @@
+"""Choosing the stretch of a passing output that becomes a row's answer.
+
+Most tokens of an output are free choices, such as names and values. `fit` pushes on every token of an
+answer, so an answer holds only those that decide between passing and failing.
+"""
+
+import random
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import pairwise
+
+from rasteer.harvesting.writing import Case, Output, Writer, shared_characters
+from rasteer.measure.running_on import settle
+
+_TRIALS = 3
+
+
+@dataclass(frozen=True)
+class Cut:
+    """The answer is `target.spelled[first:last]`, and what comes before it joins the prompt."""
+
+    case: Case
+    target: Output
+    first: int
+    last: int
+
+    @property
+    def answer(self) -> str:
+        return self.target.spelled[self.first : self.last]
+
+
+def cut_failures(writer: Writer, solved: Sequence[tuple[Case, Output]]) -> list[Cut]:
+    """Each answer runs from the parting until the model, left to go on alone, passes the rule."""
+    cuts = [
+        _reaching_past(writer, Cut(case, target, case.parting(target), 0), case.output)
+        for case, target in solved
+    ]
+    waiting = list(range(len(cuts)))
+    for _ in range(_TRIALS):
+        waiting = [index for index in waiting if cuts[index].last < len(cuts[index].target.text)]
+        starts = [writer.encoded_start(cuts[i].case, cuts[i].target.text[: cuts[i].last]) for i in waiting]
+        outputs = writer.write(starts, "Trying the answers")
+        failed = {index: output for index, output in zip(waiting, outputs, strict=True) if not output.passes}
+        for index, output in failed.items():
+            cuts[index] = _reaching_past(writer, cuts[index], output)
+        waiting = list(failed)
+    for index in waiting:
+        cuts[index] = replace(cuts[index], last=len(cuts[index].target.spelled))
+    return cuts
+
+
+def cut_passes(writer: Writer, cases: Sequence[Case], failures: Sequence[Cut]) -> list[Cut]:
+    """Cut each passing output at a token like those that decide the failures.
+
+    Without such rows, the cheapest repair is to say the failures' answers everywhere.
+    """
+    contested = Counter(piece for cut in failures for piece in _contested(writer, cut))
+    depths = [cut.case.borders[cut.first] for cut in failures]
+    return [_comparable(case, contested, depths, writer.seed) for case in cases if case.output.spelled]
+
+
+def _comparable(case: Case, contested: Counter[str], depths: list[int], seed: int) -> Cut:
+    text, borders = case.output.spelled, _own_borders(case)
+    if not depths:
+        return Cut(case, case.output, 0, len(text))
+    chance = random.Random(f"{seed} {case.prompt.key}")
+    tokens = list(pairwise(borders))
+    weights = [contested[text[first:last]] for first, last in tokens]
+    if any(weights):
+        first, _ = chance.choices(tokens, weights)[0]
+    else:
+        first, _ = tokens[min(chance.choice(depths), len(tokens) - 1)]
+    return Cut(case, case.output, first, _stop(text, first, [b for b in borders if b > first]))
+
+
+def _own_borders(case: Case) -> list[int]:
+    return sorted({*case.borders, len(case.output.spelled)})
+
+
+def _contested(writer: Writer, cut: Cut) -> list[str]:
+    """The model's wrong token at the parting, and the right one."""
+    wrong, right = cut.case.output.spelled, cut.target.spelled
+    place = shared_characters(wrong, right)
+    spellings = (wrong, _own_borders(cut.case)), (right, [0, *writer.encoded_borders(cut.case, right)])
+    return [text[a:b] for text, borders in spellings for a, b in pairwise(borders) if a <= place < b]
+
+
+def _reaching_past(writer: Writer, cut: Cut, failed: Output) -> Cut:
+    """Lengthen the answer to cover the token where `failed` leaves the target."""
+    text = cut.target.spelled
+    place = shared_characters(failed.spelled, text)
+    later = [border for border in writer.encoded_borders(cut.case, text) if border > place]
+    return replace(cut, last=_stop(text, cut.first, later))
+
+
+def _stop(text: str, first: int, borders: list[int]) -> int:
+    """The first border that is not inside a word or a run of symbols, since an answer must not run on."""
+    return next((last for last in borders if settle(text[first:last], text[first:], True)), len(text))

@@ -1,0 +1,91 @@
+"""Displaying a check."""
+
+import math
+from typing import TYPE_CHECKING, Any
+
+from rich.console import RenderableType
+
+from rasteer.report.printing import RIGHT, WRONG, bullets, section, stacked, table
+from rasteer.report.safety import literal
+from rasteer.report.words import UNKNOWN, count, percent, signed, small
+
+if TYPE_CHECKING:
+    from rasteer.results.check import Benchmark, Change, Check
+
+_HEADERS = ("", "base", "patched", "change, 95%", "verdict")
+_STYLES = {"better": RIGHT, "worse": WRONG}
+
+
+def terminal(result: "Check") -> RenderableType:
+    return stacked(
+        literal(f"Side effects of the patch on {result.model}", "bold"),
+        _text(result),
+        _generation(result.generation) if result.generation else None,
+        *map(_benchmark, result.benchmarks),
+    )
+
+
+def _text(result: "Check") -> RenderableType | None:
+    if result.text is None or result.kl is None:
+        return None
+    size = f"{count(result.text['passages'], 'passage')}, {count(result.text['tokens'], 'token')}"
+    bounds = f" (95%: {' to '.join(map(small, result.kl_interval))})" if result.kl_interval else ""
+    kl = f"KL {small(result.kl)} nats per token{bounds}"
+    return section(
+        f"{result.text['source']}: {size}",
+        kl if math.isfinite(result.kl) else "The model's predictions are not finite, so there is no KL.",
+        _changes([result.perplexity]) if result.perplexity else None,
+    )
+
+
+def _generation(figures: dict[str, Any]) -> RenderableType:
+    labels = {"repetition": "repeated three-token runs", "stopped": "outputs that ended"}
+    rows = [
+        (label, percent(figures["before"][key]), percent(figures["after"][key]))
+        for key, label in labels.items()
+    ]
+    warning = literal("The patched model repeats more or stops less.", WRONG) if figures["degraded"] else None
+    title = f"Free generation: {count(figures['prompts'], 'prompt')}, up to {figures['tokens']} tokens each"
+    return section(title, table(_HEADERS[:3], rows), warning)
+
+
+def _benchmark(benchmark: "Benchmark") -> RenderableType:
+    items = count(max((change.items for change in benchmark.metrics), default=0), "item")
+    pooled = f", pooled over {len(benchmark.subtasks)} tasks" if benchmark.subtasks else ""
+    reasons = dict.fromkeys(change.reason for change in benchmark.metrics if change.reason)
+    return section(
+        f"{benchmark.name}: {items}{pooled}",
+        _changes(benchmark.metrics),
+        _outcomes(benchmark.details["outcomes"]) if "outcomes" in benchmark.details else None,
+        bullets("Notes", [*reasons, *benchmark.notes]),
+    )
+
+
+def _outcomes(counts: dict[str, dict[str, int]]) -> RenderableType:
+    rows = [
+        (name.replace("_", " "), str(number), str(counts["after"][name]))
+        for name, number in counts["before"].items()
+    ]
+    return table(("programs", *_HEADERS[1:3]), rows)
+
+
+def _changes(changes: "list[Change]") -> RenderableType:
+    rows = [
+        (change.metric, *_figures(change), literal(change.verdict, _STYLES.get(change.verdict, "")))
+        for change in changes
+    ]
+    return table(_HEADERS, rows, left=(0, 4))
+
+
+def _figures(change: "Change") -> tuple[str, str, str]:
+    if change.fixed is None:
+        before, after = (f"{value:,.3f}" if value < 1e6 else f"{value:.3g}" for value in _sides(change))
+        bounds = [signed(v, 3) if abs(v) < 1e6 else f"{v:+.3g}" for v in change.interval or ()]
+    else:
+        before, after = map(percent, _sides(change))
+        bounds = [signed(100 * value, 1) for value in change.interval or ()]
+    return before, after, " to ".join(bounds) or UNKNOWN
+
+
+def _sides(change: "Change") -> tuple[float, float]:
+    return change.before, change.after
