@@ -77,5 +77,5 @@ def _check_numbers(
         if value is not None:
             check_range(name, value, 1)
     check_range("time_limit", time_limit, 0.01, 86_400)
-    check_range("memory_limit", memory_limit, 64, 2**24)
+    check_range("memory_limit", memory_limit, 64, 999_999)
     check_range("seed", seed, 0)

@@ -55,23 +55,32 @@ def cut_passes(writer: Writer, cases: Sequence[Case], failures: Sequence[Cut]) -
 
     Without such rows, the cheapest repair is to say the failures' answers everywhere.
     """
+    cases = [case for case in cases if case.output.spelled]
     contested = Counter(piece for cut in failures for piece in _contested(writer, cut))
+    common = Counter(piece for case in cases for piece in _pieces(case))
+    # A token that every output holds, such as a newline, would otherwise take nearly all the rows.
+    weights = {piece: contested[piece] / count for piece, count in common.items()}
     depths = [cut.case.borders[cut.first] for cut in failures]
-    return [_comparable(case, contested, depths, writer.seed) for case in cases if case.output.spelled]
+    return [_comparable(case, weights, depths, writer.seed) for case in cases]
 
 
-def _comparable(case: Case, contested: Counter[str], depths: list[int], seed: int) -> Cut:
+def _comparable(case: Case, weights: dict[str, float], depths: list[int], seed: int) -> Cut:
     text, borders = case.output.spelled, _own_borders(case)
     if not depths:
         return Cut(case, case.output, 0, len(text))
     chance = random.Random(f"{seed} {case.prompt.key}")
-    tokens = list(pairwise(borders))
-    weights = [contested[text[first:last]] for first, last in tokens]
-    if any(weights):
-        first, _ = chance.choices(tokens, weights)[0]
-    else:
-        first, _ = tokens[min(chance.choice(depths), len(tokens) - 1)]
-    return Cut(case, case.output, first, _stop(text, first, [b for b in borders if b > first]))
+    odds = [weights[piece] for piece in _pieces(case)]
+    token = (
+        chance.choices(range(len(odds)), odds)[0] if any(odds) else min(chance.choice(depths), len(odds) - 1)
+    )
+    # Stopping is easy once the output is whole, so the token that made it whole is asked for too.
+    stops = token > 0 and text[borders[token] :].strip() in ("", case.output.end)
+    first = borders[token - 1 if stops else token]
+    return Cut(case, case.output, first, _stop(text, first, borders[token + 1 :]))
+
+
+def _pieces(case: Case) -> list[str]:
+    return [case.output.spelled[first:last] for first, last in pairwise(_own_borders(case))]
 
 
 def _own_borders(case: Case) -> list[int]:

@@ -1,0 +1,109 @@
+"""The whole way without labels: harvest, repair, then the share of valid outputs on new prompts.
+
+    python benchmarks/harvest.py -o runs/harvest
+
+The new prompts are generated last, from their own seed, and play no part in making the patch.
+"""
+
+import argparse
+import json
+import logging
+import random
+import time
+from pathlib import Path
+
+import rasteer
+from rasteer.checks.paired import compare_rates
+from rasteer.commands.opening import opened
+from rasteer.model.generation import generate_tokens
+from rasteer.model.runner import Runner
+from rasteer.tasks import load_rule
+
+RULE = "python"
+NEW_TOKENS = 20
+STATEMENTS = ("print(", "return ", "result = ", "out.append(", "total += ", "log.info(", "yield ", "f.write(")
+FUNCTIONS = (
+    "str",
+    "int",
+    "abs",
+    "float",
+    "len",
+    "repr",
+    "round",
+    "bool",
+    "hex",
+    "sorted",
+    "np.log",
+    "np.sqrt",
+)
+TABLES = ("data", "rows", "cache", "scores", "table")
+NAMES = ("x", "n", "key", "value", "name", "count", "text", "index", "price", "width", "line", "size")
+
+
+def open_statement(chance: random.Random) -> str:
+    """A statement that stops inside three to six calls and subscripts, such as `print(abs(data[len(key`."""
+    openers = (
+        chance.choice(TABLES) + "[" if chance.random() < 0.25 else chance.choice(FUNCTIONS) + "("
+        for _ in range(chance.randint(3, 5))
+    )
+    return chance.choice(STATEMENTS) + "".join(openers) + chance.choice(NAMES)
+
+
+def prompts(count: int, seed: str, taken: list[str]) -> list[str]:
+    chance, found = random.Random(seed), list(taken)
+    while len(found) < len(taken) + count:
+        if (prompt := open_statement(chance)) not in found:
+            found.append(prompt)
+    return found[len(taken) :]
+
+
+def free_generation(model: str, patch: rasteer.Patch, new: list[str]) -> dict:
+    """An output that the token limit cuts off counts as invalid."""
+    sides = []
+    with opened(model, {}, patch) as runner:
+        for gains in ({}, patch.gains):
+            with runner.scaled(gains):
+                sides.append(judged(runner, new))
+    before, after = ([valid for valid, _ in side] for side in sides)
+    return {
+        "valid": compare_rates("valid", before, after).to_dict(),
+        "outputs": list(zip(new, *sides, strict=True)),
+    }
+
+
+def judged(runner: Runner, new: list[str]) -> list[tuple[bool, str]]:
+    rule, contexts = load_rule(RULE), [runner.encoder.encode(prompt) for prompt in new]
+    written = generate_tokens(runner, contexts, NEW_TOKENS)
+    texts = (runner.encoder.continuation(c, one.tokens) for c, one in zip(contexts, written, strict=True))
+    clipped = [rule.clip(prompt, text) for prompt, text in zip(new, texts, strict=True)]
+    return [(rule.passes(prompt, text), text) for prompt, text in zip(new, clipped, strict=True)]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--prompts", type=int, default=300)
+    parser.add_argument("--new-prompts", type=int, default=200)
+    parser.add_argument("-o", "--output", type=Path, required=True)
+    args = parser.parse_args()
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("rasteer").setLevel(logging.INFO)
+
+    seen, rows = prompts(args.prompts, "harvest", []), args.output / "rows.jsonl"
+    started = time.process_time()
+    harvest = rasteer.harvest(args.model, seen, RULE, output=rows, force=True, max_new_tokens=NEW_TOKENS)
+    harvested = time.process_time()
+    print(harvest)
+    repair = rasteer.repair(args.model, rows, output=args.output, force=True)
+    seconds = {"harvest": round(harvested - started), "repair": round(time.process_time() - harvested)}
+    print(repair.message)
+    if not repair.repaired:
+        raise SystemExit(3)
+    found = free_generation(args.model, repair.patch, prompts(args.new_prompts, "new", seen))
+    figures = {"harvest": harvest.to_dict(), "kl": repair.kl, "cpu_seconds": seconds, "valid": found["valid"]}
+    (args.output / "free_generation.json").write_text(json.dumps(figures | found, indent=1))
+    print(json.dumps(figures, indent=1))
+
+
+if __name__ == "__main__":
+    main()
