@@ -44,7 +44,7 @@ def scripted(script):
         weight.data.fill_(1.0 if "ln_" in name and name.endswith("weight") else 0.0)
     model.transformer.wpe.weight.data[:, -1] = 0.01
     for place, (token, following) in enumerate(zip(tokens, tokens[1:], strict=False)):  # noqa: RUF007
-        model.transformer.wte.weight.data[token, place] = model.lm_head.weight.data[following, place] = 1.0
+        model.transformer.wte.weight.data[token, place] = model.lm_head.weight.data[following, place] = 5.0
     return model, tokenizer
 
 
