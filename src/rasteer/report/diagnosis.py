@@ -23,9 +23,9 @@ def terminal(result: Diagnosis) -> RenderableType:
     is_cut = listed.top != result.top and len(result.scores.recall) > listed.top
     bar = percent(result.ranking.accuracy_threshold, 0)
     key = (
-        f"groups: those in which its accuracy is at least {bar}. accuracy: how often it favours the right token "
-        "over its rivals, averaged over groups. recall: how often it strongly promotes the right token. "
-        "precision: whether it does so only where that token is due."
+        f"groups: those in which its accuracy is at least {bar}. accuracy: how often it favours the right "
+        "token over its rivals, averaged over groups. recall: how often it strongly promotes the right "
+        "token. precision: whether it does so only where that token is due."
     )
     return stacked(
         section(f"Diagnosis of {result.model['name']} on {result.task['name']}", findings.soundness(result)),

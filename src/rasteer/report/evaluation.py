@@ -43,9 +43,9 @@ def accuracy_table(before: Evaluation, after: Evaluation | None = None) -> Rende
     measures = [before.match]
     if findings.measures_differ(*sides):
         measures.append("text" if before.match == "tokens" else "tokens")
-    names = ("before", "after") if after else ("right",)
+    names = ("before", "after") if after else ("accuracy",)
     headers = [
-        f"by {measure}\n{name}" if len(measures) > 1 else name for measure in measures for name in names
+        f"{name}\nby {measure}" if len(measures) > 1 else name for measure in measures for name in names
     ]
     groups = findings.shown_groups(before, _MOST_GROUPS)
     keys: list[str | None] = [*groups, None] if len(before.groups) > 1 else [*groups]
@@ -64,7 +64,7 @@ def _row(group: str | None, sides: list[Evaluation], measures: list[str]) -> lis
     style = "bold" if group is None else ""
     rows = sides[0].rows if group is None else sides[0].group_rows[group]
     cells: list[RenderableType] = [
-        Text("overall" if group is None else shortened(printable(group), 48), style),
+        Text("overall" if group is None else shortened(printable(group), 40), style),
         Text(f"{rows:,}", style),
     ]
     for measure in measures:

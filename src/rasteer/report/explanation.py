@@ -20,9 +20,9 @@ _BAR = 28
 _PROMPT_END = 400
 _STYLES = {"right": RIGHT, "wrong": WRONG, "rest": QUIET, "total": "bold"}
 KEY = (
-    "Each push is a direct effect on the logit of the right token less that of the wrong one, and they add up "
-    "to the total. L9H10 is head 10 of layer 9, and L9N10 is a neuron. The remainder is the embedding, the "
-    "biases and whatever else is no head or neuron."
+    "Each push is a direct effect on the logit of the right token less that of the wrong one, and they add "
+    "up to the total. L9H10 is head 10 of layer 9, and L9N10 is a neuron. The remainder is the embedding, "
+    "the biases and whatever else is no head or neuron."
 )
 
 
@@ -96,7 +96,7 @@ def _bar(step: Step, scale: tuple[float, float]) -> Text:
     low, high = sorted((cell(step.start), cell(step.end)))
     # A push too small for a whole cell still gets a sliver.
     marks = dict.fromkeys(range(low, high), "█") or {low: "▏"}
-    bar = Text()
+    bar = Text(justify="left")
     for at in range(_BAR):
         bar.append(
             *((marks[at], _STYLES[step.role]) if at in marks else ("┆" if at == cell(0) else " ", QUIET))

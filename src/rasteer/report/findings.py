@@ -11,7 +11,7 @@ _REASONS = {
     "nothing_to_repair": "Nothing to repair",
     "over_budget": "No repair within the KL budget",
     "no_mechanism": "No repair: no mechanism to turn up",
-    "chance": "No repair: any gain could be chance",
+    "chance": "No repair: the improvement could be chance",
 }
 
 
@@ -63,9 +63,8 @@ def evidence(verdict: dict[str, Any]) -> str:
 
 def drift(result: Repair) -> str:
     assert result.kl is not None
-    return f"{small(result.kl)} nats per token, of a budget of {result.options['max_kl']:g}. " + kl_in_words(
-        result.kl
-    )
+    budget = result.options["max_kl"]
+    return f"{small(result.kl)} nats per token, of a budget of {budget:g}. {kl_in_words(result.kl)}"
 
 
 def over_production(figures: dict[str, Any] | None) -> str:
@@ -113,12 +112,12 @@ def soundness(diagnosis: Diagnosis) -> str:
     groups, bar = len(diagnosis.scores.groups), percent(diagnosis.ranking.accuracy_threshold, 0)
     reach = max(level for own in counts.values() for level, number in enumerate(own) if number)
     if not reach:
-        return f"No component, read by itself, picks the right token on {bar} of any group's rows."
+        return f"No component prefers the right token to its rivals on {bar} of any group's rows."
     best = {kind: own[reach] for kind, own in counts.items() if own[reach]}
     who = " and ".join(count(number, kind[:-1]) for kind, number in best.items())
-    verb = "picks" if sum(best.values()) == 1 else "each pick"
+    verb = "prefers" if sum(best.values()) == 1 else "each prefer"
     where = "" if groups == 1 else f" in {'all' if reach == groups else f'{reach} of the'} {groups} groups"
-    return f"{who} {verb} the right token, unaided, on at least {bar} of the rows{where}."
+    return f"{who} {verb} the right token to its rivals on at least {bar} of the rows{where}."
 
 
 def tug_of_war(diagnosis: Diagnosis) -> str:
@@ -128,10 +127,10 @@ def tug_of_war(diagnosis: Diagnosis) -> str:
         return f"The model fails none of the {rows}, so no component is faulty."
     gap = tug["logit_difference"]
     return (
-        f"The model fails {tug['failing_rows']:,} of {rows}, by tokens. There, the pushes for the right token "
-        f"add up to {signed(tug['for_right'], 1)} logits and those for the wrong one to "
-        f"{signed(tug['for_wrong'], 1)}; with the rest of the model, the right token "
-        f"{'loses' if gap <= 0 else 'leads'} by {abs(gap):.2f} on average."
+        f"The model fails {tug['failing_rows']:,} of {rows}, by tokens. There, on average, components push "
+        f"{signed(tug['for_right'])} logits for the right token and {signed(tug['for_wrong'])} against it, "
+        f"and the rest of the model adds {signed(tug['remainder'])}. "
+        f"So the right token {'loses' if gap <= 0 else 'leads'} by {abs(gap):.2f}."
     )
 
 

@@ -9,7 +9,7 @@ from rasteer.results.diagnosis import Diagnosis
 
 _MOST_MAPS = 24
 # These two keep a page small: a labelled cell takes about 90 bytes, and a bare one 9.
-_MOST_CELLS = 110_000
+_MOST_CELLS = 105_000
 _MOST_LABELLED_CELLS = 6_000
 
 
@@ -29,8 +29,8 @@ class HeadMap:
     layers: int
     heads: int
     sound: int
-    best: str
     marks: list[Mark]
+    dots: str  # An SVG path over the heads that are accurate both here and in another group.
 
 
 def grids(diagnosis: Diagnosis) -> dict[str, np.ndarray]:
@@ -51,27 +51,28 @@ def drawable(by_group: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
 
 
 def head_maps(diagnosis: Diagnosis) -> list[HeadMap]:
-    shown, threshold = drawable(grids(diagnosis)), diagnosis.ranking.accuracy_threshold
+    by_group, threshold = grids(diagnosis), diagnosis.ranking.accuracy_threshold
+    shown, general = drawable(by_group), generalising(by_group, threshold)
     marks = _by_cell if sum(grid.size for grid in shown.values()) <= _MOST_LABELLED_CELLS else _by_shade
-    return [
-        HeadMap(
-            group,
-            len(grid),
-            grid.shape[1],
-            int((grid >= threshold).sum()),
-            _best(grid),
-            marks(grid, threshold),
+    maps = []
+    for group, grid in shown.items():
+        dotted = np.argwhere(general & (grid >= threshold)).tolist()
+        dots = "".join(f"M{head} {layer}h0" for layer, head in dotted)
+        maps.append(
+            HeadMap(
+                group, len(grid), grid.shape[1], int((grid >= threshold).sum()), marks(grid, threshold), dots
+            )
         )
-        for group, grid in shown.items()
-    ]
+    return maps
 
 
-def _best(grid: np.ndarray) -> str:
-    return _label(grid, *divmod(int(np.nanargmax(grid)), grid.shape[1]))
+def generalising(by_group: dict[str, np.ndarray], threshold: float) -> np.ndarray:
+    """[layers, heads]: whether a head is accurate in two groups or more."""
+    return np.sum([grid >= threshold for grid in by_group.values()], 0) >= 2
 
 
 def _label(grid: np.ndarray, layer: int, head: int) -> str:
-    return f"L{layer}H{head} at {percent(grid[layer, head], 0)}"
+    return f"L{layer}H{head}: {percent(grid[layer, head], 0)}"
 
 
 def _tenths(grid: np.ndarray) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import zip_longest
 
 from rich.cells import cell_len
 from rich.console import Console, ConsoleOptions, Group, RenderResult
@@ -25,9 +26,11 @@ class Command:
     def lines(self, width: int) -> list[str]:
         room = max(width, 24) - len(" \\")
         lines = [_INDENT + shell_word(self.words[0])]
-        for word in self.words[1:]:
+        for word, following in zip_longest(self.words[1:], self.words[2:], fillvalue=""):
             first, *rest = _pieces(word, room - 2 * len(_INDENT))
-            if cell_len(f"{lines[-1]} {first}") <= room:
+            # An option stays on the line of its value.
+            value = " " + shell_word(following) if word.startswith("-") and following else ""
+            if cell_len(f"{lines[-1]} {first}{value}") <= room:
                 lines[-1] += " " + first
             else:
                 lines[-1] += " \\"

@@ -1,6 +1,7 @@
 """Accuracy by group, with intervals."""
 
 import numpy as np
+from matplotlib.axes import Axes
 
 from rasteer.report.chart import BLUE, GREY, INK, Chart, legend, new_figure
 from rasteer.report.findings import shown_groups
@@ -13,9 +14,21 @@ _MOST_GROUPS = 40
 
 def accuracy(before: Evaluation, after: Evaluation | None = None) -> Chart:
     sides = {"before": before, "after": after} if after else {"model": before}
-    groups, thickness = shown_groups(before, _MOST_GROUPS), 0.76 / len(sides)
     title = f"Accuracy on {before.split} rows, by {before.match}"
-    figure, axes = new_figure(title, width=5.6, height=1.0 + 0.4 * len(groups), grid="x")
+    height = 1.0 + 0.4 * min(len(before.groups), _MOST_GROUPS)
+    figure, axes = new_figure(title, width=5.6, height=height, grid="x")
+    draw_bars(axes, sides, shown_groups(before, _MOST_GROUPS))
+    rows = [
+        {"model": name, "group": group, "rows": side.group_rows[group], "accuracy": share}
+        | dict(zip(("low", "high"), side.group_intervals[group], strict=True))
+        for name, side in sides.items()
+        for group, share in side.groups.items()
+    ]
+    return Chart(figure, rows, f"{title}, with 95% intervals")
+
+
+def draw_bars(axes: Axes, sides: dict[str, Evaluation], groups: list[str]) -> None:
+    thickness = 0.76 / len(sides)
     for index, (name, side) in enumerate(sides.items()):
         places = np.arange(len(groups)) + (index - (len(sides) - 1) / 2) * thickness
         low, high = np.array([side.group_intervals[group] for group in groups]).T
@@ -25,12 +38,5 @@ def accuracy(before: Evaluation, after: Evaluation | None = None) -> Chart:
     axes.set_yticks(range(len(groups)), [figure_label(group, 30) for group in groups])
     axes.set(xlim=(0, 1.01), ylim=(len(groups) - 0.5, -0.5))
     as_percent(axes.xaxis)
-    if after:
+    if len(sides) > 1:
         legend(axes)
-    rows = [
-        {"model": name, "group": group, "rows": side.group_rows[group], "accuracy": share}
-        | dict(zip(("low", "high"), side.group_intervals[group], strict=True))
-        for name, side in sides.items()
-        for group, share in side.groups.items()
-    ]
-    return Chart(figure, rows, f"{title}, with 95% intervals")

@@ -110,12 +110,12 @@ def precision_recall(diagnosis: Diagnosis) -> Chart:
 
 
 def _name_leaders(axes: Axes, diagnosis: Diagnosis) -> None:
-    """The best-ranked components, as far as their names do not collide."""
+    """The best-ranked components, where they stand clear of the crowd and of each other."""
     scores = diagnosis.scores
     taken: list[tuple[float, float]] = []
     for index in scores.ranked(next(iter(_kinds(diagnosis))), diagnosis.ranking)[:5].tolist():
         x, y = float(scores.recall[index]), float(scores.precision[index])
-        if np.isfinite(y) and all(abs(x - u) > 0.3 or abs(y - v) > 0.08 for u, v in taken):
+        if np.isfinite(y) and x >= 0.5 and all(abs(x - u) > 0.3 or abs(y - v) > 0.08 for u, v in taken):
             taken.append((x, y))
             side, shift = ("right", -5) if x > 0.8 else ("left", 5)
             style: Any = {"ha": side, "color": INK, "size": FONT_SIZE - 1, "weight": "bold"}

@@ -6,7 +6,7 @@ from typing import Any
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 
 from rasteer.model.shape import Shape, parse_name
-from rasteer.report.chart import BLUE, GREY, INK, MUTED, ORANGE, PAPER, Chart, legend, new_figure
+from rasteer.report.chart import BLUE, GREY, INK, MUTED, ORANGE, Chart, legend, new_figure
 from rasteer.report.plots.scales import as_whole
 from rasteer.results.repair import Repair
 
@@ -35,7 +35,7 @@ def _gains(rows: list[dict[str, Any]], shape: Shape) -> Chart:
             "markeredgewidth": 0,
             "rasterized": len(rows) > _MOST_DOTS,
         },
-        "heads": {"marker": "D", "markersize": 5, "markeredgecolor": PAPER, "markeredgewidth": 0.6},
+        "heads": {"marker": "D", "markersize": 4, "markeredgecolor": INK, "markeredgewidth": 0.6},
     }
     for kind, style in styles.items():
         own, widths = [row for row in rows if row["kind"] == kind], getattr(shape, kind)

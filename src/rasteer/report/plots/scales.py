@@ -6,7 +6,7 @@ from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocato
 from rasteer.report.words import small
 
 # A KL of 0 has no place on a logarithmic axis.
-LEAST_KL = 1e-7
+LEAST_KL = 1e-6
 
 
 def as_percent(axis: Axis) -> None:

@@ -13,6 +13,7 @@ from rasteer.results.diagnosis import Diagnosis
 from rasteer.results.simple import Explanation
 
 _COLOURS = {"right": BLUE, "wrong": ORANGE, "rest": GREY, "total": INK}
+_BACKING = {"facecolor": PAPER, "edgecolor": "none", "pad": 0.5}
 
 
 def tug_of_war(diagnosis: Diagnosis) -> Chart | None:
@@ -20,7 +21,7 @@ def tug_of_war(diagnosis: Diagnosis) -> Chart | None:
     if not steps:
         return None
     figure, axes = new_figure("Right token less wrong token, in logits", height=_height(steps), grid="x")
-    _draw(axes, steps, extent(steps))
+    draw_steps(axes, steps, extent(steps))
     return Chart(figure, list(map(_row, steps)), "The mean pushes on the failing rows")
 
 
@@ -36,7 +37,7 @@ def explanation(result: Explanation, sides: dict[str, list[Step]]) -> Chart:
             grid="x",
         )
         axes.set_title(title, loc="left", size=FONT_SIZE + 1, color=INK, weight="bold")
-        _draw(axes, steps, scale)
+        draw_steps(axes, steps, scale)
     rows = [{"model": title, **_row(step)} for title, steps in sides.items() for step in steps]
     return Chart(figure, rows, "The pushes for the right token and for the wrong one")
 
@@ -49,7 +50,7 @@ def _row(step: Step) -> dict[str, Any]:
     return {"part": step.name, "contribution": step.value, "gain": step.gain}
 
 
-def _draw(axes: Axes, steps: list[Step], scale: tuple[float, float]) -> None:
+def draw_steps(axes: Axes, steps: list[Step], scale: tuple[float, float]) -> None:
     places, span = range(len(steps)), scale[1] - scale[0]
     colours = [_COLOURS[step.role] for step in steps]
     axes.barh(places, [step.value for step in steps], 0.7, [step.start for step in steps], color=colours)
@@ -59,6 +60,6 @@ def _draw(axes: Axes, steps: list[Step], scale: tuple[float, float]) -> None:
     axes.axvline(0, color=MUTED, linewidth=1)
     for place, step in enumerate(steps):
         edge = max(step.start, step.end) + 0.02 * span
-        axes.text(edge, place, signed(step.value), va="center", size=FONT_SIZE - 1, color=INK)
+        axes.text(edge, place, signed(step.value), va="center", size=FONT_SIZE - 1, color=INK, bbox=_BACKING)
     axes.set_yticks(places, [step.name + (f" ×{step.gain:.2f}" if step.gain != 1 else "") for step in steps])
     axes.set(xlim=(scale[0] - 0.03 * span, scale[1] + 0.2 * span), ylim=(len(steps) - 0.4, -0.6))
