@@ -80,7 +80,8 @@ def test_hostile_text_stays_text(opened):
 
 
 def test_notebook_styles_do_not_leak(opened):
-    host = '<!doctype html><meta charset="utf-8"><div id="host"><h2>a</h2><p class="card note t1">b</p><table><tr><td>c</table></div>'
+    host = '<!doctype html><meta charset="utf-8">'
+    host += '<div id="host"><h2>a</h2><p class="card note t1">b</p><table><tr><td>c</table></div>'
     styles = """[document.body, ...document.querySelectorAll('#host *')].map(element => {
         const style = getComputedStyle(element);
         return ['color', 'background', 'font', 'padding', 'margin', 'border'].map(name => style[name]);

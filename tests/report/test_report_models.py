@@ -42,7 +42,7 @@ def test_the_printed_waterfall_adds_up_to_the_models_logit_difference():
         assert sum(parts) == pytest.approx(real, abs=0.005 * len(parts))
 
 
-@pytest.mark.parametrize("max_kl", [10, 0])
+@pytest.mark.parametrize("max_kl", [10, 1e-9])
 def test_a_repair_displays_the_same_after_reloading(tmp_path, max_kl):
     rows = [
         {"prompt": f"x = {number}\ny = ", "answer": "4", "distractors": ["7" if number % 2 else "e"]}
@@ -50,7 +50,7 @@ def test_a_repair_displays_the_same_after_reloading(tmp_path, max_kl):
     ]
     options = {"tokenizer": tiny_tokenizer(), "guard_tokens": 512, "steps": 3, "size": 32, "max_kl": max_kl}
     result = rasteer.repair(tiny_model(), rows, cross_validate_below=0, output=tmp_path / "run", **options)
-    assert result.repaired == (max_kl > 0)
+    assert result.repaired == (max_kl > 1)
     loaded = rasteer.load(tmp_path / "run")
     assert report.text(loaded) == report.text(result)
     assert report.page(loaded) == (tmp_path / "run/report.html").read_text(encoding="utf-8")

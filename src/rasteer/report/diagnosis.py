@@ -47,7 +47,7 @@ def mean_accuracy(entry: dict[str, Any]) -> float:
 
 
 def _ranked(title: str, entries: list[dict[str, Any]], result: Diagnosis) -> RenderableType | None:
-    rows = [
+    rows: list[list[RenderableType]] = [
         [
             literal(entry["name"], RIGHT),
             f"{entry['generality']}/{len(entry['accuracy'])}",
@@ -62,7 +62,7 @@ def _ranked(title: str, entries: list[dict[str, Any]], result: Diagnosis) -> Ren
 
 
 def _faulty(result: Diagnosis) -> RenderableType | None:
-    rows = [
+    rows: list[list[RenderableType]] = [
         [
             literal(entry["name"], WRONG),
             signed(entry["contribution"]),
@@ -82,7 +82,7 @@ def in_brief(result: Diagnosis) -> RenderableType:
         rows.append(("sound" if entry["generality"] else "best", RIGHT, entry["name"], reach))
     for entry in result.rerank(top=4).faulty:
         rows.append(("faulty", WRONG, entry["name"], f"pushes {signed(entry['contribution'])} logits"))
-    cells = [
+    cells: list[list[RenderableType]] = [
         [literal(role, style), literal(name, style), what, tokens(result.promotes.get(name, ()), 30)]
         for role, style, name, what in rows
     ]

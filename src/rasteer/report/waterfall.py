@@ -48,7 +48,7 @@ def of_diagnosis(diagnosis: Diagnosis, each_side: int = 6) -> list[Step]:
     if not tug["failing_rows"]:
         return []
     leading = diagnosis.rerank(top=each_side)
-    shown = [
+    shown: list[dict[str, Any]] = [
         part | {"promotes": diagnosis.promotes.get(part["name"], ())}
         for part in leading.helpful + leading.faulty
     ]
