@@ -16,8 +16,8 @@ SMALL = Shape(32, (4,) * 3, (48,) * 3)
 GROUPS = ["easy", "hard", "other"]
 LONG_GROUPS = [f"subject and verb across a long relative clause with attractors, kind {n}" for n in range(20)]
 LONG_PROMPT = "The keys to the cabinet,\tsaid the porter,\n  " * 14
-HOSTILE = "=1+1 </svg><script>alert(1)</script><img src=x onerror=alert(1)> '
-HOSTILE += '[red]:smile: $\\frac$ \x1b[2J\u202e\ud800 \"中'"
+HOSTILE = "=1+1 </svg><script>alert(1)</script><img src=x onerror=alert(1)> "
+HOSTILE += "[red]:smile: $\\frac$ \x1b[2J\u202e\ud800 \"中'"
 ROWS = 50
 
 
