@@ -20,7 +20,7 @@ from rasteer.model.runner import Runner
 from rasteer.tasks import load_rule
 
 RULE = "python"
-NEW_TOKENS = 20
+NEW_TOKENS = 16
 STATEMENTS = ("print(", "return ", "result = ", "out.append(", "total += ", "log.info(", "yield ", "f.write(")
 FUNCTIONS = (
     "str",
@@ -36,16 +36,12 @@ FUNCTIONS = (
     "np.log",
     "np.sqrt",
 )
-TABLES = ("data", "rows", "cache", "scores", "table")
 NAMES = ("x", "n", "key", "value", "name", "count", "text", "index", "price", "width", "line", "size")
 
 
 def open_statement(chance: random.Random) -> str:
-    """A statement that stops inside three to six calls and subscripts, such as `print(abs(data[len(key`."""
-    openers = (
-        chance.choice(TABLES) + "[" if chance.random() < 0.25 else chance.choice(FUNCTIONS) + "("
-        for _ in range(chance.randint(3, 5))
-    )
+    """A statement that stops inside three to six calls, such as `print(abs(int(len(key`."""
+    openers = (chance.choice(FUNCTIONS) + "(" for _ in range(chance.randint(3, 5)))
     return chance.choice(STATEMENTS) + "".join(openers) + chance.choice(NAMES)
 
 
@@ -82,8 +78,8 @@ def judged(runner: Runner, new: list[str]) -> list[tuple[bool, str]]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--prompts", type=int, default=300)
-    parser.add_argument("--new-prompts", type=int, default=200)
+    parser.add_argument("--prompts", type=int, default=250)
+    parser.add_argument("--new-prompts", type=int, default=150)
     parser.add_argument("-o", "--output", type=Path, required=True)
     args = parser.parse_args()
     logging.basicConfig(format="%(message)s")

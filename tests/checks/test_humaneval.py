@@ -31,7 +31,7 @@ WHOLE = "def double(x):\n    return math.floor(2 * x)\n"
         (f"```sh\npip install x\n```\nThen:\n```\n{WHOLE}", True),
         (f"Here it is:\n{WHOLE}\nIt doubles x.", True),
         (
-            "```python\nTWO = 2\ndef double(x):\n    return times(x)\n\ndef times(x):\n    return TWO * x\n```",
+            "```python\nTWO = 2\ndef double(x):\n    return f(x)\n\ndef f(x):\n    return TWO * x\n```",
             True,
         ),
         ("```python\nreturn 2 * x\n```", True),

@@ -56,12 +56,21 @@ def cut_passes(writer: Writer, cases: Sequence[Case], failures: Sequence[Cut]) -
     Without such rows, the cheapest repair is to say the failures' answers everywhere.
     """
     cases = [case for case in cases if case.output.spelled]
+    if 2 * sum(not cut.target.text[cut.last :].strip() for cut in failures) > len(failures):
+        return [_at_the_end(case) for case in cases]
     contested = Counter(piece for cut in failures for piece in _contested(writer, cut))
     common = Counter(piece for case in cases for piece in _pieces(case))
     # A token that every output holds, such as a newline, would otherwise take nearly all the rows.
     weights = {piece: contested[piece] / count for piece, count in common.items()}
     depths = [cut.case.borders[cut.first] for cut in failures]
     return [_comparable(case, weights, depths, writer.seed) for case in cases]
+
+
+def _at_the_end(case: Case) -> Cut:
+    """Where failures lie in how outputs end, a like token in the middle is a free choice, not a decision."""
+    content = len(case.output.text.rstrip())
+    first = max((border for border in case.borders if border < content), default=0)
+    return Cut(case, case.output, first, len(case.output.spelled))
 
 
 def _comparable(case: Case, weights: dict[str, float], depths: list[int], seed: int) -> Cut:
@@ -73,10 +82,7 @@ def _comparable(case: Case, weights: dict[str, float], depths: list[int], seed: 
     token = (
         chance.choices(range(len(odds)), odds)[0] if any(odds) else min(chance.choice(depths), len(odds) - 1)
     )
-    # Stopping is easy once the output is whole, so the token that made it whole is asked for too.
-    stops = token > 0 and text[borders[token] :].strip() in ("", case.output.end)
-    first = borders[token - 1 if stops else token]
-    return Cut(case, case.output, first, _stop(text, first, borders[token + 1 :]))
+    return Cut(case, case.output, borders[token], _stop(text, borders[token], borders[token + 1 :]))
 
 
 def _pieces(case: Case) -> list[str]:
