@@ -10,7 +10,7 @@ from rasteer.measure.drift import drift
 from rasteer.measure.guard import Guard
 from rasteer.methods.fit.benefit import linearise
 from rasteer.methods.fit.harm import Harm, sketch
-from rasteer.methods.fit.sampling import row_stream
+from rasteer.methods.fit.sampling import Sampler
 from rasteer.methods.fit.solver import RAMP, Demands, Subspace
 from rasteer.model.gains import scaled
 
@@ -86,6 +86,19 @@ def test_steps_are_balanced_and_rare_failures_get_more_turns():
             {"prompt": f"{n}", "answer": " red", "group": "big" if n >= 10 else "small"} for n in range(210)
         ]
         examples = examples_of(runner, rows)
-    batch = next(row_stream(examples, examples[-20:], [], 32, 0))
+    batch = Sampler(examples, examples[-20:], [], 0).take(32)
     assert sum(example.row.group == "small" for example in batch) == 16
-    assert sum(example in examples[-20:] for example in batch) == 4
+    assert sum(example in examples[-20:] for example in batch) == 3
+
+
+def test_close_calls_come_back_and_rows_that_are_far_wrong_do_not():
+    with running() as runner:
+        examples = examples_of(runner, [{"prompt": f"{n}", "answer": " red"} for n in range(500)])
+    sampler, seen = Sampler(examples, [], [], 0), []
+    for _ in range(14):
+        batch = sampler.take(32)
+        seen += [int(example.row.prompt.text) for example in batch]
+        sampler.note(
+            batch, [{0: 0.1, 1: -5.0}.get(int(example.row.prompt.text) % 10, 2.0) for example in batch]
+        )
+    assert {number % 10 for number in seen if seen.count(number) > 1} == {0}

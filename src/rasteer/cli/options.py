@@ -76,7 +76,9 @@ OPTIONS = {
     "max_kl": _option(float, "The most KL divergence allowed on other text, in nats a token."),
     "keep": _option(str | None, "Plain text or task rows that must stay as they are.", metavar="FILE"),
     "size": _option(int, "fit: the most gains in the patch."),
-    "steps": _option(int, "fit: steps, each on 32 rows."),
+    "steps": _option(
+        int | None, "fit: steps, each on 32 rows; by default 12 to 24, by the size of the task."
+    ),
     "margin": _option(float, "fit: the lead that the right token should have, in logits."),
     "max_gain": _option(float, "fit: the largest gain."),
     "guard_tokens": _option(int, "Tokens of the model's own text on which harm is weighed."),

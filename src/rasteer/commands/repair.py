@@ -28,7 +28,7 @@ def repair(
     match: str = "text",
     seed: int = 0,
     size: int = 1024,
-    steps: int = 24,
+    steps: int | None = None,
     margin: float = 0.6,
     max_gain: float = 5.0,
     guard_tokens: int = 8192,
@@ -74,10 +74,11 @@ def _check(settings: dict[str, Any]) -> None:
         ("max_kl", 0),
         ("margin", 0),
         ("cross_validate_below", 0),
-        ("steps", 1),
         ("guard_tokens", 1),
     ):
         check_range(name, settings[name], low)
+    if settings["steps"] is not None:
+        check_range("steps", settings["steps"], 1)
     check_range("size", settings["size"], 1, 8192)
     check_range("max_gain", settings["max_gain"], 1, 100)
     for name in ("promotion_threshold", "min_error_drop", "alpha"):

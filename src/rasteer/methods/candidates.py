@@ -38,6 +38,14 @@ class Candidate:
     def accuracy(self, match: str) -> float:
         return sum(outcome.correct(match) for outcome in self.outcomes) / len(self.outcomes)
 
+    def at_strength(self, strength: float, max_gain: float = math.inf) -> "Candidate":
+        """With each gain's distance from 1 multiplied by `strength`. KL grows as its square."""
+        scaled = {
+            name: round(min(max(1 + strength * (g - 1), 0), max_gain), 3) for name, g in self.gains.items()
+        }
+        gains = {name: float(gain) for name, gain in scaled.items() if gain != 1}
+        return Candidate(f"{self.label} at {strength:.0%}", gains, self.kl * strength**2)
+
     def to_dict(self, match: str, chosen: bool) -> dict[str, Any]:
         return {
             "label": self.label,
@@ -75,8 +83,8 @@ class Brief:
 
 
 class Method(Protocol):
-    def propose(self, train: Sequence[Example], has_dev: bool) -> list[Candidate]:
-        """Candidates, within the budget or not. Without dev rows, they are chosen among on `train` itself."""
+    def propose(self, train: Sequence[Example], varied: bool) -> list[Candidate]:
+        """Candidates, within the budget or not. `varied` asks for several, where one would do."""
         ...
 
 
@@ -98,7 +106,11 @@ class Race:
     def run(self, candidate: Candidate, rows: int | None = None) -> None:
         """Score a candidate on that many of the rows, by default on all."""
         if more := self.rows[len(candidate.outcomes) : rows]:
-            candidate.outcomes += score_gains(self._brief.runner, more, candidate.gains, "Choosing a patch")
+            candidate.outcomes += self.score(candidate, more)
+
+    def score(self, candidate: Candidate, rows: Sequence[Example]) -> list[Outcome]:
+        """All scoring goes through here, so that `compare` can race rivals that are not gains."""
+        return score_gains(self._brief.runner, rows, candidate.gains, "Choosing a patch")
 
     def winner(self, candidates: Sequence[Candidate]) -> Candidate | None:
         """Of those within the budget, and within one standard error of the best in every group,
@@ -168,9 +180,7 @@ class Race:
         unmet = range(len(candidate.outcomes), len(self.rows))
         hardest = sorted(unmet, key=lambda index: abs(leader.outcomes[index].margin))[:_HARDEST]
         rows = [self.rows[index] for index in hardest]
-        outcomes = candidate.outcomes + score_gains(
-            self._brief.runner, rows, candidate.gains, "Choosing a patch"
-        )
+        outcomes = candidate.outcomes + self.score(candidate, rows)
         errors = self._errors(self.rows[: len(candidate.outcomes)] + rows, outcomes)
         return _is_within(errors, self._tolerated(leader.outcomes))
 

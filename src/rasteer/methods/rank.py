@@ -23,7 +23,7 @@ class Rank:
     # The components to diagnose. A repair's report covers all, and the ranking then shares that pass.
     diagnosed: str = "both"
 
-    def propose(self, train: Sequence[Example], has_dev: bool) -> list[Candidate]:
+    def propose(self, train: Sequence[Example], varied: bool) -> list[Candidate]:
         scores = diagnose_components(self.brief.runner, train, self.diagnosed, self.promotion)
         names = ranked_names(scores, self.components, self.ranking, max(self.sizes))
         return grid(self.brief, names, self.sizes, self.gains)

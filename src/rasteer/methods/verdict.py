@@ -14,10 +14,11 @@ from rasteer.measure.drift import Drift, drift
 from rasteer.measure.examples import Example
 from rasteer.measure.guard import Passage
 from rasteer.measure.statistics import changes, mcnemar
-from rasteer.methods.candidates import Brief, Candidate, Method, Race, interleaved
+from rasteer.methods.candidates import HEADROOM, Brief, Candidate, Method, Race, interleaved
 
 _FOLDS = 4
 _FEWEST_DEV_ERRORS = 12
+_ERRORS_TO_CHOOSE_BY = 30
 _ATTEMPTS = 3
 
 
@@ -72,7 +73,8 @@ class Trial:
         race = Race(self._brief, dev)
         base = dict(zip(map(id, dev), self._base(dev), strict=True))
         before = [base[id(example)] for example in race.rows]
-        candidates = self._method.propose(train, True)
+        # Every candidate makes the test stricter, and a few errors cannot tell candidates apart anyway.
+        candidates = self._method.propose(train, self._errors(dev) >= _ERRORS_TO_CHOOSE_BY)
         verdict = self._within_budget(race, candidates)
         if verdict.chosen:
             tried = sum(bool(candidate.outcomes) for candidate in candidates)
@@ -108,7 +110,7 @@ class Trial:
 
     def _within_budget(self, race: Race, candidates: list[Candidate]) -> Verdict:
         """The race's winner, if it keeps to the budget on text that played no part in choosing it."""
-        brief, field = self._brief, candidates
+        brief, field = self._brief, list(candidates)
         for attempt in range(_ATTEMPTS):
             chosen = race.winner(field)
             if chosen is None:
@@ -117,7 +119,10 @@ class Trial:
             found = drift(brief.runner, passages, brief.runner.steer(chosen.gains))
             if found.kl <= brief.max_kl:
                 return Verdict(candidates=candidates, chosen=chosen, passages=passages, drift=found)
-            field = [c for c in field if c.kl * found.kl <= chosen.kl * brief.allowance and c is not chosen]
+            # That text has now shaped the patch, so the next attempt draws new text.
+            share = brief.allowance / found.kl
+            candidates.append(chosen.at_strength(math.sqrt(share)))
+            field = [candidates[-1], *(c for c in field if c.kl < share * chosen.kl)]
         message = f"No patch fits the KL budget of {brief.max_kl:g}."
         return Verdict("over_budget", message, candidates=candidates)
 
@@ -164,7 +169,7 @@ class Trial:
             verdict.message = (
                 f"No repair fits the KL budget of {self._brief.max_kl:g}. A patch with a KL of {best.kl:.2g} "
                 f"reaches {best.accuracy(self._brief.match):.0%} on dev rows; "
-                f"it needs --max-kl {_round_up(best.kl * self._brief.max_kl / self._brief.allowance):g}."
+                f"it needs --max-kl {_round_up(best.kl / HEADROOM):g}."
             )
 
 

@@ -1,125 +1,135 @@
 """The steps of `fit`: linearise a few rows, remember them, and move to the cheapest gains that serve all."""
 
-import random
 from collections import deque
-from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import cycle, islice
 
 import torch
 from torch import Tensor
 
+from rasteer.errors import RasteerError
 from rasteer.measure.examples import Example
 from rasteer.methods.fit.benefit import linearise
 from rasteer.methods.fit.harm import Harm
+from rasteer.methods.fit.sampling import Sampler
 from rasteer.methods.fit.solver import Demands, Subspace, best_components
 from rasteer.model.runner import Runner
 from rasteer.progress import track
 
+_ROWS = 32
+# Steps whose rows are remembered, and how much a row's weight fades with each, as its slope goes stale.
+_MEMORY, _FADING = 10, 0.85
+# Each step starts from this share of the patch, so that what no row needs any more dies away.
+_CARRIED = 0.6
+# As multiples of the ceiling: all rows' total weight, and the cost of the longest step.
+_PULL, _STRIDE = 6.0, 0.1
+# Components are swapped in the first part of the steps, and the last part is averaged.
+_SWAPPING, _AVERAGING = 0.6, 0.35
+_DOUBTFUL_LAG, _LEAST_TRUST = 1.0, 0.12
+
 
 @dataclass(frozen=True)
 class Recipe:
+    """`ceiling` is the most that d'Hd/2 may be. With the damping, that is about three times the KL."""
+
     size: int = 1024
-    steps: int = 24
+    steps: int | None = None
     margin: float = 0.6
     max_gain: float = 5.0
-    rows: int = 32
-    memory: int = 8
-    fading: float = 0.8
-    keep: float = 0.6
-    pull: float = 10
-    stride: float = 0.1
-    ceiling: float = 0.01
-    average: float = 0.35
-    swap: float = 0.6
-    verbose: bool = False
+    ceiling: float = 0.02
+
+    def steps_for(self, rows: int) -> int:
+        return self.steps or min(24, 12 + rows // _ROWS)
 
 
 class Descent:
-    def __init__(self, runner: Runner, harm: Harm, components: str, recipe: Recipe) -> None:
-        self.runner, self.harm, self.recipe = runner, harm, recipe
-        self.allowed = torch.zeros(runner.shape.size, dtype=torch.bool)
-        self.allowed[runner.shape.span(components)] = True
-        self.change = torch.zeros(runner.shape.size)
-        self.memory: deque[tuple[Tensor, Tensor]] = deque(maxlen=recipe.memory)
-        self.space: Subspace | None = None
-        self.weights = torch.zeros(0)
+    """Changes d to the gains are vectors [components]; the gains are 1 + d."""
 
-    def run(self, batches: Iterator[list[Example]]) -> Tensor:
-        """The change to the gains: [components]."""
-        recipe = self.recipe
+    def __init__(self, runner: Runner, harm: Harm, components: str, recipe: Recipe) -> None:
+        self._runner, self._harm, self._recipe = runner, harm, recipe
+        self._allowed = torch.zeros(runner.shape.size, dtype=torch.bool)
+        self._allowed[runner.shape.span(components)] = True
+        self._change = torch.zeros(runner.shape.size)
+        self._memory: deque[Demands] = deque(maxlen=_MEMORY)
+        self._space: Subspace | None = None
+
+    def run(self, sampler: Sampler, steps: int) -> Tensor:
         late = []
-        for step in track(range(recipe.steps), "Fitting gains"):
-            margins = self._observe(next(batches))
-            self._move(swap=step < recipe.swap * recipe.steps and step % 2 == 0)
-            if recipe.verbose:
-                print(
-                    step,
-                    f"acc {(margins > 0).float().mean():.2f} short {(recipe.margin - margins).clamp_min(0).mean():.2f} cost {self.harm.cost(self.change):.5f}",
-                    flush=True,
-                )
-            if step >= (1 - recipe.average) * recipe.steps:
-                late.append(self.change)
-        return torch.stack(late or [self.change]).mean(0)
+        for step in track(range(steps), "Fitting gains"):
+            rows = sampler.take(_ROWS)
+            sampler.note(rows, (self._observe(rows) / max(self._recipe.margin, 1e-3)).tolist())
+            self._move(swap=step < _SWAPPING * steps and step % 2 == 0)
+            if step >= int((1 - _AVERAGING) * steps):
+                late.append(self._change)
+        return torch.stack(late).mean(0)
 
     def shrunk(self, change: Tensor, size: int) -> Tensor:
         """The best stand-in for `change` with only `size` components, by the remembered rows."""
-        assert self.space is not None
-        space, held, demands = self.space, self.harm.times(change), self._demands()
+        assert self._space is not None
+        space, held, demands = self._space, self._harm.times(change), self._demands()
         fitted = change[space.chosen]
         while len(space.chosen) > size:
             space = space.pruned(fitted, max(size, len(space.chosen) // 2))
-            fitted = space.solve(demands, space.divide(held[space.chosen, None])[:, 0])[0]
-        return torch.zeros_like(change).index_add(0, space.chosen, fitted)
+            fitted = space.solve(demands, space.nearest(held))[0]
+        return self._spread(space, fitted)
+
+    def _spread(self, space: Subspace, values: Tensor) -> Tensor:
+        """[chosen] -> [components]"""
+        return torch.zeros_like(self._change).index_copy(0, space.chosen, values)
 
     def _observe(self, rows: list[Example]) -> Tensor:
-        margins, slopes = linearise(self.runner, rows, 1 + self.change)
+        """Remember what these rows demand, and return their margins."""
+        margins, slopes = linearise(self._runner, rows, 1 + self._change)
         usable = margins.isfinite() & slopes.isfinite().all(1)
-        needs = self.recipe.margin - margins + slopes @ self.change
-        self.memory.appendleft((slopes[usable], needs[usable]))
+        if not usable.any():
+            raise RasteerError("The rows' gradients are not finite in this dtype. Use --dtype float32.")
+        needs = self._recipe.margin - margins + slopes @ self._change
+        trust = _trust(margins[usable], self._recipe.margin)
+        self._memory.appendleft(Demands(slopes[usable], needs[usable], trust))
         return margins
 
     def _demands(self) -> Demands:
-        recipe = self.recipe
-        fading = torch.cat([torch.full_like(n, recipe.fading**age) for age, (_, n) in enumerate(self.memory)])
-        slopes, needs = (torch.cat(parts) for parts in zip(*self.memory, strict=True))
+        memory = self._memory
+        limits = torch.cat([step.limits * _FADING**age for age, step in enumerate(memory)])
+        rows = sum(len(step.needs) * _FADING**age for age, step in enumerate(memory))
+        limits *= _PULL * self._recipe.ceiling * (1 - _CARRIED) / rows
         return Demands(
-            slopes, needs, recipe.pull * recipe.ceiling * (1 - recipe.keep) * fading / fading.sum()
+            torch.cat([step.slopes for step in memory]), torch.cat([step.needs for step in memory]), limits
         )
 
     def _move(self, swap: bool) -> None:
-        recipe, demands = self.recipe, self._demands()
-        anchor = recipe.keep * self.change
-        if swap or self.space is None:
-            self.space, anchor = self._swapped(demands, anchor)
-        chosen = self.space.chosen
-        move = self.space.solve(demands, anchor[chosen])[0] - anchor[chosen]
-        target = anchor.index_add(0, chosen, move)
-        start = anchor / recipe.keep
-        distance = self.harm.cost(target - start)
-        change = start + (target - start) * min(
-            1, (recipe.stride * recipe.ceiling / max(distance, 1e-12)) ** 0.5
+        demands, start = self._demands(), self._change
+        if swap or self._space is None:
+            held = self._harm.times(start)
+            self._space = self._swapped(demands, held)
+            start = self._spread(self._space, self._space.nearest(held))
+        target = self._spread(
+            self._space, self._space.solve(demands, _CARRIED * start[self._space.chosen])[0]
         )
-        self.change = change * min(1, (recipe.ceiling / max(self.harm.cost(change), 1e-12)) ** 0.5)
+        step = self._capped(target - start, _STRIDE * self._recipe.ceiling)
+        self._change = self._capped(start + step, self._recipe.ceiling)
 
-    def _swapped(self, demands: Demands, anchor: Tensor) -> tuple[Subspace, Tensor]:
-        """Let the best outsiders in, and drop as many of the components that matter least."""
-        size, harm = self.recipe.size, self.harm
-        held = harm.times(anchor)
-        if self.space is None:
-            pull = demands.needs.clamp(0, 1) @ demands.slopes
-            chosen = best_components(harm, pull, self.allowed, 2 * size)
-        else:
-            inside = self.space.chosen
-            change, weights = self.space.solve(demands, anchor[inside])
-            pull = (
-                weights @ demands.slopes
-                + held
-                - harm.times(torch.zeros_like(anchor).index_add(0, inside, change))
+    def _capped(self, change: Tensor, most: float) -> Tensor:
+        return change * min(1, (most / max(self._harm.cost(change), 1e-30)) ** 0.5)
+
+    def _swapped(self, demands: Demands, held: Tensor) -> Subspace:
+        """Let the best outsiders in, and drop as many of the components that matter least. `held` is Hd."""
+        size, harm, anchor = self._recipe.size, self._harm, _CARRIED * self._change
+        if self._space is None:
+            chosen = best_components(
+                harm, demands.needs.clamp(0, 1) @ demands.slopes, self._allowed, 2 * size
             )
-            outside = self.allowed.index_fill(0, inside, False)
-            chosen = torch.cat([inside, best_components(harm, pull, outside, size // 2)])
-        wide = Subspace(chosen, harm.block(chosen), self.recipe.max_gain - 1)
-        space = wide.pruned(wide.solve(demands, anchor[chosen])[0], size)
-        carried = space.divide(held[space.chosen, None])[:, 0]
-        return space, torch.zeros_like(anchor).index_add(0, space.chosen, carried)
+        else:
+            inside = self._space.chosen
+            change, weights = self._space.solve(demands, anchor[inside])
+            # The objective's gradient: zero for the insiders, and for an outsider what it could still add.
+            pull = weights @ demands.slopes + _CARRIED * held - harm.times(self._spread(self._space, change))
+            outside = self._allowed.index_fill(0, inside, False)
+            chosen = torch.cat([inside, best_components(harm, pull, outside, (size + 1) // 2)])
+        wide = Subspace(chosen, harm.block(chosen), self._recipe.max_gain - 1)
+        return wide.pruned(wide.solve(demands, anchor[chosen])[0], size)
+
+
+def _trust(margins: Tensor, target: float) -> Tensor:
+    """Each row's weight, up to 1. A row that lags far behind most others may have a wrong label."""
+    lag = (margins.quantile(0.35).clamp_max(target) - margins).clamp_min(0)
+    return (1 / (1 + (lag / _DOUBTFUL_LAG) ** 2)).clamp_min(_LEAST_TRUST)

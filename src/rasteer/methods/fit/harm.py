@@ -20,15 +20,17 @@ from rasteer.storage import cached
 
 _WINDOW = 4
 _CHUNK = 2048
+_DIAGONAL, _FLOOR = 3.0, 2.0
 
 
 class Harm:
-    """H = F + diag(F) + a floor, where F = SS' and KL is about d'Fd/2 for gains 1 + d.
+    """H = F + 3 diag(F) + a floor, where F = SS' and KL is about d'Fd/2 for gains 1 + d.
 
-    Undamped, components that are silent on the guard text look free, and do harm on other text.
+    Undamped, components that are silent on the guard text look free, and so do combinations that
+    happen to cancel there. Both do harm on other text.
     """
 
-    def __init__(self, sketches: Sequence[tuple[Tensor, float]], typical: slice, own=1.0, floor=2.0) -> None:
+    def __init__(self, sketches: Sequence[tuple[Tensor, float]], typical: slice) -> None:
         """Each sketch is [components, windows], with a weight. `typical` components set the floor."""
         self._sketches = sketches
         squares = sum(
@@ -39,7 +41,7 @@ class Harm:
         if not squares.isfinite().all():
             raise RasteerError("Gradients overflow in this dtype. Use --dtype bfloat16 or float32.")
         usual = squares[typical][squares[typical] > 0]
-        self._damping = own * squares + floor * (float(usual.median()) if len(usual) else 1e-8)
+        self._damping = _DIAGONAL * squares + _FLOOR * (float(usual.median()) if len(usual) else 1e-8)
         self.diagonal = squares + self._damping
 
     def block(self, chosen: Tensor) -> Tensor:

@@ -10,11 +10,11 @@ from rasteer.measure.guard import hash_passages
 from rasteer.methods.candidates import Brief, Candidate
 from rasteer.methods.fit.descent import Descent, Recipe
 from rasteer.methods.fit.harm import Harm, sketch
-from rasteer.methods.fit.sampling import row_stream
-from rasteer.model.gains import to_mapping, to_vector
+from rasteer.methods.fit.sampling import Sampler
+from rasteer.model.gains import to_mapping
 from rasteer.storage import cached_json
 
-_STRENGTHS = (0.8, 0.9, 1.0, 1.15)
+_STRENGTHS = (0.8, 0.9, 1.1)
 _KEEP_WEIGHT = 0.5
 _NEIGHBOURHOOD_WEIGHT = 0.1
 
@@ -29,11 +29,10 @@ class Fit:
     failing: Sequence[Example] = ()
     held: Sequence[Example] = ()
 
-    def propose(self, train: Sequence[Example], has_dev: bool) -> list[Candidate]:
-        """Train rows cannot tell how strong a patch must be, so without dev rows there is one candidate."""
+    def propose(self, train: Sequence[Example], varied: bool) -> list[Candidate]:
         # A tight budget does not lower the first ceiling, so that the user can be told what a repair needs.
-        recipe = replace(self.recipe, ceiling=max(self.recipe.ceiling, self.brief.max_kl))
-        free = self._family(train, recipe, has_dev)
+        recipe = replace(self.recipe, ceiling=max(self.recipe.ceiling, 2 * self.brief.max_kl))
+        free = self._family(train, recipe, varied)
         main, allowance = free[0], self.brief.allowance
         if main.kl <= allowance:
             return free
@@ -41,26 +40,21 @@ class Fit:
             return [main]
         # Refitting under a lower ceiling spends the budget better than weakening does.
         ceiling = self._fitted(train, recipe)["costs"][0] * min(1, allowance / main.kl)
-        bound = self._family(train, replace(recipe, ceiling=ceiling), has_dev)
+        bound = self._family(train, replace(recipe, ceiling=ceiling), varied)
         if bound[0].kl > allowance:
-            bound = [self._weakened(bound[0], 0.95 * (allowance / bound[0].kl) ** 0.5), *bound[1:]]
+            bound = [bound[0].at_strength(0.95 * (allowance / bound[0].kl) ** 0.5), *bound[1:]]
         return [*bound, main]
 
-    def _family(self, train: Sequence[Example], recipe: Recipe, has_dev: bool) -> list[Candidate]:
+    def _family(self, train: Sequence[Example], recipe: Recipe, varied: bool) -> list[Candidate]:
         """The fitted patch first, with its KL measured; then other strengths and sizes."""
         fitted = self._fitted(train, recipe)
         main, *smaller = (Candidate(f"{len(gains)} gains", gains) for gains in fitted["gains"])
         self.brief.measure([main])
-        if not has_dev:
+        if not varied:
             return [main]
         for candidate, cost in zip(smaller, fitted["costs"][1:], strict=True):
             candidate.kl = main.kl * cost / max(fitted["costs"][0], 1e-30)
-        return [main, *(self._weakened(main, strength) for strength in _STRENGTHS if strength != 1), *smaller]
-
-    def _weakened(self, candidate: Candidate, strength: float) -> Candidate:
-        change = strength * (to_vector(self.brief.runner.shape, candidate.gains) - 1)
-        gains = self._gains(change)
-        return Candidate(f"{len(gains)} gains × {strength:.2g}", gains, candidate.kl * strength**2)
+        return [main, *(main.at_strength(strength, recipe.max_gain) for strength in _STRENGTHS), *smaller]
 
     def _gains(self, change: Tensor) -> dict[str, float]:
         return to_mapping(self.brief.runner.shape, (1 + change).clamp(0, self.recipe.max_gain))
@@ -72,7 +66,8 @@ class Fit:
         def build() -> dict:
             harm = self._harm(train)
             descent = Descent(brief.runner, harm, self.components, recipe)
-            changes = [descent.run(row_stream(train, self.failing, self.held, recipe.rows, brief.seed))]
+            sampler = Sampler(train, self.failing, self.held, brief.seed)
+            changes = [descent.run(sampler, recipe.steps_for(len(train)))]
             sizes = [
                 size for size in (recipe.size // 4, recipe.size // 16) if 0 < size < len(changes[0].nonzero())
             ]

@@ -2,28 +2,63 @@
 
 import random
 from collections.abc import Iterator, Sequence
-from itertools import count, cycle, islice, repeat
+from itertools import count, cycle
 
 from rasteer.measure.examples import Example
 
 # Rare failures get more turns, but never most of a group's: some of them are wrong labels.
-_FAILING_SHARE = 0.25
+_FAILING_SHARE = 0.2
 _MOST_BOOST = 5
+# A group whose rows are all safe keeps this weight, against 1 more for one whose rows are all short.
+_SAFE_WEIGHT = 0.15
+_REPLAY_SHARE = 0.2
+_REPLAY_AFTER = 4
 
 
-def row_stream(
-    train: Sequence[Example], failing: Sequence[Example], held: Sequence[Example], rows: int, seed: int
-) -> Iterator[list[Example]]:
-    """Batches of `rows` without end, balanced over groups. `held` rows are one more group."""
-    if len(train) + len(held) <= rows:
-        return repeat([*train, *held])
-    chance, fails = random.Random(seed), set(map(id, failing))
-    groups: dict[str | None, list[Example]] = {None: list(held)} if held else {}
-    for example in train:
-        groups.setdefault(example.row.group, []).append(example)
-    streams = [_group_stream(chance.sample(own, len(own)), fails) for own in groups.values()]
-    turns = (next(stream) for stream in cycle(streams))
-    return (list(islice(turns, rows)) for _ in count())
+class Sampler:
+    """Groups take turns, and those that fall short of the target margin take more.
+
+    Close calls come back, so that a rare kind of row is not forgotten. Rows that are far wrong do
+    not, since wrong labels are among them. `held` rows are one more group.
+    """
+
+    def __init__(
+        self, train: Sequence[Example], failing: Sequence[Example], held: Sequence[Example], seed: int
+    ) -> None:
+        chance, fails = random.Random(seed), set(map(id, failing))
+        self._rows = [*train, *held]
+        groups: dict[str | None, list[Example]] = {None: list(held)} if held else {}
+        for example in train:
+            groups.setdefault(example.row.group, []).append(example)
+        self._streams = [_group_stream(chance.sample(own, len(own)), fails) for own in groups.values()]
+        self._group = {id(example): index for index, own in enumerate(groups.values()) for example in own}
+        self._short = [0.5] * len(groups)
+        self._turns = [0.0] * len(groups)
+        self._close: dict[int, tuple[float, int, Example]] = {}
+        self._step = 0
+
+    def take(self, rows: int) -> list[Example]:
+        if len(self._rows) <= rows:
+            return self._rows
+        due = [entry for entry in self._close.values() if entry[1] <= self._step]
+        batch = [
+            example for *_, example in sorted(due, key=lambda entry: entry[0])[: int(rows * _REPLAY_SHARE)]
+        ]
+        while len(batch) < rows:
+            group = self._turns.index(min(self._turns))
+            self._turns[group] += 1 / (_SAFE_WEIGHT + self._short[group])
+            batch.append(next(self._streams[group]))
+        return batch
+
+    def note(self, batch: Sequence[Example], shares: Sequence[float]) -> None:
+        """`shares` holds each row's margin as a share of the target."""
+        self._step += 1
+        for example, share in zip(batch, shares, strict=True):
+            if self._close.pop(id(example), None) is None:
+                group = self._group[id(example)]
+                self._short[group] += 0.1 * ((share < 1) - self._short[group])
+            if abs(share) < 0.8 and self._step > _REPLAY_AFTER:
+                self._close[id(example)] = share, self._step + _REPLAY_AFTER, example
 
 
 def _group_stream(rows: list[Example], fails: set[int]) -> Iterator[Example]:

@@ -31,9 +31,13 @@ class Subspace:
         self.chosen, self.block, self.highest = chosen, block, highest
         self._factor = torch.linalg.cholesky(block)
 
-    def divide(self, vectors: Tensor) -> Tensor:
+    def _divide(self, vectors: Tensor) -> Tensor:
         """H^-1 times [chosen, columns]."""
         return torch.cholesky_solve(vectors, self._factor)
+
+    def nearest(self, held: Tensor) -> Tensor:
+        """The change [chosen] that acts most like d on the guard text, given Hd [components]."""
+        return self._divide(held[self.chosen, None])[:, 0]
 
     def solve(self, demands: Demands, anchor: Tensor) -> tuple[Tensor, Tensor]:
         """Minimise (d - anchor)'H(d - anchor)/2 plus the rows' hinges.
@@ -41,7 +45,7 @@ class Subspace:
         `anchor` is [chosen]. Returns d [chosen], and each row's weight [rows].
         """
         slopes, needs, limits = demands.slopes[:, self.chosen], demands.needs, demands.limits
-        moves = self.divide(slopes.T)
+        moves = self._divide(slopes.T)
         ridge, weights = RAMP / limits, torch.zeros(len(needs))
         for _ in range(3):
             weights = _dual(slopes @ moves + ridge.diag(), needs - slopes @ anchor, limits, weights)
@@ -53,7 +57,7 @@ class Subspace:
             walls = torch.zeros(len(outside), len(change))
             walls[range(len(outside)), outside] = -change[outside].sign()
             bounds = torch.where(change[outside] < 0, -1.0, -self.highest)
-            slopes, moves = torch.cat([slopes, walls]), torch.cat([moves, self.divide(walls.T)], dim=1)
+            slopes, moves = torch.cat([slopes, walls]), torch.cat([moves, self._divide(walls.T)], dim=1)
             needs, limits = torch.cat([needs, bounds]), torch.cat([limits, bounds * 0 + torch.inf])
             ridge, weights = torch.cat([ridge, bounds * 0]), torch.cat([weights, bounds * 0])
         return change.clamp(-1.0, self.highest), weights[: len(demands.needs)]

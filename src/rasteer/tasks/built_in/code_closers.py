@@ -16,7 +16,9 @@ from rasteer.tasks.files import PathLike
 from rasteer.tasks.rows import Prompt, Row
 
 MAX_CONTEXT = 250
-ROWS_PER_GROUP = {"train": 150, "dev": 50, "test": 60}
+ROWS_PER_GROUP = {"train": 300, "dev": 120, "test": 80}
+# Models seldom fail these two groups, whose rows are there to stay right.
+_SHARES = {"1-closer": 0.25, "2-closers": 0.4}
 
 # Tokenizing is slow, so a definition is tokenized only if it matches the hint of a group that is not full.
 _HINTS = {
@@ -95,7 +97,7 @@ def _add_rows(
     rows: dict[str, Row], definitions: list[tuple[str, str, int]], split: str, generator: random.Random
 ) -> None:
     """Fill the split's groups. `rows` is keyed by the statement, so that no statement is used twice."""
-    room = Counter(dict.fromkeys(_HINTS, ROWS_PER_GROUP[split]))
+    room = Counter({group: round(ROWS_PER_GROUP[split] * _SHARES.get(group, 1)) for group in _HINTS})
     for code, name, first_line in definitions:
         if not any(room[group] and hint.search(code) for group, hint in _HINTS.items()):
             continue

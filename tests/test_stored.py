@@ -1,0 +1,53 @@
+"""Files that a release saved must open, whole, in every later one. Never regenerate these samples."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+import rasteer
+
+SAMPLES = Path(__file__).parent / "samples"
+FOLDERS = sorted(path.parent for path in SAMPLES.glob("format-*/*/results.json"))
+
+
+def assert_holds(opened, stored):
+    """Later releases may add fields, but lose none."""
+    if isinstance(stored, dict):
+        for key in stored.keys() - {"format", "folder"}:
+            assert_holds(opened[key], stored[key])
+    elif isinstance(stored, list):
+        for pair in zip(opened, stored, strict=True):
+            assert_holds(*pair)
+    else:
+        assert opened == (pytest.approx(stored) if isinstance(stored, float) else stored)
+
+
+@pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: f"{folder.parent.name}-{folder.name}")
+def test_a_saved_result_opens_whole_and_saves_again(folder, tmp_path):
+    stored = json.loads((folder / "results.json").read_text())
+    rasteer.load(folder).save(tmp_path)
+    assert_holds(rasteer.load(tmp_path).to_dict(), stored)
+
+
+def test_a_saved_patch_opens_whole():
+    path = SAMPLES / "format-1/repair/patch.json"
+    assert rasteer.Patch.load(path).to_dict() == json.loads(path.read_text())
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda folder: (folder / "scores.safetensors").unlink(),
+        lambda folder: (folder / "scores.safetensors").write_bytes(b"short"),
+        lambda folder: (folder / "patch.json").unlink(),
+        lambda folder: (folder / "results.json").write_text('{"format": 1, "kind": "repair"}'),
+        lambda folder: (folder / "results.json").write_text('{"format": 99, "kind": "repair"}'),
+    ],
+)
+def test_a_damaged_result_is_refused_by_name(tmp_path, damage):
+    folder = shutil.copytree(SAMPLES / "format-1/repair", tmp_path / "mine")
+    damage(folder)
+    with pytest.raises(rasteer.InputError, match="mine"):
+        rasteer.load(folder)
