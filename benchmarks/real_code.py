@@ -1,4 +1,4 @@
-"""Repair `code-closers` on the standard library, and measure it on another library's code: docs/results.md."""
+"""Repair `code-closers` on the standard library, and measure it on another library: docs/results.md."""
 
 import argparse
 from importlib.util import find_spec
@@ -31,21 +31,16 @@ def main() -> None:
         rasteer.evaluate(arguments.model, records, split="all", patch=p) for p in (None, result.patch)
     )
     for name, size in before.group_rows.items():
-        print(
-            f"{arguments.library}, {name} ({size} rows): {before.groups[name]:.1%} -> {after.groups[name]:.1%}"
-        )
+        print(f"{name} ({size} rows): {before.groups[name]:.1%} -> {after.groups[name]:.1%}")
     removed = (after.accuracy - before.accuracy) / (1 - before.accuracy)
     print(f"All: {before.accuracy:.1%} -> {after.accuracy:.1%}; {removed:.0%} of the errors removed")
     with opened(arguments.model, {}, result.patch) as runner:
         extra = over_production(
             runner, encode_rows(runner.encoder, rows), runner.steer(result.patch.gains), 128
         )
-    print(
-        f"A closer where none is due: {extra['before']:.2%} -> {extra['after']:.2%} at {extra['places']} places"
-    )
-    print(
-        f"KL: {rasteer.check(result.patch, text=arguments.text).kl:.2g} on the text, {result.kl:.2g} on the guard"
-    )
+    print("A closer where none is due: {before:.2%} -> {after:.2%} at {places} places".format(**extra))
+    human = rasteer.check(result.patch, text=arguments.text).kl
+    print(f"KL: {human:.2g} on the text, {result.kl:.2g} on the guard")
 
 
 if __name__ == "__main__":

@@ -7,10 +7,11 @@ import pytest
 
 import rasteer
 
-ORDER = (
-    "_version errors workers storage progress tasks model patch measure diagnosis methods baselines checks "
-    "harvesting exporters results report commands cli"
-).split()  # noqa: SIM905
+ORDER = [
+    *("_version", "errors", "workers", "storage", "progress", "tasks", "model", "patch", "measure"),
+    *("diagnosis", "methods", "baselines", "checks", "harvesting", "exporters", "results", "report"),
+    *("commands", "cli"),
+]
 ROOT = Path(rasteer.__file__).parent
 
 

@@ -1,4 +1,4 @@
-"""Find the attention heads and neurons behind a language model's mistakes, rescale them, and export the result.
+"""Find the heads and neurons behind a language model's mistakes, rescale them, and export the result.
 
 Names load on first use, so that importing rasteer imports no torch.
 """

@@ -75,7 +75,7 @@ class Patch:
             if key.lower().rstrip("s") in ("head", "neuron"):
                 raise InputError(f'{where}: "{key}" should be spelt "{key.lower().rstrip("s")}s".')
         gains = (_read_gains(fields.get(kind, {}), kind, where) for kind in ("heads", "neurons"))
-        return cls(_read_model(fields.get("model"), where), *gains, details)  # type: ignore[call-arg,arg-type]
+        return cls(_read_model(fields.get("model"), where), *gains, details)  # type: ignore[call-arg]
 
     def to_dict(self) -> dict[str, Any]:
         gains = {"heads": self.heads, "neurons": self.neurons}
@@ -89,7 +89,7 @@ class Patch:
 
     @contextmanager
     def applied(self, model: Any) -> Iterator[Any]:
-        """Steer a loaded model inside the block. Its weights are untouched, and it is as before afterwards."""
+        """Steer a loaded model inside the block. Its weights are never touched."""
         from rasteer.model.anatomy import sites_of, traced_layout
         from rasteer.model.gains import scaled, to_vector
 
@@ -181,6 +181,7 @@ def _read_gains(gains: Any, kind: str, where: str) -> dict[str, float]:
             raise InputError(f'{where}: {name!r} under "{kind}" is not a name like {example}.')
         if type(gain) not in (int, float) or abs(gain) > _LARGEST_GAIN or math.isnan(gain):
             raise InputError(
-                f"{where}: the gain of {name} must be a number within ±{_LARGEST_GAIN:,.0f}, not {gain!r:.40}."
+                f"{where}: the gain of {name} must be a number within ±{_LARGEST_GAIN:,.0f}, "
+                f"not {gain!r:.40}."
             )
     return {name: float(gain) for name, gain in gains.items()}

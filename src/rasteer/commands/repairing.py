@@ -42,7 +42,7 @@ class Repairer:
         self.runner, self.task, self.ranking, self.command = runner, task, ranking, command
         self.components = settings["components"] or ("heads" if settings["method"] == "rank" else "both")
         check_components(runner, self.components)
-        self.settings = settings | {"components": self.components, "bos": runner.encoder.bos}
+        self.settings: dict[str, Any] = settings | {"components": self.components, "bos": runner.encoder.bos}
         self.match = settings["match"]
         self.examples = encode_splits(runner, task)
         self.split = next(split for split in ("test", "dev", "train") if self.examples[split])

@@ -22,7 +22,6 @@ from rasteer.model.capture import capture
 from rasteer.model.runner import Runner
 from rasteer.storage import cached
 
-
 _LEAST_BUFFER = 2**26
 
 

@@ -121,7 +121,9 @@ def _advance(encoder: Encoder, row: _Pending, tokens: Tokens) -> Outcome | _Pend
     outcome = replace(row.outcome, by_text=bool(verdict), said=text)
     if verdict is not None:
         return outcome
-    return _Pending(row.context, row.target, written, encoder.after_break(row.target[len(text) :])[:room], outcome)
+    return _Pending(
+        row.context, row.target, written, encoder.after_break(row.target[len(text) :])[:room], outcome
+    )
 
 
 def warn_of_encoding(examples: Sequence[Example], outcomes: Sequence[Outcome]) -> None:

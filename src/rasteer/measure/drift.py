@@ -47,7 +47,9 @@ def drifts(
 
     tables = runner.map(passages, Passage.spans, work, label)
     return [
-        Drift([t[:, index, 0] for t in tables], [t[:, 0, 1] for t in tables], [t[:, index, 1] for t in tables])
+        Drift(
+            [t[:, index, 0] for t in tables], [t[:, 0, 1] for t in tables], [t[:, index, 1] for t in tables]
+        )
         for index in range(1, len(steers) + 1)
     ]
 

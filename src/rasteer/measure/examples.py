@@ -59,7 +59,9 @@ def _encode(encoder: Encoder, row: Row) -> Example:
         kind = kind_of(texts[0][-1:]) if tokens[0][-1] not in encoder.ends else ""
         return Example(row, context, (Option(texts[0], tokens[0], Ending(kind) if kind else None),))
     pairs = zip(texts, tokens, strict=True)
-    return Example(row, context, tuple(Option(text, own, _ending(encoder, text, texts)) for text, own in pairs))
+    return Example(
+        row, context, tuple(Option(text, own, _ending(encoder, text, texts)) for text, own in pairs)
+    )
 
 
 def _ending(encoder: Encoder, text: str, texts: list[str]) -> Ending | None:

@@ -58,7 +58,7 @@ class Guard:
     tokens: int = GUARD_TOKENS
 
     def samples(self, part: str, attempt: int = 0) -> list[Passage]:
-        """The model's own text. Each `attempt` is a new draw, for a patch that the last one helped to shape."""
+        """The model's own text. Each `attempt` is a new draw, for a patch that the last one shaped."""
         count = _HELD_OUT.get(part) or max(1, self.tokens // PASSAGE_TOKENS)
         seed = int(digest(self.seed, part, attempt), 16)
         pool = starts(self.runner.encoder)
@@ -130,12 +130,16 @@ def text_passages(encoder: Encoder, texts: Sequence[str], longest: int = _KEEP_C
     return [passage for passage in passages if len(passage) > 0]
 
 
-def keep_passages(encoder: Encoder, texts: Sequence[str], rows: Sequence[Example], most: int) -> list[Passage]:
+def keep_passages(
+    encoder: Encoder, texts: Sequence[str], rows: Sequence[Example], most: int
+) -> list[Passage]:
     """The user's `--keep` text and rows, thinned evenly to about `most` tokens."""
     passages = text_passages(encoder, texts)
     for row in rows:
         passages.append(Passage(row.context + row.answer.tokens, max(1, len(row.context) - _NEIGHBOUR_REACH)))
     stride = -(-sum(map(len, passages)) // most)
     if stride > 1:
-        log.info("The kept text is long, so one passage in %d is guarded; --guard-tokens raises that.", stride)
+        log.info(
+            "The kept text is long, so one passage in %d is guarded; --guard-tokens raises that.", stride
+        )
     return passages[:: max(stride, 1)]

@@ -58,7 +58,9 @@ class Reading:
 
     def wrong_tokens(self, position: int) -> list[int]:
         """The likeliest tokens at a position, without the candidate's own."""
-        return [token for token in self.top_tokens[position].tolist() if token != self.option.tokens[position]]
+        return [
+            token for token in self.top_tokens[position].tolist() if token != self.option.tokens[position]
+        ]
 
 
 def margin(readings: Sequence[Reading]) -> Tensor:

@@ -28,7 +28,7 @@ def spread_out(items: Sequence[T], count: int) -> list[T]:
 def over_production(
     runner: Runner, examples: Sequence[Example], steer: Steer, rows: int = 64
 ) -> dict[str, Any] | None:
-    """The mean probability of any answer's first token, at earlier places in the prompts where none is due."""
+    """The mean probability of any answer's first token, at places in the prompts where none is due."""
     encoder = runner.encoder
     tokens = sorted({_first_token(encoder, example) for example in examples})
     texts = tuple(encoder.pieces[token] for token in tokens)

@@ -176,7 +176,7 @@ class Race:
         return sorted(close, key=lambda candidate: (candidate.kl, len(candidate.gains)))
 
     def _could_match(self, candidate: Candidate, leader: Candidate) -> bool:
-        """Rules a candidate out cheaply, if it errs too often on the rows that the leader only just gets right."""
+        """Rules a candidate out cheaply, if it errs too often on the leader's closest calls."""
         unmet = range(len(candidate.outcomes), len(self.rows))
         hardest = sorted(unmet, key=lambda index: abs(leader.outcomes[index].margin))[:_HARDEST]
         rows = [self.rows[index] for index in hardest]

@@ -1,7 +1,7 @@
 """Method `rank`, from Rai et al. (2025): multiply the k most reliable components by one gain."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from rasteer.diagnosis.scan import diagnose_components
 from rasteer.diagnosis.scores import Ranking, Scores
@@ -16,7 +16,7 @@ GAINS = (1.1, 1.2, 1.3, 1.4, 1.5, 1.6, 1.7, 1.8, 1.9, 2.0)
 class Rank:
     brief: Brief
     components: str = "heads"
-    ranking: Ranking = Ranking()
+    ranking: Ranking = field(default_factory=Ranking)
     promotion: float = 0.5
     sizes: Sequence[int] = SIZES
     gains: Sequence[float] = GAINS
@@ -34,7 +34,7 @@ def ranked_names(scores: Scores, components: str, ranking: Ranking, count: int) 
 
 
 def grid(brief: Brief, names: Sequence[str], sizes: Sequence[int], gains: Sequence[float]) -> list[Candidate]:
-    """The first k of `names` at each gain. KL is measured once for each k, and grows as (gain - 1) squared."""
+    """The first k of `names` at each gain. KL is measured once for each k, and scaled by (gain - 1)²."""
     gains = sorted(set(gains) - {1.0})
     middle = len(gains) // 2
     rows = [

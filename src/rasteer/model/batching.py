@@ -112,7 +112,9 @@ def lay_out(spans: Sequence[Span], widest: int) -> Batch:
     trees, homes = _grow(spans, widest)
     lines = _shelve(trees, widest)
     width = max(sum(len(trees[index].tokens) for index in line) for line in lines)
-    tokens, depths, offsets = [], [], {}
+    tokens: list[int] = []
+    depths: list[int] = []
+    offsets = {}
     for line in lines:
         for index in line:
             offsets[index] = len(tokens)

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from functools import cached_property
-from os.path import commonprefix
 from typing import Any
 
 import jinja2
@@ -14,9 +13,10 @@ Tokens = tuple[int, ...]
 _ANCHOR_TOKENS = 6
 
 
-def shared_length(*sequences: Sequence[int]) -> int:
+def shared_length(*sequences: Sequence[int | str]) -> int:
     """The length of the longest common prefix."""
-    return len(commonprefix(sequences))  # type: ignore[arg-type]
+    first, last = min(sequences), max(sequences)  # type: ignore[type-var]
+    return next((at for at, (a, b) in enumerate(zip(first, last, strict=False)) if a != b), len(first))
 
 
 class Encoder:
@@ -102,7 +102,7 @@ class Encoder:
             return answer
         before = self.render(prompt, where)
         whole = self._template([*prompt.messages, answer], prompt, False, where)
-        text = whole[len(commonprefix([before, whole])) :]
+        text = whole[shared_length(before, whole) :]
         for end in self.ends:
             text = text.partition(self.decode([end]))[0]
         names = [call.get("function", call).get("name", "") for call in answer.get("tool_calls", [])]
@@ -159,7 +159,7 @@ class Encoder:
         """The text that `tokens` add to `context`. Decoded alone, they could lose a leading space."""
         anchor = list(context[-_ANCHOR_TOKENS:])
         whole = self.decode([*anchor, *tokens])
-        return whole[len(commonprefix([self.decode(anchor), whole])) :]
+        return whole[shared_length(self.decode(anchor), whole) :]
 
     @cached_property
     def pieces(self) -> list[str]:

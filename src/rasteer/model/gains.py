@@ -74,7 +74,7 @@ class _Tap(torch.autograd.Function):
         return (inputs * columns).to(inputs.dtype)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor) -> tuple:
         inputs, columns = ctx.saved_tensors
         ctx.report(inputs.float() * gradient)
         return (gradient * columns).to(gradient.dtype), torch.zeros(()), None, None

@@ -30,7 +30,7 @@ def fingerprint(embedding: nn.Module, layers: Sequence[nn.Module]) -> str:
     Values, not a hash, so that rounding to another dtype can be told from training. Quantised
     weights give NaN, which matches anything.
     """
-    values = []
+    values: list[float] = []
     for module in (embedding, layers[len(layers) // 2], layers[-1]):
         count = _VALUES_EACH * (4 if module is embedding else 1)
         for weight in _weights(module):

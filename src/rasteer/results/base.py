@@ -63,6 +63,6 @@ def plain(value: Any) -> Any:
     return str(value) if isinstance(value, Path) else value
 
 
-def known_fields(kind: type, stored: dict[str, Any]) -> dict[str, Any]:
-    """The stored fields that `kind` has. Later releases may add more."""
+def known_fields(kind: type, stored: dict[str, Any]) -> Any:
+    """The stored fields that `kind` has, as its keyword arguments. Later releases may add more."""
     return {field.name: stored[field.name] for field in fields(kind) if field.name in stored}

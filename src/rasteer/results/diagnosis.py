@@ -54,7 +54,7 @@ class Diagnosis(Result):
 
     @property
     def tug_of_war(self) -> dict[str, float]:
-        """On the failing rows, `logit_difference` (right - wrong) is `for_right` + `for_wrong` + `remainder`."""
+        """On the failing rows, `logit_difference` is `for_right` + `for_wrong` + `remainder`."""
         pushes, gap = self.scores.contribution.astype(float), float(self.scores.gap[0])
         return {
             "rows": len(self.scores.failed),

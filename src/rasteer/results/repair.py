@@ -16,20 +16,10 @@ from rasteer.results.simple import Evaluation
 class Repair(Result):
     """docs/formats.md describes each field. Without a repair, `patch`, `after` and `kl` are None.
 
-    reason: None, "nothing_to_repair", "over_budget", "no_mechanism" or "chance"; `message` and `advice`
-        say it in words.
-    split: the rows that `before` and `after` are from: "test", or "dev" if the task has no test rows.
-    verdict: `basis` ("dev" or "cross-validation"), `rows`, `errors`, `fixed`, `broken`, `p_value`, `candidates`.
-    candidates: each has `label`, `size`, `kl`, `kl_measured`, `accuracy`, `rows` and `chosen`. Accuracy is on
-        `rows` dev rows, and None if the candidate was never scored.
-    over_production: `before`, `after` and `places`.
-    generation: `prompts`, `tokens`, `degraded`, and `before` and `after`, each with `repetition` and `stopped`.
-    kept: for `--keep`: `kl`, `held_out`, and for kept rows `rows`, `before` and `after`.
-    examples: lists `fixed`, `broken` and `still_wrong` of `prompt`, `answer`, `group`, `before`, `after`
-        and `respelled` (by the base model).
-    passages: the guard passages that changed most: `opening`, `tokens`, `token_kl` and `kl`.
-    leading_gains: the gains that matter most: `name`, `gain`, `effect` (on the failing rows' logit
-        difference, by the direct path) and `promotes`.
+    generation: `prompts`, `tokens`, `degraded`; `before` and `after` each hold `repetition` and `stopped`.
+    examples: lists `fixed`, `broken` and `still_wrong`, of `prompt`, `answer`, `group`, `before`, `after`
+        and `respelled`.
+    passages: each has `opening`, `tokens`, `token_kl` and `kl`.
     """
 
     kind = "repair"

@@ -1,4 +1,4 @@
-"""Method `fit`: choose components by benefit for harm, and fit a gain for each. docs/method.md explains it."""
+"""Method `fit`: choose components by benefit for harm, and fit a gain for each. See docs/method.md."""
 
 from rasteer.methods.fit.descent import Recipe
 from rasteer.methods.fit.method import Fit

@@ -1,7 +1,7 @@
 """From train rows to `fit`'s candidates."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 
 from torch import Tensor
 
@@ -25,7 +25,7 @@ class Fit:
 
     brief: Brief
     components: str = "both"
-    recipe: Recipe = Recipe()
+    recipe: Recipe = field(default_factory=Recipe)
     failing: Sequence[Example] = ()
     held: Sequence[Example] = ()
 
