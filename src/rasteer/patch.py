@@ -62,9 +62,9 @@ class Patch:
     def from_dict(cls, fields: Any, where: str = "The patch") -> "Patch":
         if not isinstance(fields, dict) or "format" not in fields:
             raise InputError(f'{where} is not a patch: it needs a JSON object with "format": {FORMAT}.')
-        if type(fields["format"]) is not int or fields["format"] != FORMAT:
+        if isinstance(fields["format"], bool) or fields["format"] != FORMAT:
             raise InputError(
-                f"{where} has format {fields['format']!r}, and this rasteer reads format {FORMAT}. "
+                f"{where} has format {fields['format']!r}, and this rasteer reads the number {FORMAT}. "
                 "If a later rasteer wrote it, upgrade."
             )
         if "heads" not in fields and "neurons" not in fields:

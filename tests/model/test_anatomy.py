@@ -88,3 +88,14 @@ def test_a_hidden_edit_of_the_stream_fails_the_check():
     model.model.layers[1].mlp.register_forward_hook(lambda _, args, output: output.flip(-1))
     with pytest.raises(InputError, match="layer 1"):
         discover(model)
+
+
+def test_a_layer_that_scales_the_whole_stream_is_followed_to_the_logits():
+    sizes = {"intermediate_size": 48, "num_key_value_heads": 2, "head_dim": 8, "global_head_dim": 8}
+    extra = {"vocab_size_per_layer_input": 384, "hidden_size_per_layer_input": 8}
+    model = tiny_model("gemma4_text", layer_types=["sliding_attention", "full_attention"], **sizes, **extra)
+    for layer, factor in zip(model.model.layers, (0.5, 0.8), strict=True):
+        layer.layer_scalar.fill_(factor)
+    anatomy = discover(model)
+    assert [site.multiplier for site in anatomy.sites] == pytest.approx([0.4, 0.4, 0.8, 0.8], abs=1e-4)
+    assert anatomy.skipped == ["per_layer_projection in 2 of 2 layers"]

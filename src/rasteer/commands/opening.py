@@ -81,7 +81,7 @@ def coverage(runner: "Runner") -> str:
     if not runner.anatomy.skipped:
         return covered + "."
     skipped = "; ".join(runner.anatomy.skipped)
-    return f"{covered}. Not covered, since experts and attention-free mixers cannot be scaled: {skipped}."
+    return f"{covered}. Not covered, as neither plain attention nor a plain MLP: {skipped}."
 
 
 def _resolve(model: Any, options: ModelOptions, patch: Patch | None) -> tuple[str, Any, Any]:

@@ -29,7 +29,7 @@ def repair(
     seed: int = 0,
     size: int = 1024,
     steps: int | None = None,
-    margin: float = 0.6,
+    margin: float | None = None,
     max_gain: float = 5.0,
     guard_tokens: int = 8192,
     k: Sequence[int] | None = None,
@@ -72,13 +72,13 @@ def _check(settings: dict[str, Any]) -> None:
     check_choice("components", settings["components"] or "both", COMPONENTS)
     for name, low in (
         ("max_kl", 0),
-        ("margin", 0),
         ("cross_validate_below", 0),
         ("guard_tokens", 1),
     ):
         check_range(name, settings[name], low)
-    if settings["steps"] is not None:
-        check_range("steps", settings["steps"], 1)
+    for name, low in (("steps", 1), ("margin", 0)):
+        if settings[name] is not None:
+            check_range(name, settings[name], low)
     check_range("size", settings["size"], 1, 8192)
     check_range("max_gain", settings["max_gain"], 1, 100)
     for name in ("promotion_threshold", "min_error_drop", "alpha"):

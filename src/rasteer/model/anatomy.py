@@ -8,7 +8,16 @@ import torch
 from torch import Tensor, nn
 
 from rasteer.model.layout import Block, Layout, find_layout, unsupported
-from rasteer.model.parts import Norm, apply_in_fp32, bias_of, is_norm, is_packed, matrix_of, probe_norm
+from rasteer.model.parts import (
+    Norm,
+    apply_in_fp32,
+    bias_of,
+    is_linear,
+    is_norm,
+    is_packed,
+    matrix_of,
+    probe_norm,
+)
 from rasteer.model.shape import Shape
 from rasteer.model.tracing import TRACED_TOKENS, Call, trace
 
@@ -18,7 +27,7 @@ class Site:
     """An output projection, whose input holds `count` heads or neurons of `width` values each.
 
     Its output passes through `norm`, if any, and is multiplied by `multiplier` on its way to the
-    residual stream. `place` is where its components lie in the flat vector.
+    final norm. `place` is where its components lie in the flat vector.
     """
 
     kind: str
@@ -103,9 +112,9 @@ def discover(model: Any) -> Anatomy:
     stream = _flat(layout.layers[0].input)
     sites: list[Site] = []
     for index in range(layout.shape.layers):
-        found, written = _rebuild_layer(model, layout, index, calls, tolerance)
-        sites += found
-        stream = stream + written
+        found, carried, written = _rebuild_layer(model, layout, index, calls, tolerance)
+        sites = [replace(site, multiplier=site.multiplier * carried) for site in sites] + found
+        stream = carried * stream + written
     final = _norm_fed_by(layout.layers[-1].output, calls[_index(calls, layout.layers[-1]) :])
     if final is None or final.input is None or final.output is None:
         raise unsupported(model, "no norm follows its last layer")
@@ -168,26 +177,29 @@ def _norm_fed_by(tensor: Tensor | None, calls: list[Call]) -> Call | None:
 
 def _rebuild_layer(
     model: Any, layout: Layout, index: int, calls: list[Call], tolerance: float
-) -> tuple[list[Site], Tensor]:
-    """One layer's sites, and what its blocks add to the stream: [traced tokens, hidden]."""
+) -> tuple[list[Site], float, Tensor]:
+    """One layer's sites, the factor on its input, and what its blocks add: [traced tokens, hidden]."""
     layer = layout.layers[index]
     inside = [call for call in calls if call.is_inside(layer.path)]
     blocks = [block for block in layout.blocks if block.layer == index]
     rebuilt = [_rebuild_block(layout.shape, block, inside) for block in blocks]
-    added = _flat(layer.output) - _flat(layer.input)
-    if not rebuilt or any(written.shape != added.shape for _, written in rebuilt):
+    output = _flat(layer.output)
+    terms = [_flat(layer.input), *(written for _, written in rebuilt)]
+    if not rebuilt or any(term.shape != output.shape for term in terms):
         raise unsupported(model, f"layer {index} does not add its sub-blocks to one residual stream")
-    parts = torch.stack([written for _, written in rebuilt], dim=-1)
-    multipliers = _multipliers(parts, added, _flat(layer.output), tolerance)
-    error = _error(parts @ multipliers - added, _flat(layer.output))
+    parts = torch.stack(terms, dim=-1)
+    multipliers = _multipliers(parts, output, tolerance)
+    error = _error(parts @ multipliers - output, output)
     if not error <= tolerance:
         raise unsupported(
             model,
             f"layer {index} is not its input plus what its heads and neurons write (off by {error:.1%}), "
             "as when a norm acts on the residual stream itself",
         )
-    pairs = zip(rebuilt, multipliers.tolist(), strict=True)
-    return [replace(site, multiplier=factor) for (site, _), factor in pairs if site], parts @ multipliers
+    carried, *factors = multipliers.tolist()
+    pairs = zip(rebuilt, factors, strict=True)
+    sites = [replace(site, multiplier=factor) for (site, _), factor in pairs if site]
+    return sites, carried, parts[..., 1:] @ multipliers[1:]
 
 
 def _rebuild_block(shape: Shape, block: Block, inside: list[Call]) -> tuple[Site | None, Tensor]:
@@ -205,12 +217,12 @@ def _rebuild_block(shape: Shape, block: Block, inside: list[Call]) -> tuple[Site
     return replace(site, norm=norm), norm(written)
 
 
-def _multipliers(parts: Tensor, added: Tensor, output: Tensor, tolerance: float) -> Tensor:
-    """Each block's factor, as in Granite. `parts` is [tokens, hidden, blocks]."""
+def _multipliers(parts: Tensor, output: Tensor, tolerance: float) -> Tensor:
+    """Each term's factor, as in Granite and Gemma 4. `parts` is [tokens, hidden, terms]."""
     ones = torch.ones(parts.shape[-1])
-    system = parts.flatten(0, 1).double(), added.reshape(-1, 1).double()
+    system = parts.flatten(0, 1).double(), output.reshape(-1, 1).double()
     fitted = torch.linalg.lstsq(*system, driver="gelsd").solution[:, 0].float()
-    plain, best = (_error(parts @ factors - added, output) for factors in (ones, fitted))
+    plain, best = (_error(parts @ factors - output, output) for factors in (ones, fitted))
     # Rounding alone must not pass for a multiplier.
     return ones if plain <= max(2 * best, tolerance / 100) else fitted
 
@@ -228,5 +240,8 @@ def _logit_scale(head: Call, whole: Call, cap: float | None) -> float:
 
 
 def _skipped(layout: Layout) -> list[str]:
-    others = Counter(type(block.call.module).__name__ for block in layout.blocks if block.kind == "other")
+    calls = [block.call for block in layout.blocks if block.kind == "other"]
+    others = Counter(
+        c.path.rpartition(".")[2] if is_linear(c.module) else type(c.module).__name__ for c in calls
+    )
     return [f"{name} in {count} of {layout.shape.layers} layers" for name, count in others.items()]

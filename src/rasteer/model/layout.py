@@ -80,7 +80,9 @@ def _find_blocks(model: Any, index: int, layer: Call, calls: list[Call], hidden:
             blocks.append(_classify(model, index, child, projection))
     # OPT and its kin keep the MLP's two linear modules directly in the layer.
     bare = _last_projection([call for call in children if is_linear(call.module)], hidden)
-    if bare and not any(block.kind == "neurons" for block in blocks):
+    if bare and any(block.kind != "heads" for block in blocks):
+        blocks.append(Block("other", index, bare))  # Beside an MLP, it is some further input to the stream.
+    elif bare:
         blocks.append(Block("neurons", index, bare, _inputs(bare)))
     return blocks
 

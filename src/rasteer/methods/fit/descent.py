@@ -33,18 +33,23 @@ class Recipe:
 
     size: int = 1024
     steps: int | None = None
-    margin: float = 0.6
+    margin: float | None = None
     max_gain: float = 5.0
     ceiling: float = 0.02
 
     def steps_for(self, rows: int) -> int:
         return self.steps or min(24, 12 + rows // _ROWS)
 
+    def margin_for(self, rows: int) -> float:
+        """The fewer the rows, the further a new one may fall from them, so the more lead they need."""
+        return 0.6 * max(1, 400 / max(rows, 12)) ** 0.25 if self.margin is None else self.margin
+
 
 class Descent:
     """Changes d to the gains are vectors [components]; the gains are 1 + d."""
 
-    def __init__(self, runner: Runner, harm: Harm, components: str, recipe: Recipe) -> None:
+    def __init__(self, runner: Runner, harm: Harm, components: str, recipe: Recipe, rows: int) -> None:
+        self._steps, self._target = recipe.steps_for(rows), recipe.margin_for(rows)
         self._runner, self._harm, self._recipe = runner, harm, recipe
         self._allowed = torch.zeros(runner.shape.size, dtype=torch.bool)
         self._allowed[runner.shape.span(components)] = True
@@ -52,11 +57,11 @@ class Descent:
         self._memory: deque[Demands] = deque(maxlen=_MEMORY)
         self._space: Subspace | None = None
 
-    def run(self, sampler: Sampler, steps: int) -> Tensor:
-        late = []
+    def run(self, sampler: Sampler) -> Tensor:
+        steps, late = self._steps, []
         for step in track(range(steps), "Fitting gains"):
             rows = sampler.take(_ROWS)
-            sampler.note(rows, (self._observe(rows) / max(self._recipe.margin, 1e-3)).tolist())
+            sampler.note(rows, (self._observe(rows) / max(self._target, 1e-3)).tolist())
             self._move(swap=step < _SWAPPING * steps and step % 2 == 0)
             if step >= int((1 - _AVERAGING) * steps):
                 late.append(self._change)
@@ -82,8 +87,8 @@ class Descent:
         usable = margins.isfinite() & slopes.isfinite().all(1)
         if not usable.any():
             raise RasteerError("The rows' gradients are not finite in this dtype. Use --dtype float32.")
-        needs = self._recipe.margin - margins + slopes @ self._change
-        trust = _trust(margins[usable], self._recipe.margin)
+        needs = self._target - margins + slopes @ self._change
+        trust = _trust(margins[usable], self._target)
         self._memory.appendleft(Demands(slopes[usable], needs[usable], trust))
         return margins
 

@@ -65,9 +65,9 @@ class Fit:
 
         def build() -> dict:
             harm = self._harm(train)
-            descent = Descent(brief.runner, harm, self.components, recipe)
+            descent = Descent(brief.runner, harm, self.components, recipe, len(train))
             sampler = Sampler(train, self.failing, self.held, brief.seed)
-            changes = [descent.run(sampler, recipe.steps_for(len(train)))]
+            changes = [descent.run(sampler)]
             sizes = [
                 size for size in (recipe.size // 4, recipe.size // 16) if 0 < size < len(changes[0].nonzero())
             ]
