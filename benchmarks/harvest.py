@@ -40,7 +40,7 @@ NAMES = ("x", "n", "key", "value", "name", "count", "text", "index", "price", "w
 
 
 def open_statement(chance: random.Random) -> str:
-    """A statement that stops inside three to six calls, such as `print(abs(int(len(key`."""
+    """A statement that stops inside four to six calls, such as `print(abs(int(len(key`."""
     openers = (chance.choice(FUNCTIONS) + "(" for _ in range(chance.randint(3, 5)))
     return chance.choice(STATEMENTS) + "".join(openers) + chance.choice(NAMES)
 
@@ -80,6 +80,7 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--prompts", type=int, default=250)
     parser.add_argument("--new-prompts", type=int, default=150)
+    parser.add_argument("--alpha", type=float, default=0.05, help="1 measures a patch that could be chance")
     parser.add_argument("-o", "--output", type=Path, required=True)
     args = parser.parse_args()
     logging.basicConfig(format="%(message)s")
@@ -90,7 +91,7 @@ def main() -> None:
     harvest = rasteer.harvest(args.model, seen, RULE, output=rows, force=True, max_new_tokens=NEW_TOKENS)
     harvested = time.process_time()
     print(harvest)
-    repair = rasteer.repair(args.model, rows, output=args.output, force=True)
+    repair = rasteer.repair(args.model, rows, output=args.output, force=True, alpha=args.alpha)
     seconds = {"harvest": round(harvested - started), "repair": round(time.process_time() - harvested)}
     print(repair.message)
     if not repair.repaired:

@@ -89,7 +89,7 @@ def _direction(interval: list[float], higher_is_better: bool) -> str:
 def _no_baseline(right: int, items: int, chance: float) -> str | None:
     """Why the base model's score leaves no room to see harm."""
     if right < max(_FEWEST_RIGHT, _NEAR_ZERO * items):
-        return f"The base model gets only {right:,} of {items:,} right, so harm could not show."
+        return f"The base model gets {right:,} of {items:,} right, so harm could not show."
     if chance and stats.binom.sf(right - 1, items, chance) > 0.05:
         return f"The base model does no better than guessing ({chance:.0%}), so harm could not show."
     return None
