@@ -135,8 +135,8 @@ def test_group_names_stay_text(rows):
     [
         ({"rows": ["dora"]}, "one of base, fit"),
         ({"rows": []}, "rows is empty"),
-        ({"max_kl": -1}, "max_kl"),
-        ({"max_kl": float("nan")}, "max_kl"),
+        ({"max_kl": -1}, "max-kl"),
+        ({"max_kl": float("nan")}, "max-kl"),
         ({"steps": 0}, "steps"),
         ({"match": "both"}, "match"),
         ({"k": [0]}, "k must"),

@@ -82,7 +82,11 @@ def test_the_added_vector_is_right_less_wrong(bench_of, rows, family):
 
 def test_restricted_decoding_picks_the_best_valid_token(bench_of):
     task = [
-        {"prompt": f"{chr(40 + number)} is {chr(120 - number)}", "answer": ")]}"[number % 3], "split": split}
+        {
+            "prompt": f"{chr(40 + number)} is {chr(120 - number % 24)}",
+            "answer": ")]}"[number % 3],
+            "split": split,
+        }
         for number, split in enumerate(["train"] * 6 + ["dev"] * 24)
     ]
     bench = bench_of(task=task)

@@ -16,7 +16,7 @@ from rasteer.measure.examples import Example
 from rasteer.measure.guard import Passage
 from rasteer.measure.readout import margin, read
 from rasteer.methods.candidates import HEADROOM
-from rasteer.methods.fit.sampling import row_stream
+from rasteer.methods.fit.sampling import Sampler
 from rasteer.model.batching import Batch
 from rasteer.progress import track
 
@@ -36,7 +36,7 @@ class Training:
         self._runner, self._adapter = bench.runner, adapter
         self._weights = list(adapter.weights.values())
         self._allowance = HEADROOM * bench.max_kl
-        self._rows = row_stream(bench.train, bench.failing(), bench.held(), _ROWS, bench.seed)
+        self._sampler = Sampler(bench.train, bench.failing(), bench.held(), bench.seed)
         chance, guard = random.Random(bench.seed), bench.guard
         self._texts = [
             (cycle(chance.sample(passages, len(passages))), count, weight)
@@ -63,9 +63,12 @@ class Training:
 
     def _learn_rows(self) -> bool:
         """Add the task's gradient, and say whether every row was right."""
-        rows = next(self._rows)
-        losses = self._add_gradient(rows, Example.spans, self._shortfalls, 1 / len(rows))
-        return bool((losses < _MARGIN).all())
+        rows = self._sampler.take(_ROWS)
+        shortfalls = torch.zeros(len(rows))
+        for indices, found in self._add_gradient(rows, Example.spans, self._shortfalls, 1 / len(rows)):
+            shortfalls[indices] = found
+        self._sampler.note(rows, (1 - shortfalls / _MARGIN).tolist())
+        return bool((shortfalls < _MARGIN).all())
 
     def _guard(self) -> float:
         """Add the penalty's gradient, and return the KL on the model's own samples."""
@@ -73,7 +76,8 @@ class Training:
         for stream, count, weight in self._texts:
             passages = list(islice(stream, count))
             scale = self._penalty * weight / sum(map(len, passages))
-            kls.append(float(self._add_gradient(passages, Passage.spans, self._divergences, scale).mean()))
+            batches = self._add_gradient(passages, Passage.spans, self._divergences, scale)
+            kls.append(float(torch.cat([found for _, found in batches]).mean()))
         return kls[0]
 
     def _adjust_penalty(self, all_right: bool, kl: float) -> None:
@@ -84,14 +88,15 @@ class Training:
 
     def _add_gradient(
         self, items: Sequence[Any], spans: Callable, losses: Callable[[list, Batch], Tensor], scale: float
-    ) -> Tensor:
+    ) -> list[tuple[list[int], Tensor]]:
+        """Return each batch's indices and losses."""
         found = []
         work = partial(self._differentiate, losses, scale)
-        for _, (values, gradients) in self._runner.batches(items, spans, work, "Training"):
-            found.append(values)
+        for indices, (values, gradients) in self._runner.batches(items, spans, work, "Training"):
+            found.append((indices, values))
             for weight, gradient in zip(self._weights, gradients, strict=True):
                 weight.grad = gradient if weight.grad is None else weight.grad + gradient
-        return torch.cat(found)
+        return found
 
     def _differentiate(
         self, losses: Callable[[list, Batch], Tensor], scale: float, items: list, batch: Batch

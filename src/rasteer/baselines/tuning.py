@@ -47,9 +47,8 @@ class _RivalRace(Race):
         super().__init__(brief, rows)
         self._rival = brief.rival
 
-    def run(self, candidate: Candidate, rows: int | None = None) -> None:
-        if more := self.rows[len(candidate.outcomes) : rows]:
-            candidate.outcomes += outcomes_of(self._rival, candidate.gains, more)
+    def score(self, candidate: Candidate, rows: Sequence[Example]) -> list[Outcome]:
+        return outcomes_of(self._rival, candidate.gains, rows)
 
 
 def tune(rival: Rival) -> dict[str, Any]:

@@ -92,7 +92,7 @@ def _check(settings: dict[str, Any]) -> None:
     if settings["rows"] is not None and not settings["rows"]:
         raise InputError(f"rows is empty. Choose from {', '.join(ROWS)}.")
     for name in settings["rows"] or ():
-        check_choice("Each row", name, ROWS)
+        check_choice("rows", name, ROWS)
     for value in settings["k"] or ():
         check_range("k", value, 1)
     for value in settings["gain"] or ():
