@@ -25,6 +25,7 @@ def no_consent(name: str) -> InputError:
 def load_tasks(name: str, allow_code: bool, seed: int) -> dict[str, Any]:
     """The tasks that a name, a group, a tag or a task file stands for, each with its dataset."""
     require("lm_eval", "lm-eval", f"The benchmark {name}")
+    config: dict[str, Any] | str
     if name.lower().endswith(_TASK_FILES):
         spec = str(Path(name).expanduser())
         config = _read_task_file(Path(spec))
