@@ -78,7 +78,7 @@ def judged(runner: Runner, new: list[str]) -> list[tuple[bool, str]]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--prompts", type=int, default=250)
+    parser.add_argument("--prompts", type=int, default=400)
     parser.add_argument("--new-prompts", type=int, default=150)
     parser.add_argument("--alpha", type=float, default=0.05, help="1 measures a patch that could be chance")
     parser.add_argument("-o", "--output", type=Path, required=True)

@@ -10,8 +10,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
-from rasteer.harvesting.writing import Case, Output, Writer, shared_characters
+from rasteer.harvesting.writing import Case, Output, Writer
 from rasteer.measure.running_on import settle
+from rasteer.model.encoding import shared_length
 
 _TRIALS = 3
 
@@ -24,6 +25,7 @@ class Cut:
     target: Output
     first: int
     last: int
+    distractors: tuple[str, ...] = ()
 
     @property
     def answer(self) -> str:
@@ -96,7 +98,7 @@ def _own_borders(case: Case) -> list[int]:
 def _contested(writer: Writer, cut: Cut) -> list[str]:
     """The model's wrong token at the parting, and the right one."""
     wrong, right = cut.case.output.spelled, cut.target.spelled
-    place = shared_characters(wrong, right)
+    place = shared_length(wrong, right)
     spellings = (wrong, _own_borders(cut.case)), (right, [0, *writer.encoded_borders(cut.case, right)])
     return [text[a:b] for text, borders in spellings for a, b in pairwise(borders) if a <= place < b]
 
@@ -104,7 +106,7 @@ def _contested(writer: Writer, cut: Cut) -> list[str]:
 def _reaching_past(writer: Writer, cut: Cut, failed: Output) -> Cut:
     """Lengthen the answer to cover the token where `failed` leaves the target."""
     text = cut.target.spelled
-    place = shared_characters(failed.spelled, text)
+    place = shared_length(failed.spelled, text)
     later = [border for border in writer.encoded_borders(cut.case, text) if border > place]
     return replace(cut, last=_stop(text, cut.first, later))
 

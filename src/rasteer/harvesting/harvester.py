@@ -1,10 +1,12 @@
 """The stages of a harvest, in order."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from rasteer.errors import log
 from rasteer.harvesting.cutting import cut_failures, cut_passes
 from rasteer.harvesting.mending import mend, only_unfinished
+from rasteer.harvesting.near_misses import near_misses
 from rasteer.harvesting.rows import as_record, confirmed
 from rasteer.harvesting.sampling import sample
 from rasteer.harvesting.writing import Case, Output, Writer
@@ -24,7 +26,10 @@ def gather(
     mended, unmended, cut_off = _mend_all(writer, failing)
     found = zip(unmended, sample(writer, unmended, samples, temperature), strict=True)
     failures = cut_failures(writer, mended + [(case, output) for case, output in found if output])
-    cuts = confirmed(writer.runner, failures + cut_passes(writer, passing, failures))
+    passes = [
+        replace(c, distractors=near_misses(writer.rule, c)) for c in cut_passes(writer, passing, failures)
+    ]
+    cuts = confirmed(writer.runner, failures + passes)
     with_row = {id(cut.case): cut for cut in cuts}
     mended_rows = sum(id(case) in with_row for case, _ in mended)
     sampled_rows = sum(id(case) in with_row for case in unmended)

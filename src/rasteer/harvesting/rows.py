@@ -38,7 +38,7 @@ def confirmed(runner: Runner, cuts: Sequence[Cut]) -> list[Cut]:
 def as_row(cut: Cut) -> Row:
     group = PASSING if cut.case.output.passes else FAILING
     prompt = _continued(cut.case.prompt, cut.target.spelled[: cut.first])
-    return Row(prompt, cut.answer, group=group, split="", where=cut.case.where)
+    return Row(prompt, cut.answer, cut.distractors, group=group, split="", where=cut.case.where)
 
 
 def as_record(cut: Cut) -> dict[str, Any]:
@@ -51,7 +51,7 @@ def as_record(cut: Cut) -> dict[str, Any]:
 
 def _earlier(cut: Cut, back_to_start: bool) -> Cut:
     previous = max(place for place in cut.case.borders if place < cut.first)
-    return replace(cut, first=0 if back_to_start else previous)
+    return replace(cut, first=0 if back_to_start else previous, distractors=())
 
 
 def _example(runner: Runner, cut: Cut) -> Example | None:

@@ -58,7 +58,7 @@ class Case:
 
     def parting(self, other: Output) -> int:
         """The last of the model's own token borders up to which `other` says the same."""
-        shared = shared_characters(self.output.spelled, other.spelled)
+        shared = shared_length(self.output.spelled, other.spelled)
         return max(place for place in self.borders if place <= shared)
 
     def start_at(self, border: int) -> Start:
@@ -66,11 +66,6 @@ class Case:
         return Start(
             self.prompt, self.output.text[:border], self.start.tokens + kept, self.start.room - len(kept)
         )
-
-
-def shared_characters(first: str, second: str) -> int:
-    pairs = enumerate(zip(first, second, strict=False))
-    return next((place for place, (a, b) in pairs if a != b), min(len(first), len(second)))
 
 
 def token_borders(encoder: Encoder, context: Tokens, tokens: Tokens) -> dict[int, int]:
