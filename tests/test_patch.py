@@ -59,7 +59,7 @@ def test_a_patch_typed_by_hand_opens(tmp_path, encoding):
         (json.dumps(TYPED | {"heads": {"L1N2": 2}}), "L1N2"),
         (json.dumps(TYPED | {"heads": {"L1H2": "2"}}), "must be a number"),
         (json.dumps(TYPED | {"heads": {"L1H2": float("nan")}}), "must be a number"),
-        (json.dumps(TYPED | {"Neurons": {}}), "spelt"),
+        (json.dumps(TYPED | {"nuerons": {"L0N1": 2}}), "spelt"),
         (json.dumps(TYPED).replace('"L1H2": 2', '"L1H2": 2, "L1H2": 3'), "more than once"),
         (json.dumps(TYPED)[:-1], "not valid JSON"),
         ("[" * 10**5, "not valid JSON"),

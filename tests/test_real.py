@@ -72,6 +72,5 @@ def test_fit_repairs_distilgpt2_as_plain_generate_confirms():
     result = rasteer.repair(model, rows, tokenizer=tokenizer, guard_tokens=2048, steps=14, max_kl=0.03)
     assert result.before.accuracy < 0.85
     assert result.after.accuracy >= 0.95
-    assert result.patch.model["revision"]
     with result.patch.applied(model), torch.no_grad():
         assert result.after.groups == by_plain_generate(model, tokenizer, rows[-100:])

@@ -71,9 +71,12 @@ class Patch:
             hint = " It looks like results: use the patch.json beside it." if "kind" in fields else ""
             raise InputError(f'{where} has neither "heads" nor "neurons".{hint}')
         details = {key: value for key, value in fields.items() if key not in _OWN_FIELDS}
-        for key in details:
-            if key.lower().rstrip("s") in ("head", "neuron"):
-                raise InputError(f'{where}: "{key}" should be spelt "{key.lower().rstrip("s")}s".')
+        for key, value in details.items():
+            names = list(value) if isinstance(value, dict) else [key]
+            if any(isinstance(name, str) and parse_name(name) for name in names):
+                raise InputError(
+                    f'{where}: the gains in "{key}" belong under a key spelt "heads" or "neurons".'
+                )
         gains = (_read_gains(fields.get(kind, {}), kind, where) for kind in ("heads", "neurons"))
         return cls(_read_model(fields.get("model"), where), *gains, details)  # type: ignore[call-arg]
 

@@ -16,7 +16,8 @@ T = TypeVar("T")
 
 
 def count() -> int:
-    return int(os.environ.get("WORLD_SIZE", "1")) if "RANK" in os.environ else 1
+    launched = "RANK" in os.environ and not os.environ.get("RASTEER_ALONE")
+    return int(os.environ.get("WORLD_SIZE", "1")) if launched else 1
 
 
 def rank() -> int:
@@ -67,8 +68,10 @@ def _exchange(operation: str, *arguments: Any) -> None:
         if _group is None:
             _group = _connect(distributed)
         getattr(distributed, operation)(*arguments, group=_group)
-    except RuntimeError as error:
-        raise RasteerError(f"Another process of this run stopped answering: {error}") from error
+    except (RuntimeError, ValueError) as error:
+        raise RasteerError(
+            f"Another process of this run stopped answering, or never started: {error}"
+        ) from error
 
 
 def _connect(distributed: Any) -> Any:

@@ -30,6 +30,8 @@ from rasteer.measure.statistics import interval, mcnemar
         (")\n", ")\n", True),
         ("café", "caf\ufffd", None),
         ("北京", "北京是", True),
+        ("한국", "한국어", False),
+        ("भारत", "भारतीय", False),
     ],
 )
 def test_running_on(answer, text, verdict):

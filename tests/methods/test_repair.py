@@ -1,12 +1,15 @@
 import json
 import random
 
+import numpy as np
+import pandas as pd
 import pytest
 import torch
-from plain import QUICK, colour_rows, folded, state_of
+from plain import QUICK, colour_rows, folded, patch_of, running, state_of
 from tiny import FAMILIES, tiny_model, tiny_tokenizer
 
 import rasteer
+from rasteer.methods.evidence import chance_of_guessing
 from rasteer.methods.fit import descent
 
 
@@ -163,3 +166,59 @@ def test_a_changed_weight_does_not_reuse_the_cache(rows):
     first = rasteer.diagnose(model, rows, tokenizer=tiny_tokenizer())
     model.lm_head.weight.data[tiny_tokenizer().encode(" red")[0]] *= -1
     assert rasteer.diagnose(model, rows, tokenizer=tiny_tokenizer()).faulty != first.faulty
+
+
+@pytest.mark.parametrize(
+    ("recalls", "sizes", "guessing"),
+    [
+        ((1, 0), (80, 20), True),
+        ((0.55, 0.5), (50, 50), True),
+        ((0.95, 0.8), (40, 5), False),
+        ((0.4,), (50,), False),
+    ],
+)
+def test_guessing_is_told_from_knowing_however_skewed_the_answers(recalls, sizes, guessing):
+    pairs = [(str(a), n < recalls[a] * size) for a, size in enumerate(sizes) for n in range(size)]
+    assert (chance_of_guessing(*zip(*pairs, strict=True)) > 0.05) == guessing
+
+
+def test_repeating_a_few_prompts_is_no_evidence(model, rows):
+    result = rasteer.repair(model, rows[:4] * 10, **QUICK)
+    assert not result.repaired
+    assert result.verdict is None or result.verdict["rows"] <= 4
+
+
+def test_with_few_rows_too_the_budget_is_named(model, rows):
+    result = rasteer.repair(model, rows[:30], **QUICK | {"max_kl": 1e-5, "min_error_drop": 0.0, "alpha": 0.9})
+    assert result.reason == "over_budget"
+    assert "needs --max-kl" in result.message
+
+
+def test_test_rows_that_disagree_get_a_caution(model, rows):
+    marked = [row | {"split": ("train", "train", "dev", "test")[n // 2 % 4]} for n, row in enumerate(rows)]
+    for row in marked:
+        if row["split"] == "test":
+            row |= {"answer": row["distractors"][0], "distractors": [row["answer"]]}
+    assert any("do not bear" in warning for warning in rasteer.repair(model, marked, **QUICK).warnings)
+
+
+def test_numpy_options_and_a_dataframe_to_keep(model, rows, tmp_path, caplog):
+    options = {
+        "k": range(2, 4),
+        "gain": np.linspace(1.5, 2, 2),
+        "seed": np.int64(1),
+        "keep": pd.DataFrame(rows[:20]),
+    }
+    rasteer.repair(model, rows, method="rank", output=tmp_path, **options)
+    assert rasteer.load(tmp_path).options["k"] == [2, 3]
+    assert "are left out" in caplog.text
+
+
+def test_a_model_under_a_patch_does_not_reuse_the_cache(rows):
+    model, tokenizer = tiny_model("opt"), tiny_tokenizer()
+    with running(model, tokenizer) as runner:
+        keys = {runner.key}
+    for neuron in range(8):
+        with patch_of(**{f"L1N{neuron}": 50.0}).applied(model), running(model, tokenizer) as runner:
+            keys.add(runner.key)
+    assert len(keys) == 9

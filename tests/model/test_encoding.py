@@ -1,6 +1,8 @@
 import pytest
 from plain import examples_of, greedy, running
 from tiny import CHAT_TEMPLATE, tiny_model, tiny_tokenizer
+from tokenizers import Tokenizer, decoders, models
+from transformers import PreTrainedTokenizerFast
 
 import rasteer
 from rasteer import InputError
@@ -105,3 +107,13 @@ def test_a_prompt_past_the_context_is_refused_by_row(command):
     ]
     with pytest.raises(InputError, match=r"row 3.*context of 256"):
         command(tiny_model(), rows, tokenizer=tiny_tokenizer())
+
+
+def test_byte_tokens_after_a_run_of_byte_tokens_keep_their_text():
+    backend = Tokenizer(
+        models.BPE({"a": 0, **{f"<0x{n:02X}>": n + 1 for n in range(256)}}, [], byte_fallback=True)
+    )
+    backend.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Fuse()])
+    bytewise = Encoder(PreTrainedTokenizerFast(tokenizer_object=backend), tiny_model(), False)
+    context, (tokens,) = bytewise.split(Prompt("a😀😀"), ["👍"], "here")
+    assert bytewise.continuation(context, tokens) == "👍"

@@ -5,8 +5,8 @@ import logging
 import os
 import signal
 import sys
-from collections.abc import Callable
-from contextlib import redirect_stdout
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, redirect_stdout, suppress
 from typing import Any
 
 from rasteer import workers
@@ -67,16 +67,30 @@ def run(function: Callable[..., Any], arguments: dict[str, Any], as_json: bool) 
 
 
 def _run(function: Callable[..., Any], arguments: dict[str, Any], as_json: bool) -> int:
-    if function.__name__ in _WRITES_A_FOLDER and "output" not in arguments:
-        arguments["output"] = new_folder(function.__name__, arguments["model"], arguments["task"])
     if "rows" in arguments:
         arguments["rows"] = [name.strip() for names in arguments["rows"] for name in names.split(",")]
     # Libraries print as they load; stdout is for the result alone.
-    with redirect_stdout(sys.stderr):
+    with redirect_stdout(sys.stderr), _default_folder(function.__name__, arguments):
         result = function(**arguments)
     if workers.is_first():
         _show(result, as_json)
     return 0 if getattr(result, "repaired", True) else EXIT_NO_REPAIR
+
+
+@contextmanager
+def _default_folder(command: str, arguments: dict[str, Any]) -> Iterator[None]:
+    """Give `arguments` a new output folder if it needs one, and remove that if it stays empty."""
+    if command not in _WRITES_A_FOLDER or "output" in arguments:
+        yield
+        return
+    folder = arguments["output"] = new_folder(command, arguments["model"], arguments["task"])
+    try:
+        yield
+    finally:
+        with suppress(OSError):
+            if workers.is_first():
+                folder.rmdir()
+                folder.parent.rmdir()
 
 
 def _show(result: Any, as_json: bool) -> None:

@@ -114,6 +114,7 @@ def cautions(result: Repair, before: Sequence[Outcome], after: Sequence[Outcome]
             f"{respelled} of the {result.fixed} fixed rows are only respellings: "
             "the base model already wrote the right text, in other tokens."
         )
+    said += _losses(result)
     extra = result.over_production
     if extra and extra["after"] > 1.5 * extra["before"] and extra["after"] - extra["before"] > 0.01:
         said.append(
@@ -124,7 +125,24 @@ def cautions(result: Repair, before: Sequence[Outcome], after: Sequence[Outcome]
         said.append("Free generation repeats more or stops less with the patch. Lower --max-kl, and compare.")
     if result.kept and result.kept.get("after", 1) < result.kept.get("before", 0):
         said.append("The patch breaks some of the rows given with --keep.")
+    if result.kept and result.kept["kl"] > result.options["max_kl"]:
+        said.append(f"On the kept text alone, the KL is {result.kept['kl']:.2g}, which is over the budget.")
     return said
+
+
+def _losses(result: Repair) -> list[str]:
+    """The verdict rests on dev rows, so the test rows may yet disagree with it."""
+    before, after = result.before, result.after
+    assert after
+    if after.accuracy <= before.accuracy < 1 or after.accuracy < before.accuracy:
+        return [
+            f"The {result.split} rows do not bear this out: {result.fixed} fixed, {result.broken} broken."
+        ]
+    return [
+        f"The group {name} got worse: from {share:.0%} to {after.groups[name]:.0%}."
+        for name, share in before.groups.items()
+        if after.group_intervals[name][1] < share - 0.05
+    ]
 
 
 def advice(reason: str | None, settings: dict[str, Any], before: Sequence[Outcome]) -> list[str]:

@@ -9,12 +9,13 @@ from rasteer.checks.harness import Harness
 from rasteer.checks.harness_tasks import no_consent
 from rasteer.checks.sandbox import open_sandbox
 from rasteer.checks.text import measure_guard, measure_text, read_passages
-from rasteer.commands.opening import ModelOptions, check_range, opened
+from rasteer.commands.opening import ModelOptions, check_range, opened, plain_numbers
 from rasteer.errors import InputError
 from rasteer.patch import Patch, as_patch
 from rasteer.results.check import Check
 
 
+@plain_numbers
 def check(
     patch: Patch | str | os.PathLike,
     *,

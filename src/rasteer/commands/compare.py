@@ -6,7 +6,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack
 
-from rasteer.commands.opening import ModelOptions, check_choice, check_range, opened
+from rasteer.commands.opening import ModelOptions, check_choice, check_range, opened, plain_numbers
 from rasteer.commands.preparing import (
     MATCHES,
     command_line,
@@ -36,6 +36,7 @@ ROWS = ("base", "fit", *_PEFT_ROWS, *_RANK_ROWS, "circuit", "random", "caa", "re
 _NO_PEFT = 'It needs the package peft. In the rasteer checkout, run: pip install ".[peft]"'
 
 
+@plain_numbers
 def compare(
     model: Any,
     task: Any,

@@ -3,7 +3,7 @@
 import os
 from typing import TYPE_CHECKING, Any, Unpack
 
-from rasteer.commands.opening import ModelOptions, check_choice, check_range, opened
+from rasteer.commands.opening import ModelOptions, check_choice, check_range, opened, plain_numbers
 from rasteer.commands.preparing import (
     COMPONENTS,
     check_components,
@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 TOP = 20
 
 
+@plain_numbers
 def diagnose(
     model: Any,
     task: Any,

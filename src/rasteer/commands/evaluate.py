@@ -3,7 +3,7 @@
 import os
 from typing import Any, Unpack
 
-from rasteer.commands.opening import ModelOptions, check_choice, opened
+from rasteer.commands.opening import ModelOptions, check_choice, opened, plain_numbers
 from rasteer.commands.preparing import MATCHES, evaluation, need_rows, read_task
 from rasteer.errors import log
 from rasteer.patch import Patch, as_patch
@@ -11,6 +11,7 @@ from rasteer.results.simple import Evaluation
 from rasteer.tasks import SPLITS
 
 
+@plain_numbers
 def evaluate(
     model: Any,
     task: Any,

@@ -9,13 +9,14 @@ from typing import Any, Unpack
 
 from rasteer import workers
 from rasteer.commands.generate import as_prompt
-from rasteer.commands.opening import ModelOptions, check_range, opened
+from rasteer.commands.opening import ModelOptions, check_range, opened, plain_numbers
 from rasteer.errors import InputError, log
 from rasteer.results.harvest import Harvest
 from rasteer.storage import write_text
 from rasteer.tasks import Prompt, Rule, load_prompts, load_rule
 
 
+@plain_numbers
 def harvest(
     model: Any,
     prompts: Any,

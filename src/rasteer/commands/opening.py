@@ -1,16 +1,20 @@
 """What every command does first: check its options, and get the model ready."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import wraps
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypedDict
+from typing import TYPE_CHECKING, Any, ParamSpec, TypedDict, TypeVar
 
 from rasteer.errors import InputError, log
 from rasteer.patch import Patch
 
 if TYPE_CHECKING:
     from rasteer.model.runner import Runner
+
+P = ParamSpec("P")
+R = TypeVar("R")
 
 
 class ModelOptions(TypedDict, total=False):
@@ -29,6 +33,22 @@ class ModelOptions(TypedDict, total=False):
     quantize: str | int | None
     trust_remote_code: bool
     batch_tokens: int | None
+
+
+def plain_numbers(function: Callable[P, R]) -> Callable[P, R]:
+    """Let options be NumPy values and ranges, which neither JSON nor `random` accepts."""
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, range) or type(value) in (list, tuple):
+            return [plain(item) for item in value]
+        return value.tolist() if type(value).__module__ == "numpy" else value
+
+    @wraps(function)
+    def wrapper(*args: P.args, **kwargs: P.kwargs) -> R:
+        kwargs.update({name: plain(value) for name, value in kwargs.items() if name != "model"})
+        return function(*args, **kwargs)
+
+    return wrapper
 
 
 def check_choice(name: str, value: object, choices: tuple[str, ...]) -> None:
@@ -54,6 +74,7 @@ def opened(model: Any, options: ModelOptions, patch: Patch | None = None) -> Ite
         check_range("batch_tokens", batch_tokens, 1)
     import torch
 
+    from rasteer.model.loading import cached_revision
     from rasteer.model.parts import frozen
     from rasteer.model.runner import Runner
 
@@ -68,6 +89,8 @@ def opened(model: Any, options: ModelOptions, patch: Patch | None = None) -> Ite
             runner = Runner(
                 loaded, tokenizer, name, bool(patch and patch.bos) if bos is None else bos, batch_tokens
             )
+            if isinstance(model, str):
+                runner.revision = cached_revision(name)
             if runner.anatomy.skipped:
                 log.warning("%s", coverage(runner))
             yield runner

@@ -1,5 +1,6 @@
 """From a task to examples that the model can be asked, with a word to the user on what was read."""
 
+import inspect
 import os
 import shlex
 from collections.abc import Sequence
@@ -85,7 +86,7 @@ def describe_task(task: Task) -> dict[str, Any]:
 
 def keywords(function: Any, arguments: dict[str, Any]) -> dict[str, Any]:
     """The keyword arguments of a call of `function`, from its `locals()`, but for where it writes."""
-    names = [name for name in function.__kwdefaults__ if name not in ("output", "force")]
+    names = [name for name in inspect.unwrap(function).__kwdefaults__ if name not in ("output", "force")]
     return {name: arguments[name] for name in names} | arguments["options"]
 
 
@@ -94,7 +95,8 @@ def command_line(function: Any, arguments: Sequence[str], options: dict[str, Any
     words = ["rasteer", function.__name__, *arguments]
     for name, value in options.items():
         flag = "--" + name.replace("_", "-")
-        if value is None or value == function.__kwdefaults__.get(name, False):
+        writable = isinstance(value, str | int | float | os.PathLike | tuple | list)
+        if not writable or value == inspect.unwrap(function).__kwdefaults__.get(name, False):
             continue
         if value is True:
             words.append(flag)

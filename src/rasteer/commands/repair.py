@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, Unpack
 
-from rasteer.commands.opening import ModelOptions, check_choice, check_range, opened
+from rasteer.commands.opening import ModelOptions, check_choice, check_range, opened, plain_numbers
 from rasteer.commands.preparing import COMPONENTS, MATCHES, command_line, keywords, need_rows, read_task
 from rasteer.diagnosis.scores import Ranking
 from rasteer.errors import InputError
@@ -15,6 +15,7 @@ from rasteer.results.repair import Repair
 from rasteer.tasks import load_keep
 
 
+@plain_numbers
 def repair(
     model: Any,
     task: Any,
@@ -70,11 +71,7 @@ def _check(settings: dict[str, Any]) -> None:
     check_choice("method", settings["method"], ("fit", "rank"))
     check_choice("match", settings["match"], MATCHES)
     check_choice("components", settings["components"] or "both", COMPONENTS)
-    for name, low in (
-        ("max_kl", 0),
-        ("cross_validate_below", 0),
-        ("guard_tokens", 1),
-    ):
+    for name, low in (("max_kl", 0), ("cross_validate_below", 0), ("guard_tokens", 1)):
         check_range(name, settings[name], low)
     for name, low in (("steps", 1), ("margin", 0)):
         if settings[name] is not None:

@@ -17,9 +17,10 @@ from rasteer.measure.guard import Guard, keep_passages
 from rasteer.measure.side_effects import free_generation, over_production
 from rasteer.measure.statistics import changes
 from rasteer.methods.candidates import Brief, Method
+from rasteer.methods.evidence import Standard
 from rasteer.methods.fit import Fit, Recipe
 from rasteer.methods.rank import GAINS, SIZES, Rank
-from rasteer.methods.verdict import Standard, Trial, Verdict
+from rasteer.methods.verdict import Trial, Verdict
 from rasteer.model.runner import Runner
 from rasteer.patch import Patch, new_patch
 from rasteer.results.diagnosis import Diagnosis
@@ -46,7 +47,7 @@ class Repairer:
         self.match = settings["match"]
         self.examples = encode_splits(runner, task)
         self.split = next(split for split in ("test", "dev", "train") if self.examples[split])
-        self.kept_rows = encode_rows(runner.encoder, [row for row in keep if isinstance(row, Row)])
+        self.kept_rows = encode_rows(runner.encoder, _outside(task, keep))
         texts = [text for text in keep if isinstance(text, str)]
         passages = keep_passages(runner.encoder, texts, self.kept_rows, settings["guard_tokens"])
         guard = Guard(runner, settings["seed"], passages, settings["guard_tokens"])
@@ -156,3 +157,15 @@ class Repairer:
             },
         }
         return new_patch(self.runner, gains, details)
+
+
+def _outside(task: Task, keep: list[str | Row]) -> list[Row]:
+    """The kept rows, less the task's held-out prompts, which must play no part in the patch."""
+    held_out = {row.prompt.key for row in task.rows if row.split != "train"}
+    rows = [row for row in keep if isinstance(row, Row)]
+    outside = [row for row in rows if row.prompt.key not in held_out]
+    if len(outside) < len(rows):
+        log.warning(
+            "%d kept rows are dev or test rows of the task, so they are left out.", len(rows) - len(outside)
+        )
+    return outside

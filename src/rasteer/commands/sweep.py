@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 from typing import Any, Unpack
 
-from rasteer.commands.opening import ModelOptions, check_choice, opened
+from rasteer.commands.opening import ModelOptions, check_choice, opened, plain_numbers
 from rasteer.commands.preparing import (
     COMPONENTS,
     MATCHES,
@@ -21,6 +21,7 @@ from rasteer.results.simple import Sweep
 from rasteer.tasks import SPLITS
 
 
+@plain_numbers
 def sweep(
     model: Any,
     task: Any,

@@ -26,10 +26,12 @@ def kind_of(character: str) -> str:
     """Characters of one kind run on into each other. "" runs on into nothing."""
     if character in ("", "\n", "\r"):
         return ""
-    if not (character.isalnum() or character == "_"):
+    # Marks such as accents and vowel signs belong to words; the one that ends an emoji does not.
+    is_mark = unicodedata.category(character).startswith("M") and character != "\ufe0f"
+    if not (character.isalnum() or character == "_" or is_mark):
         return character
     # Chinese and Japanese put no space between words, so a word's end cannot be seen.
-    return "" if unicodedata.east_asian_width(character) == "W" else _WORD
+    return "" if unicodedata.name(character, "").startswith(("CJK", "HIRAGANA", "KATAKANA")) else _WORD
 
 
 def settle(answer: str, text: str, ended: bool) -> bool | None:

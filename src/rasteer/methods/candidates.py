@@ -119,10 +119,10 @@ class Race:
         allowance = self._brief.allowance
         field = [c for c in candidates if c.gains and c.kl <= allowance * (1 if c.kl_measured else 1.25)]
         if len(field) > _SECOND_HEAT_PLACES:
-            field = self._heat(field, _FIRST_HEAT)
+            field = self.heat(field, _FIRST_HEAT)
             cheapest = self._close_to_best(field)[: _SECOND_HEAT_PLACES // 3]
             field = (cheapest + [c for c in field if c not in cheapest])[:_SECOND_HEAT_PLACES]
-        field = self._heat(field, _SECOND_HEAT)
+        field = self.heat(field, _SECOND_HEAT)
         affordable = (candidate for candidate in field if self._is_affordable(candidate))
         leader = next(affordable, None)
         if leader is None:
@@ -139,7 +139,7 @@ class Race:
             self.run(candidate)
         return self._close_to_best(finalists)[0]
 
-    def _heat(self, field: list[Candidate], rows: int) -> list[Candidate]:
+    def heat(self, field: list[Candidate], rows: int) -> list[Candidate]:
         """Best first, on that many rows."""
         for candidate in field:
             self.run(candidate, rows)

@@ -157,7 +157,13 @@ class Encoder:
 
     def continuation(self, context: Sequence[int], tokens: Sequence[int]) -> str:
         """The text that `tokens` add to `context`. Decoded alone, they could lose a leading space."""
-        anchor = list(context[-_ANCHOR_TOKENS:])
+        start = max(0, len(context) - _ANCHOR_TOKENS)
+        # An anchor that starts inside a character can spoil the whole run of byte tokens after it.
+        while (
+            start > max(0, len(context) - 2 * _ANCHOR_TOKENS) and self.decode(context[start:])[:1] == "\ufffd"
+        ):
+            start -= 1
+        anchor = list(context[start:])
         whole = self.decode([*anchor, *tokens])
         return whole[shared_length(self.decode(anchor), whole) :]
 

@@ -88,7 +88,7 @@ def _placement(device: str | None) -> Any:
     if device in (None, "auto"):
         return {"": "cpu"}
     try:
-        torch.empty(0, device=device)
+        torch.zeros(1, device=device).item()
     except (RuntimeError, AssertionError, ImportError) as error:
         raise InputError(
             f"The device {device!r} is not available here. Use auto, cpu, or a GPU such as cuda:0."

@@ -17,7 +17,6 @@ from rasteer.model.encoding import Encoder
 from rasteer.model.gains import Gains, scaled, to_vector
 from rasteer.model.identity import weights_digest
 from rasteer.model.layout import unsupported
-from rasteer.model.loading import cached_revision
 from rasteer.model.parts import device_of
 from rasteer.model.tracing import probe_tokens
 from rasteer.progress import progress
@@ -37,7 +36,8 @@ class Runner:
     ) -> None:
         self.model = model
         self.name = name or model.name_or_path or type(model).__name__
-        self.revision = cached_revision(self.name)
+        # Known only to whoever loaded the model.
+        self.revision: str | None = None
         self.anatomy = discover(model)
         self.shape = self.anatomy.shape
         self.encoder = Encoder(tokenizer, model, bos)
@@ -67,7 +67,26 @@ class Runner:
             getattr(tokenizer, "chat_template", None),
             self.encoder.encode("a"),
             self.device.type,
+            *self._steering(),
         )
+
+    def _steering(self) -> list[str]:
+        """What any hooks do: a patch's gains exactly, and other hooks by their effect on many tokens."""
+        hooks = [
+            h
+            for m in self.model.modules()
+            for h in (*m._forward_pre_hooks.values(), *m._forward_hooks.values())
+        ]
+        if not hooks:
+            return []
+        gains = [
+            value.tolist()
+            for hook in hooks
+            for value in getattr(hook, "args", ())
+            if isinstance(value, Tensor)
+        ]
+        tokens = probe_tokens(self.model, min(128, self.encoder.limit)).tolist()
+        return [digest(gains, self._read([Span(tuple(tokens), 0)], 0).sum(0).tolist())]
 
     def scaled(self, gains: Gains | None) -> AbstractContextManager[None]:
         return scaled(self.anatomy.sites, to_vector(self.shape, gains or {}))

@@ -18,10 +18,19 @@ RESULTS, PATCH, REPORT, SCORES = "results.json", "patch.json", "report.html", "s
 
 
 def new_folder(command: str, model: str, task: str) -> Path:
-    """An unused name under rasteer-runs/."""
+    """An unused folder under rasteer-runs/. It is made at once, so that a second run takes another."""
     stem = re.sub(r"[^\w.-]+", "-", f"{command}-{Path(model).name[:40]}-{Path(task).stem[:40]}")
     folders = (Path("rasteer-runs", stem if number == 1 else f"{stem}-{number}") for number in count(1))
-    return next(folder for folder in folders if not folder.exists())
+    for folder in folders:
+        try:
+            if workers.is_first():
+                folder.mkdir(parents=True)
+            elif folder.exists():
+                continue
+        except FileExistsError:
+            continue
+        break
+    return folder
 
 
 def check_free(folder: str | os.PathLike | None, force: bool) -> None:
