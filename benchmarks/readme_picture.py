@@ -76,7 +76,9 @@ def accuracy(figure: Figure, result: Repair) -> None:
 
 def example(figure: Figure, result: Repair) -> None:
     """The end of a row that was truly wrong, and is now right."""
-    for row in [row for row in result.examples["fixed"] if not row.get("respelled")][:1]:
+    rows = [row for row in result.examples["fixed"] if not row.get("respelled")]
+    # A line that the model ended is the clearest failure: nothing later can mend it.
+    for row in sorted(rows, key=lambda row: not row["before"].endswith("\n"))[:1]:
         line = row["prompt"].splitlines()[-1][-28:]
         for y, side, colour in ((0.125, "before", ORANGE), (0.065, "after", BLUE)):
             write(figure, RIGHT, y, (side, MUTED), size=11)
@@ -88,8 +90,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description="Draw the README's picture from a saved repair.")
     parser.add_argument("folder", type=Path)
     parser.add_argument("-o", "--output", type=Path, default=Path("docs/images/repair.png"))
+    parser.add_argument("--task", help="what the title calls the task")
     arguments = parser.parse_args()
     result = rasteer.load(arguments.folder)
+    if arguments.task:
+        result.diagnosis.task["name"] = arguments.task
     if not isinstance(result, Repair) or not result.repaired:
         parser.error(f"{arguments.folder} holds no repair.")
     arguments.output.parent.mkdir(parents=True, exist_ok=True)
