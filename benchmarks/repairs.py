@@ -38,13 +38,13 @@ def random_labels(data: Path) -> list[dict]:
 
 
 def few(count: int):
-    """`count` rows of each group are all that the user has: there are no dev rows either."""
+    """Only the first `count` train rows of each group."""
 
     def rows(data: Path) -> list[dict]:
         kept, seen = [], Counter()
         for row in parens(data):
-            seen[row["group"], row["split"]] += 1
-            if row["split"] == "test" or (row["split"] == "train" and seen[row["group"], "train"] <= count):
+            seen[row["group"]] += row["split"] == "train"
+            if row["split"] != "train" or seen[row["group"]] <= count:
                 kept.append(row)
         return kept
 

@@ -161,11 +161,15 @@ class Race:
         )
 
     def _tolerated(self, best: list[Outcome]) -> dict[str, float]:
-        """For each group, the errors of the best candidate plus one standard error."""
+        """For each group, the errors of the best candidate plus one standard error.
+
+        At 100% that is zero, and one row in hundreds is no reason to pay more KL, so large groups get one.
+        """
         rows = self.rows[: len(best)]
         errors, sizes = self._errors(rows, best), Counter(example.row.group for example in rows)
         return {
-            name: errors[name] + math.sqrt(errors[name] * (1 - errors[name] / n)) for name, n in sizes.items()
+            name: errors[name] + max(math.sqrt(errors[name] * (1 - errors[name] / size)), int(size >= 100))
+            for name, size in sizes.items()
         }
 
     def _close_to_best(self, field: list[Candidate]) -> list[Candidate]:
