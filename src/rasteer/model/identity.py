@@ -2,6 +2,8 @@
 
 import base64
 import binascii
+import hashlib
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -11,7 +13,6 @@ from accelerate.utils import align_module_device
 from torch import Tensor, nn
 
 from rasteer.model.parts import is_packed
-from rasteer.storage import digest
 
 _VALUES_EACH = 6
 
@@ -56,12 +57,17 @@ def fingerprints_match(first: str, second: str) -> bool:
 
 
 def weights_digest(model: Any) -> str:
-    """Changes with any weight, dtype or setting of the architecture."""
-    sums = []
+    """Changes with any weight, dtype or setting of the architecture.
+
+    Exact sums of the weights' bits along rows and columns stand in for the bytes, which may be on a GPU.
+    """
+    state = hashlib.sha256(model.config.to_json_string(use_diff=False).encode())
     for weight in _weights(model):
-        if not weight.is_meta:
-            bits = weight.data.flatten().view(
-                {1: torch.int8, 2: torch.int16}.get(weight.element_size(), torch.int32)
-            )
-            sums.append((str(weight.dtype), sum(int(chunk.sum()) for chunk in bits.split(2**22))))
-    return digest(sums, model.config.to_json_string(use_diff=False))
+        if weight.is_meta:
+            continue
+        integers = {1: torch.int8, 2: torch.int16}.get(weight.element_size(), torch.int32)
+        bits = weight.data.flatten().view(integers)
+        state.update(str(weight.dtype).encode())
+        for chunk in bits.view(-1, math.gcd(len(bits), 1024)).split(4096):
+            state.update(torch.cat([chunk.sum(0), chunk.sum(1)]).cpu().numpy().tobytes())
+    return state.hexdigest()

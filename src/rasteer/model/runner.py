@@ -66,6 +66,7 @@ class Runner:
             sorted(tokenizer.get_vocab().items()),
             getattr(tokenizer, "chat_template", None),
             self.encoder.encode("a"),
+            sorted(self.encoder.ends),
             self.device.type,
             *self._steering(),
         )
