@@ -224,11 +224,3 @@ def test_a_model_under_a_patch_does_not_reuse_the_cache(rows):
         with patch_of(**{f"L1N{neuron}": 50.0}).applied(model), running(model, tokenizer) as runner:
             keys.add(runner.key)
     assert len(keys) == 9
-
-
-def test_a_timid_patch_is_joined_by_a_bolder_one(model, rows, monkeypatch):
-    # A target this far below zero is met by nearly every row as it is.
-    monkeypatch.setattr(descent.Recipe, "margin_for", lambda self, rows: 2.0 if self.margin else -0.8)
-    result = rasteer.repair(model, rows, **QUICK)
-    assert ["margin" in c["label"] for c in result.candidates if c["chosen"]] == [True]
-    assert result.verdict["candidates"] == 2

@@ -87,10 +87,6 @@ class Method(Protocol):
         """Candidates, within the budget or not. `varied` asks for several, where one would do."""
         ...
 
-    def bolder(self, train: Sequence[Example]) -> list[Candidate]:
-        """More candidates, for when the first left most errors, and most of the budget, untouched."""
-        ...
-
 
 def interleaved(examples: Sequence[Example], seed: int) -> list[Example]:
     """Shuffled, and then taken from each group in turn, so that any first few rows are balanced."""

@@ -28,9 +28,6 @@ class Rank:
         names = ranked_names(scores, self.components, self.ranking, max(self.sizes))
         return grid(self.brief, names, self.sizes, self.gains)
 
-    def bolder(self, train: Sequence[Example]) -> list[Candidate]:
-        return []
-
 
 def ranked_names(scores: Scores, components: str, ranking: Ranking, count: int) -> list[str]:
     return [scores.name(index) for index in scores.ranked(components, ranking)[:count].tolist()]

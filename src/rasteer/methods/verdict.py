@@ -65,9 +65,6 @@ class Trial:
         judge = Judge(self._standard, self._brief.match, "dev", race.rows, [base[id(e)] for e in race.rows])
         # Every candidate makes the test stricter, and a few errors cannot tell candidates apart anyway.
         candidates = self._method.propose(train, self._errors(dev) >= _ERRORS_TO_CHOOSE_BY)
-        if self._is_timid(race.winner(candidates), self._errors(dev)):
-            log.info("The first patch leaves most errors and uses little of the budget; trying a bolder one.")
-            candidates += self._method.bolder(train)
         verdict = self._within_budget(race, candidates)
         if verdict.chosen:
             found = judge.weigh(verdict.chosen.outcomes, sum(bool(c.outcomes) for c in candidates))
@@ -77,12 +74,6 @@ class Trial:
             if judge.weigh(dear.outcomes, sum(bool(c.outcomes) for c in candidates)).reason is None:
                 return replace(verdict, reason="over_budget", message=self._budget_needed([dear]))
         return verdict
-
-    def _is_timid(self, patch: Candidate | None, errors: int) -> bool:
-        if patch is None or errors < FEWEST_ERRORS:
-            return False
-        left = sum(not outcome.correct(self._brief.match) for outcome in patch.outcomes)
-        return 2 * left > errors and patch.kl < self._brief.allowance / 10
 
     def _cross_validated(self, rows: list[Example], final: list[Example]) -> Verdict:
         folds = _folds(rows, self._brief.seed)

@@ -15,7 +15,6 @@ from rasteer.model.gains import to_mapping
 from rasteer.storage import cached_json
 
 _STRENGTHS = (0.8, 0.9, 1.1)
-_BOLDER = 4
 _KEEP_WEIGHT = 0.5
 _NEIGHBOURHOOD_WEIGHT = 0.1
 
@@ -45,16 +44,6 @@ class Fit:
         if bound[0].kl > allowance:
             bound = [bound[0].at_strength(0.95 * (allowance / bound[0].kl) ** 0.5), *bound[1:]]
         return [*bound, main]
-
-    def bolder(self, train: Sequence[Example]) -> list[Candidate]:
-        """Where margins spread widely and errors are rare, few rows fall below the target, and they teach
-        little. A higher target makes the near misses count too.
-        """
-        if self.recipe.margin is not None:
-            return []
-        recipe = replace(self.recipe, margin=_BOLDER * self.recipe.margin_for(len(train)))
-        candidates = replace(self, recipe=recipe).propose(train, False)
-        return [replace(c, label=f"{c.label}, margin {recipe.margin:.2g}") for c in candidates]
 
     def _family(self, train: Sequence[Example], recipe: Recipe, varied: bool) -> list[Candidate]:
         """The fitted patch first, with its KL measured; then other strengths and sizes."""
