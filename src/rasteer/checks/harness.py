@@ -7,9 +7,9 @@ from numbers import Real
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
+from rasteer.checks.findings import Benchmark, Change
 from rasteer.checks.harness_tasks import harness_state, load_tasks
 from rasteer.errors import log
-from rasteer.results.check import Benchmark, Change
 
 if TYPE_CHECKING:
     from rasteer.model.runner import Runner, Steer

@@ -5,11 +5,11 @@ from contextlib import nullcontext
 from typing import TYPE_CHECKING
 
 from rasteer import workers
+from rasteer.checks.findings import Benchmark
 from rasteer.checks.sandbox import FAULT, OUTCOMES, PASSED, Sandbox
 from rasteer.checks.solutions import Problem
 from rasteer.errors import InputError, RasteerError, log, require
 from rasteer.progress import track
-from rasteer.results.check import Benchmark
 
 if TYPE_CHECKING:
     from rasteer.model.runner import Runner, Steer

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from scipy import stats
 
-from rasteer.results.check import Change
+from rasteer.checks.findings import Change
 
 _RESAMPLES = 1000
 _FEWEST_ITEMS = 5

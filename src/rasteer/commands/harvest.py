@@ -53,7 +53,7 @@ def harvest(
     from rasteer.harvesting.writing import Writer
 
     with opened(model, options) as runner:
-        result = gather(Writer(runner, rule, max_new_tokens, seed), asked, samples, temperature)
+        result = Harvest(**gather(Writer(runner, rule, max_new_tokens, seed), asked, samples, temperature))
     _advise(result)
     if file is None or not result.rows:
         return result

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 from rasteer.errors import log
 from rasteer.harvesting.cutting import cut_failures, cut_passes
@@ -10,7 +11,6 @@ from rasteer.harvesting.near_misses import near_misses
 from rasteer.harvesting.rows import as_record, confirmed
 from rasteer.harvesting.sampling import sample
 from rasteer.harvesting.writing import Case, Output, Writer
-from rasteer.results.harvest import Harvest
 from rasteer.tasks import Prompt
 
 Solved = list[tuple[Case, Output]]
@@ -18,7 +18,8 @@ Solved = list[tuple[Case, Output]]
 
 def gather(
     writer: Writer, prompts: Sequence[tuple[Prompt, str]], samples: int, temperature: float
-) -> Harvest:
+) -> dict[str, Any]:
+    """The fields of a `Harvest`."""
     cases = writer.cases(prompts)
     passing = [case for case in cases if case.output.passes]
     failing = [case for case in cases if not case.output.passes]
@@ -33,18 +34,18 @@ def gather(
     with_row = {id(cut.case): cut for cut in cuts}
     mended_rows = sum(id(case) in with_row for case, _ in mended)
     sampled_rows = sum(id(case) in with_row for case in unmended)
-    return Harvest(
-        model=writer.runner.name,
-        rule=writer.rule.name,
-        prompts=len(cases),
-        passing=len(passing),
-        failing=len(failing),
-        mended=mended_rows,
-        sampled=sampled_rows,
-        unsolved=len(failing) - mended_rows - sampled_rows,
-        cut_off=cut_off,
-        rows=[as_record(with_row[id(case)]) for case in cases if id(case) in with_row],
-    )
+    return {
+        "model": writer.runner.name,
+        "rule": writer.rule.name,
+        "prompts": len(cases),
+        "passing": len(passing),
+        "failing": len(failing),
+        "mended": mended_rows,
+        "sampled": sampled_rows,
+        "unsolved": len(failing) - mended_rows - sampled_rows,
+        "cut_off": cut_off,
+        "rows": [as_record(with_row[id(case)]) for case in cases if id(case) in with_row],
+    }
 
 
 def _mend_all(writer: Writer, failing: list[Case]) -> tuple[Solved, list[Case], int]:

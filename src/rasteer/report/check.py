@@ -10,7 +10,8 @@ from rasteer.report.safety import literal
 from rasteer.report.words import UNKNOWN, count, percent, signed, small
 
 if TYPE_CHECKING:
-    from rasteer.results.check import Benchmark, Change, Check
+    from rasteer.checks.findings import Benchmark, Change
+    from rasteer.results.check import Check
 
 _HEADERS = ("", "base", "patched", "change, 95%", "verdict")
 _STYLES = {"better": RIGHT, "worse": WRONG}

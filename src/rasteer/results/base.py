@@ -53,7 +53,7 @@ class Result:
 def plain(value: Any) -> Any:
     """Strict JSON: a number that is not finite becomes null."""
     if hasattr(value, "to_dict"):
-        return value.to_dict()
+        return plain(value.to_dict())
     if isinstance(value, dict):
         return {key: plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
