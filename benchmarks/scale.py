@@ -33,9 +33,11 @@ CASES = {
 
 def build(case: str):
     count, length, vocabulary, shape = CASES[case]
-    backend = Tokenizer(models.WordLevel({f"w{n}": n for n in range(vocabulary)}, unk_token="w3"))
+    backend = Tokenizer(
+        models.WordLevel({f"w{n}" if n != 2 else "<end>": n for n in range(vocabulary)}, unk_token="w3")
+    )
     backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="w2")
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<end>")
     torch.manual_seed(0)
     config = transformers.LlamaConfig(vocab_size=vocabulary, **shape)
     with torch.device("cpu" if shape else "cuda"):
