@@ -6,7 +6,14 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack
 
-from rasteer.commands.opening import ModelOptions, check_choice, check_range, opened, plain_numbers
+from rasteer.commands.opening import (
+    ModelOptions,
+    check_choice,
+    check_grid,
+    check_range,
+    opened,
+    plain_numbers,
+)
 from rasteer.commands.preparing import (
     MATCHES,
     command_line,
@@ -94,12 +101,7 @@ def _check(settings: dict[str, Any]) -> None:
         raise InputError(f"rows is empty. Choose from {', '.join(ROWS)}.")
     for name in settings["rows"] or ():
         check_choice("rows", name, ROWS)
-    for value in settings["k"] or ():
-        check_range("k", value, 1)
-    for value in settings["gain"] or ():
-        check_range("gain", value, 0, 100)
-    if settings["gain"] and set(settings["gain"]) == {1}:
-        raise InputError("A gain of 1 changes nothing. Give another.")
+    check_grid(settings["k"], settings["gain"])
 
 
 def _need_every_split(task: Task) -> None:

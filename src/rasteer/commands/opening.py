@@ -1,7 +1,7 @@
 """What every command does first: check its options, and get the model ready."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import wraps
 from pathlib import Path
@@ -60,6 +60,15 @@ def check_range(name: str, value: float, low: float, high: float = float("inf"))
     if not low <= value <= high or value == float("inf"):
         bounds = f"at least {low:g}" if high == float("inf") else f"from {low:g} to {high:g}"
         raise InputError(f"--{name.replace('_', '-')} must be {bounds}, not {value}.")
+
+
+def check_grid(k: Sequence[int] | None, gain: Sequence[float] | None) -> None:
+    for size in k or ():
+        check_range("k", size, 1)
+    for value in gain or ():
+        check_range("gain", value, 0, 100)
+    if gain and set(gain) == {1}:
+        raise InputError("A gain of 1 changes nothing. Give another.")
 
 
 @contextmanager

@@ -6,7 +6,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, Unpack
 
-from rasteer.commands.opening import ModelOptions, check_choice, check_range, opened, plain_numbers
+from rasteer.commands.opening import (
+    ModelOptions,
+    check_choice,
+    check_grid,
+    check_range,
+    opened,
+    plain_numbers,
+)
 from rasteer.commands.preparing import COMPONENTS, MATCHES, command_line, keywords, need_rows, read_task
 from rasteer.diagnosis.scores import Ranking
 from rasteer.errors import InputError
@@ -82,9 +89,4 @@ def _check(settings: dict[str, Any]) -> None:
         check_range(name, settings[name], 0, 1)
     if settings["method"] != "rank" and (settings["k"] or settings["gain"]):
         raise InputError("--k and --gain belong to --method rank. For fit, see --size and --max-gain.")
-    for value in settings["k"] or ():
-        check_range("k", value, 1)
-    for value in settings["gain"] or ():
-        check_range("gain", value, 0, 100)
-    if settings["gain"] and set(settings["gain"]) == {1}:
-        raise InputError("A gain of 1 changes nothing. Give another.")
+    check_grid(settings["k"], settings["gain"])
