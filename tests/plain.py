@@ -86,5 +86,6 @@ def state_of(model):
             for name, weight in model.named_parameters()
         },
         [(m.training, list(m._forward_hooks), list(m._forward_pre_hooks)) for m in model.modules()],
+        [vars(m).get("forward") for m in model.modules()],
         model.generation_config.to_dict(),
     )

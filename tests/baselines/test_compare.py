@@ -37,6 +37,13 @@ def snapshot(model):
     return modules, weights, copy.deepcopy(model.config.to_dict())
 
 
+def test_held_out_rows_cannot_be_kept(rows, caplog):
+    held_out = [row for row in rows if row["split"] != "train"]
+    plain, kept = (compare(rows, rows=["fit"], keep=keep)["fit"] for keep in (None, held_out))
+    assert kept.candidates == plain.candidates
+    assert f"{len(held_out)} kept rows are dev or test rows" in caplog.text
+
+
 def test_every_row_runs_and_leaves_the_model_as_it_was(rows, tmp_path):
     model = tiny_model(seed=1).train()
     model.transformer.wpe.requires_grad_(False)

@@ -50,6 +50,17 @@ def test_the_guards_parts_share_no_passage():
     assert set(tokens) >= {passage.tokens for passage in keep}
 
 
+def test_writing_the_parts_together_changes_no_text():
+    parts = "fit", "choose", "verdict"
+    with running() as runner:
+        apart, together = Guard(runner, tokens=512), Guard(runner, tokens=512, together=parts)
+        for part in parts:
+            # Rounding that depends on the batch may tip a rare draw.
+            same = [a == b for a, b in zip(apart.samples(part), together.samples(part), strict=True)]
+            assert sum(same) >= len(same) - 1
+        assert not set(together.samples("verdict", 1)) & set(together.samples("verdict"))
+
+
 @pytest.mark.parametrize("adds_bos", [False, True])
 def test_long_text_loses_no_token(adds_bos):
     with running(tokenizer=tiny_tokenizer(adds_bos=adds_bos)) as runner:

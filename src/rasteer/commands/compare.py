@@ -19,9 +19,11 @@ from rasteer.commands.preparing import (
     command_line,
     describe_model,
     describe_task,
+    encode_kept,
     encode_splits,
     keywords,
     read_task,
+    recorded,
 )
 from rasteer.errors import InputError, log, require
 from rasteer.results.base import plain
@@ -85,9 +87,8 @@ def compare(
             compare, [runner.name, data.name], settings | {"rows": ",".join(rows or ()) or None}
         )
         used = {"k": contest.sizes, "gain": contest.gains, "steps": contest.steps, "bos": runner.encoder.bos}
-        result = Comparison(
-            describe_model(runner), describe_task(data), _simple(settings) | plain(used), command, found
-        )
+        chosen = recorded({name: value for name, value in settings.items() if name != "rows"}) | plain(used)
+        result = Comparison(describe_model(runner), describe_task(data), chosen, command, found)
     return result if output is None else result.save(output, force=force)
 
 
@@ -139,16 +140,14 @@ def _contest(
     from rasteer.baselines.contest import Contest
     from rasteer.baselines.ledger import Ledger
     from rasteer.baselines.trained import STEPS
-    from rasteer.measure.examples import encode_rows
-    from rasteer.measure.guard import keep_passages, text_passages
+    from rasteer.measure.guard import text_passages
     from rasteer.methods.rank import GAINS, SIZES
 
     encoder, tokens = runner.encoder, settings["guard_tokens"]
     examples, human = encode_splits(runner, task), text_passages(encoder, texts)
     if texts and not human:
         raise InputError(f"{settings['text']} is too short to measure KL on.")
-    kept_rows = encode_rows(encoder, [row for row in keep if isinstance(row, Row)])
-    passages = keep_passages(encoder, [text for text in keep if isinstance(text, str)], kept_rows, tokens)
+    kept_rows, passages = encode_kept(runner, task, keep, tokens)
     guard = TimedGuard(runner, settings["seed"], passages, tokens, ledger=Ledger(runner.key))
     bench = Bench(guard, examples["train"], examples["dev"], kept_rows, settings["match"], settings["max_kl"])
     grid = settings["k"] or SIZES, [float(gain) for gain in settings["gain"] or GAINS]
@@ -160,12 +159,3 @@ def _row(contest: "Contest", name: str, skipped: bool) -> ComparisonRow:
         return ComparisonRow(name, "skipped", note=_NO_PEFT)
     log.info("Running the row %s.", name)
     return ComparisonRow.from_dict({"name": name} | contest.row(name))
-
-
-def _simple(settings: dict[str, Any]) -> dict[str, Any]:
-    """The options that JSON can hold."""
-    return {
-        name: os.fspath(value) if isinstance(value, os.PathLike) else value
-        for name, value in settings.items()
-        if isinstance(value, str | int | float | bool | os.PathLike | None) and name != "rows"
-    }

@@ -83,6 +83,7 @@ def opened(model: Any, options: ModelOptions, patch: Patch | None = None) -> Ite
         check_range("batch_tokens", batch_tokens, 1)
     import torch
 
+    from rasteer.model.kernels import quickened
     from rasteer.model.loading import cached_revision
     from rasteer.model.parts import frozen
     from rasteer.model.runner import Runner
@@ -94,24 +95,22 @@ def opened(model: Any, options: ModelOptions, patch: Patch | None = None) -> Ite
             with patch.applied(loaded):
                 pass
         bos = options.get("bos")
-        with frozen(loaded):
+        with frozen(loaded), quickened(loaded):
             runner = Runner(
                 loaded, tokenizer, name, bool(patch and patch.bos) if bos is None else bos, batch_tokens
             )
             if isinstance(model, str):
                 runner.revision = cached_revision(name)
             if runner.anatomy.skipped:
-                log.warning("%s", coverage(runner))
+                log.warning("%s", _coverage(runner))
             yield runner
 
 
-def coverage(runner: "Runner") -> str:
+def _coverage(runner: "Runner") -> str:
     heads, neurons = sum(runner.shape.heads), sum(runner.shape.neurons)
     covered = (
         f"Covered: {heads:,} heads and {neurons:,} neurons" if neurons else f"Covered: {heads:,} heads only"
     )
-    if not runner.anatomy.skipped:
-        return covered + "."
     skipped = "; ".join(runner.anatomy.skipped)
     return f"{covered}. Not covered, as neither plain attention nor a plain MLP: {skipped}."
 

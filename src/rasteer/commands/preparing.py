@@ -8,11 +8,12 @@ from typing import TYPE_CHECKING, Any
 
 from rasteer.errors import InputError, log
 from rasteer.results.simple import Evaluation
-from rasteer.tasks import SPLITS, Task, load_task
+from rasteer.tasks import SPLITS, Row, Task, load_task
 
 if TYPE_CHECKING:
     from rasteer.measure.accuracy import Outcome
     from rasteer.measure.examples import Example
+    from rasteer.measure.guard import Passage
     from rasteer.model.runner import Runner
 
 MATCHES = ("text", "tokens")
@@ -54,6 +55,22 @@ def encode_splits(runner: "Runner", task: Task) -> "dict[str, list[Example]]":
     return {split: [example for example in examples if example.row.split == split] for split in SPLITS}
 
 
+def encode_kept(
+    runner: "Runner", task: Task, keep: Sequence[str | Row], tokens: int
+) -> "tuple[list[Example], list[Passage]]":
+    """The `--keep` rows, and the passages to guard. The task's held-out prompts are in neither."""
+    from rasteer.measure.examples import encode_rows
+    from rasteer.measure.guard import keep_passages
+
+    held_out = {row.prompt.key for row in task.rows if row.split != "train"}
+    rows = [row for row in keep if isinstance(row, Row)]
+    outside = encode_rows(runner.encoder, [row for row in rows if row.prompt.key not in held_out])
+    if left_out := len(rows) - len(outside):
+        log.warning("%d kept rows are dev or test rows of the task, so they are left out.", left_out)
+    texts = [text for text in keep if isinstance(text, str)]
+    return outside, keep_passages(runner.encoder, texts, outside, tokens)
+
+
 def check_components(runner: "Runner", components: str) -> None:
     span = runner.shape.span(components)
     if span.start == span.stop:
@@ -88,6 +105,15 @@ def keywords(function: Any, arguments: dict[str, Any]) -> dict[str, Any]:
     """The keyword arguments of a call of `function`, from its `locals()`, but for where it writes."""
     names = [name for name in inspect.unwrap(function).__kwdefaults__ if name not in ("output", "force")]
     return {name: arguments[name] for name in names} | arguments["options"]
+
+
+def recorded(settings: dict[str, Any]) -> dict[str, Any]:
+    """The options that a result keeps: those that JSON can hold, and no data."""
+    return {
+        name: os.fspath(value) if isinstance(value, os.PathLike) else value
+        for name, value in settings.items()
+        if isinstance(value, str | int | float | os.PathLike | None) or name in ("k", "gain")
+    }
 
 
 def command_line(function: Any, arguments: Sequence[str], options: dict[str, Any]) -> str:

@@ -1,6 +1,5 @@
 """The stages of `repair`, once the model is open."""
 
-import os
 from dataclasses import replace
 from importlib.metadata import version
 from typing import Any
@@ -8,12 +7,12 @@ from typing import Any
 from rasteer._version import __version__
 from rasteer.commands import aftermath
 from rasteer.commands.diagnose import TOP, diagnosis_of
-from rasteer.commands.preparing import check_components, encode_splits, evaluation
+from rasteer.commands.preparing import check_components, encode_kept, encode_splits, evaluation, recorded
 from rasteer.diagnosis.scores import Ranking
 from rasteer.errors import log
 from rasteer.measure.accuracy import Outcome, score_gains, warn_of_encoding
-from rasteer.measure.examples import Example, encode_rows
-from rasteer.measure.guard import Guard, keep_passages
+from rasteer.measure.examples import Example
+from rasteer.measure.guard import Guard
 from rasteer.measure.side_effects import free_generation, over_production
 from rasteer.measure.statistics import changes
 from rasteer.methods.candidates import Brief, Method
@@ -47,10 +46,9 @@ class Repairer:
         self.match = settings["match"]
         self.examples = encode_splits(runner, task)
         self.split = next(split for split in ("test", "dev", "train") if self.examples[split])
-        self.kept_rows = encode_rows(runner.encoder, _outside(task, keep))
-        texts = [text for text in keep if isinstance(text, str)]
-        passages = keep_passages(runner.encoder, texts, self.kept_rows, settings["guard_tokens"])
-        guard = Guard(runner, settings["seed"], passages, settings["guard_tokens"])
+        self.kept_rows, passages = encode_kept(runner, task, keep, settings["guard_tokens"])
+        parts = ("fit", "choose", "verdict") if settings["method"] == "fit" else ("choose", "verdict")
+        guard = Guard(runner, settings["seed"], passages, settings["guard_tokens"], parts)
         self.brief = Brief(runner, guard, self.match, settings["max_kl"], settings["seed"])
 
     def run(self) -> Repair:
@@ -95,7 +93,6 @@ class Repairer:
 
     def _unrepaired(self, verdict: Verdict, diagnosis: Diagnosis, before: list[Outcome]) -> Repair:
         examples, is_repair = self.examples[self.split], verdict.reason is None
-        simple = str | int | float | bool | None
         return Repair(
             repaired=False,
             reason=verdict.reason,
@@ -103,11 +100,7 @@ class Repairer:
             advice=aftermath.advice(verdict.reason, self.settings, before),
             split=self.split,
             before=evaluation(examples, before, self.split, self.match),
-            options={
-                name: os.fspath(value) if isinstance(value, os.PathLike) else value
-                for name, value in self.settings.items()
-                if isinstance(value, simple | os.PathLike) or name in ("k", "gain")
-            },
+            options=recorded(self.settings),
             command=self.command,
             diagnosis=diagnosis,
             verdict=verdict.evidence,
@@ -157,15 +150,3 @@ class Repairer:
             },
         }
         return new_patch(self.runner, gains, details)
-
-
-def _outside(task: Task, keep: list[str | Row]) -> list[Row]:
-    """The kept rows, less the task's held-out prompts, which must play no part in the patch."""
-    held_out = {row.prompt.key for row in task.rows if row.split != "train"}
-    rows = [row for row in keep if isinstance(row, Row)]
-    outside = [row for row in rows if row.prompt.key not in held_out]
-    if len(outside) < len(rows):
-        log.warning(
-            "%d kept rows are dev or test rows of the task, so they are left out.", len(rows) - len(outside)
-        )
-    return outside

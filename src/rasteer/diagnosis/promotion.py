@@ -12,6 +12,8 @@ from torch import Tensor
 from rasteer.diagnosis.lens import Lens
 
 _LIKELY_WINNERS = 32
+# So many rows of logits stay in the cache until their maximum is taken.
+_ROWS = 256
 NEAR_TOP = 50
 
 
@@ -54,12 +56,19 @@ def head_largest(lens: Lens, values: Tensor, directions: Tensor, best: Tensor, t
     typical = lens.logits(torch.einsum("hw,hwd->hd", values.mean(1), folded))
     winners = typical.topk(min(_LIKELY_WINNERS, lens.size)).indices
     largest = best.clone()
-    for own, basis, likely, bound, answer in zip(values, folded, winners, largest, best, strict=True):
-        for chunk in (likely, *lens.chunks):
-            alive = ((answer > 0) & (answer >= threshold * bound)).nonzero()[:, 0]
-            if not len(alive):
-                break
-            few = len(alive) < len(basis)
-            logits = lens.logits(own[alive] @ basis, chunk) if few else own[alive] @ lens.logits(basis, chunk)
-            bound[alive] = bound[alive].maximum(logits.amax(1))
+    for chunk in (winners.unique(), *lens.chunks):
+        alive = (best > 0) & (best >= threshold * largest)
+        if not alive.any():
+            break
+        # For a head with more rows left than its width, it is cheaper to project the chunk into its space.
+        counts = alive.sum(1)
+        crowded, sparse = counts >= folded.shape[1], (counts > 0) & (counts < folded.shape[1])
+        heads, rows = (alive & sparse[:, None]).nonzero().T
+        written = [values[head, alive[head]] @ folded[head] for head in sparse.nonzero()[:, 0].tolist()]
+        logits = lens.logits(torch.cat([*written, folded[crowded].flatten(0, 1)]), chunk)
+        largest[heads, rows] = largest[heads, rows].maximum(logits[: len(rows)].amax(1))
+        readers = logits[len(rows) :].view(-1, folded.shape[1], len(chunk))
+        for head, reader in zip(crowded.nonzero()[:, 0].tolist(), readers, strict=True):
+            found = torch.cat([(part @ reader).amax(1) for part in values[head, alive[head]].split(_ROWS)])
+            largest[head, alive[head]] = largest[head, alive[head]].maximum(found)
     return largest

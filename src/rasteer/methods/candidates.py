@@ -18,6 +18,7 @@ from rasteer.model.runner import Runner
 HEADROOM = 0.75
 _FIRST_HEAT, _SECOND_HEAT = 48, 96
 _SECOND_HEAT_PLACES = 12
+_SMALL_FIELD = 6
 _CHEAPER_FINALISTS = 2
 _HARDEST = 48
 
@@ -34,6 +35,8 @@ class Candidate:
     kl: float = math.inf
     kl_measured: bool = False
     outcomes: list[Outcome] = field(default_factory=list)
+    # The same gains at another strength predict KL well; other gains do not.
+    rescaled: bool = False
 
     def accuracy(self, match: str) -> float:
         return sum(outcome.correct(match) for outcome in self.outcomes) / len(self.outcomes)
@@ -44,7 +47,7 @@ class Candidate:
             name: round(min(max(1 + strength * (g - 1), 0), max_gain), 3) for name, g in self.gains.items()
         }
         gains = {name: float(gain) for name, gain in scaled.items() if gain != 1}
-        return Candidate(f"{self.label} at {strength:.0%}", gains, self.kl * strength**2)
+        return Candidate(f"{self.label} at {strength:.0%}", gains, self.kl * strength**2, rescaled=True)
 
     def to_dict(self, match: str, chosen: bool) -> dict[str, Any]:
         return {
@@ -122,7 +125,7 @@ class Race:
             field = self.heat(field, _FIRST_HEAT)
             cheapest = self._close_to_best(field)[: _SECOND_HEAT_PLACES // 3]
             field = (cheapest + [c for c in field if c not in cheapest])[:_SECOND_HEAT_PLACES]
-        field = self.heat(field, _SECOND_HEAT)
+        field = self.heat(field, _SECOND_HEAT if len(field) > _SMALL_FIELD else _FIRST_HEAT)
         affordable = (candidate for candidate in field if self._is_affordable(candidate))
         leader = next(affordable, None)
         if leader is None:
@@ -131,12 +134,18 @@ class Race:
             return self.winner(rest) if field else None
         close = self._close_to_best(field[field.index(leader) :])
         self.run(leader)
-        cheaper = (c for c in close if c.kl < leader.kl and self._could_match(c, leader))
-        finalists = [leader, *islice(filter(self._is_affordable, cheaper), _CHEAPER_FINALISTS)]
+        finalists = [leader]
         if leader.accuracy(self._brief.match) < 0.99:
-            finalists += islice((c for c in affordable if c not in finalists), 1)
-        for candidate in finalists:
+            finalists += islice(affordable, 1)
+            self.run(finalists[-1])
+        cheaper = (
+            c for c in close if c.kl < leader.kl and c not in finalists and self._could_match(c, leader)
+        )
+        for candidate in islice(filter(self._is_affordable, cheaper), _CHEAPER_FINALISTS):
             self.run(candidate)
+            finalists.append(candidate)
+            if self._close_to_best(finalists)[0] is candidate:
+                break
         return self._close_to_best(finalists)[0]
 
     def heat(self, field: list[Candidate], rows: int) -> list[Candidate]:
@@ -146,7 +155,8 @@ class Race:
         return sorted(field, key=lambda candidate: self._merit(candidate.outcomes[:rows]), reverse=True)
 
     def _is_affordable(self, candidate: Candidate) -> bool:
-        self._brief.measure([candidate])
+        if not (candidate.rescaled and candidate.kl <= self._brief.allowance / 2):
+            self._brief.measure([candidate])
         return candidate.kl <= self._brief.allowance
 
     def _merit(self, outcomes: list[Outcome]) -> tuple[int, float]:

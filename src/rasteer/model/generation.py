@@ -16,6 +16,12 @@ from rasteer.model.encoding import Tokens
 from rasteer.model.runner import Runner
 from rasteer.progress import progress
 
+# Each step reads all the weights, at the cost of about this many tokens. That is what a further batch pays,
+# so a batch takes longer prompts until its padding costs more.
+_STEP_TOKENS = 48
+# A token's keys and values take far less memory than its activations.
+_CACHED_BATCHES = 10
+
 
 @dataclass(frozen=True)
 class Continuation:
@@ -39,15 +45,17 @@ def generate_tokens(
     max_new_tokens: int,
     *,
     temperature: float = 0.0,
-    seed: int = 0,
+    seed: int | Sequence[tuple[int, int]] = 0,
     stop_at_end: bool = True,
     extra_draws: int = 0,
     label: str = "Generating",
 ) -> list[Continuation]:
     """Continue each prompt, as far as the context allows. Temperature 0 is greedy.
 
-    Each prompt has random numbers of its own, so batching does not change what is sampled.
+    Each prompt has random numbers of its own, so batching does not change what is sampled. They come
+    from the seed and the prompt's index, or from one such pair for each prompt.
     """
+    seeds = [(seed, index) for index in range(len(prompts))] if isinstance(seed, int) else seed
     mine = workers.share(range(len(prompts)))
     waiting = sorted(mine, key=lambda index: len(prompts[index]))
     done: dict[int, Continuation] = {}
@@ -55,7 +63,7 @@ def generate_tokens(
         while waiting:
             indices = _next_batch(runner, prompts, waiting, max_new_tokens)
             steps = min(max_new_tokens, runner.encoder.limit - len(prompts[indices[-1]]))
-            uniform = [np.random.default_rng([seed, i]).random((steps, 1 + extra_draws)) for i in indices]
+            uniform = [np.random.default_rng(seeds[i]).random((steps, 1 + extra_draws)) for i in indices]
             chooser = _Chooser(runner.encoder.size, temperature, torch.tensor(np.array(uniform)))
             try:
                 found = _generate(runner, [prompts[index] for index in indices], chooser, stop_at_end)
@@ -70,11 +78,12 @@ def generate_tokens(
 
 def _next_batch(runner: Runner, prompts: Sequence[Tokens], waiting: list[int], new_tokens: int) -> list[int]:
     """Prompts of like length. One near the end of the context runs alone, so that it cuts no other short."""
-    shortest = len(prompts[waiting[0]])
+    real = len(prompts[waiting[0]])
     for count, index in enumerate(waiting[1:], 1):
-        total = len(prompts[index]) + new_tokens
-        too_long = total > runner.encoder.limit or len(prompts[index]) > 2 * shortest + 8
-        if too_long or (count + 1) * max(total, 48) > 6 * runner.batch_tokens:
+        length, real = len(prompts[index]), real + len(prompts[index])
+        total, padding = length + new_tokens, (count + 1) * length - real
+        too_large = (count + 1) * max(total, 48) > _CACHED_BATCHES * runner.batch_tokens
+        if total > runner.encoder.limit or too_large or padding > _STEP_TOKENS * new_tokens:
             return waiting[:count]
     return waiting
 
