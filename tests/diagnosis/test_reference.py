@@ -6,11 +6,13 @@ import numpy as np
 import pytest
 import torch
 from plain import examples_of, logits_of, running, state_of
+from scipy import stats
 from tiny import tiny_model, tiny_tokenizer
 
 import rasteer
 from rasteer.diagnosis import lens, scan
 from rasteer.diagnosis.scan import diagnose_components
+from rasteer.measure.accuracy import score
 
 
 @torch.no_grad()
@@ -99,6 +101,19 @@ def test_the_papers_neuron_filter_is_exact(monkeypatch):
     ends = torch.cat([order[:, :50], order[:, -50:]], 1)
     answers = torch.tensor([example.answer.tokens[0] for example in examples])
     assert scores.near_top.tolist() == torch.isin(ends, answers).any(1).tolist()
+
+
+def test_the_spread_is_that_of_the_plain_models_margins():
+    model = tiny_model()
+    rows = [{"prompt": f"{n} is {n * n}:", "answer": "A", "distractors": ["B"]} for n in range(41)]
+    with running(model) as runner:
+        examples = examples_of(runner, rows)
+        scores = diagnose_components(runner, examples, "heads", 0.5)
+        margins = [outcome.margin for outcome in score(runner, examples)]
+    assert scores.spread.item() > 0
+    assert scores.spread.item() == pytest.approx(
+        stats.median_abs_deviation(margins, scale="normal"), abs=0.01
+    )
 
 
 def test_one_answer_leaves_precision_undefined():

@@ -8,10 +8,12 @@ from tiny import tiny_model
 from rasteer.measure.accuracy import score
 from rasteer.measure.drift import drift
 from rasteer.measure.guard import Guard
+from rasteer.measure.statistics import spread_within
+from rasteer.methods.fit import Recipe
 from rasteer.methods.fit.benefit import linearise
 from rasteer.methods.fit.harm import Harm, sketch
 from rasteer.methods.fit.sampling import Sampler
-from rasteer.methods.fit.solver import RAMP, Demands, Subspace
+from rasteer.methods.fit.solver import Demands, Subspace
 from rasteer.model.gains import scaled
 
 
@@ -62,22 +64,38 @@ def test_harm_is_one_matrix_however_it_is_read():
 
 @pytest.mark.parametrize("seed", range(4))
 def test_the_solver_agrees_with_scipy(seed):
-    chance = np.random.default_rng(seed)
+    chance, ramp = np.random.default_rng(seed), 0.3 * (1 + seed)
     root, slopes = chance.normal(size=(12, 12)), chance.normal(size=(9, 12))
     block, needs, limits = root @ root.T / 12 + np.eye(12), 3 * chance.normal(size=9), np.full(9, 2.0)
 
     def objective(change):
         short = np.maximum(needs - slopes @ change, 0)
         return change @ block @ change / 2 + limits @ np.where(
-            short < RAMP, short**2 / 2 / RAMP, short - RAMP / 2
+            short < ramp, short**2 / 2 / ramp, short - ramp / 2
         )
 
     best = optimize.minimize(objective, np.zeros(12), bounds=[(-1, 0.5)] * 12)
     block_, *demands = (torch.tensor(array, dtype=torch.float32) for array in (block, slopes, needs, limits))
-    ours = Subspace(torch.arange(12), block_, 0.5).solve(Demands(*demands), torch.zeros(12))[0].numpy()
+    ours = Subspace(torch.arange(12), block_, 0.5).solve(Demands(*demands, ramp), torch.zeros(12))[0].numpy()
     assert ours.min() >= -1
     assert ours.max() <= 0.5
     assert objective(ours) == pytest.approx(best.fun, rel=0.02)
+
+
+def test_the_spread_ignores_gaps_between_groups_and_wild_rows():
+    chance = np.random.default_rng(0)
+    values = np.concatenate([chance.normal(centre, 2, 500) for centre in (-30, 0, 9)])
+    values[::50], values[1::100] = 1e6, np.nan
+    assert spread_within(values.tolist(), [*"a" * 500, *"b" * 500, *"c" * 500]) == pytest.approx(2, rel=0.1)
+    assert spread_within([1.0, 5.0, np.inf], ["a", "b", "b"]) == 0
+
+
+def test_varied_rows_get_a_wider_margin_and_more_steps():
+    alike, varied, wild = (Recipe(spread=spread) for spread in (0.3, 1.6, 50))
+    assert [r.margin_for(1000) for r in (alike, varied, wild)] == pytest.approx([0.6, 2.4, 3.6])
+    assert alike.steps_for(1000) < varied.steps_for(1000) == wild.steps_for(1000)
+    told = Recipe(steps=3, margin=0.1, spread=1.6)
+    assert (told.steps_for(1000), told.margin_for(1000)) == (3, 0.1)
 
 
 def test_steps_are_balanced_and_rare_failures_get_more_turns():

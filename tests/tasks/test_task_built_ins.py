@@ -39,7 +39,9 @@ def test_arithmetic_is_right():
 def test_code_closers_shape(closers):
     assert closers.groups == ["1-closer", "2-closers", "3-or-more", "mixed-kinds", "later-line"]
     counts = Counter((row.group, row.split) for row in closers.rows)
-    assert len(counts) == 15 and max(counts.values()) == 300
+    assert len(counts) == 15 and max(counts.values()) == 600
+    later = [row for row in closers.rows if row.group == "later-line" and row.split == "train"]
+    assert sum(len(row.answer.rstrip(":\n")) == 1 for row in later) == 200
     lengths = [len(row.prompt.text) for row in closers.rows]
     assert 70 < statistics.median(lengths) < 130 and max(lengths) <= 250
     assert sum("\n" not in row.prompt.text for row in closers.rows) > 100

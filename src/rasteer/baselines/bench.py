@@ -12,6 +12,7 @@ from rasteer.diagnosis.scores import Scores
 from rasteer.measure.accuracy import score
 from rasteer.measure.examples import Example, hash_examples
 from rasteer.measure.guard import Guard, Passage, hash_passages
+from rasteer.methods.fit import Recipe
 from rasteer.model.runner import Runner
 from rasteer.storage import digest
 
@@ -85,6 +86,10 @@ class Bench:
     def failing(self) -> list[Example]:
         """The train rows that the base model gets wrong."""
         return [row for row, failed in zip(self.train, self.diagnosis().failed, strict=True) if failed]
+
+    def recipe(self) -> Recipe:
+        """`repair`'s defaults for these rows."""
+        return Recipe(spread=self.diagnosis().spread.item())
 
     def held(self) -> list[Example]:
         """The rows from `--keep` that the base model gets right."""

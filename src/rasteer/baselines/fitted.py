@@ -14,4 +14,4 @@ class Fitted(Rival):
 
     def propose(self, brief: Brief) -> list[Candidate]:
         bench = self.bench
-        return Fit(brief, "both", Recipe(), bench.failing(), bench.held()).propose(bench.train, True)
+        return Fit(brief, "both", bench.recipe(), bench.failing(), bench.held()).propose(bench.train, True)

@@ -23,7 +23,7 @@ from rasteer.progress import track
 _ROWS = 16
 _GUARD_PASSAGES = 2
 _KEEP_WEIGHT, _NEIGHBOURHOOD_WEIGHT = 0.5, 0.1
-_MARGIN = 1.0
+_LEAST_MARGIN = 1.0
 _FIRST_PENALTY, _LEAST_PENALTY, _MOST_PENALTY = 20.0, 0.5, 300.0
 _PENALTY_STEP = 1.1
 _WARM_UP = 3
@@ -36,6 +36,7 @@ class Training:
         self._runner, self._adapter = bench.runner, adapter
         self._weights = list(adapter.weights.values())
         self._allowance = HEADROOM * bench.max_kl
+        self._margin = max(_LEAST_MARGIN, bench.recipe().margin_for(len(bench.train)))
         self._sampler = Sampler(bench.train, bench.failing(), bench.held(), bench.seed)
         chance, guard = random.Random(bench.seed), bench.guard
         self._texts = [
@@ -67,8 +68,8 @@ class Training:
         shortfalls = torch.zeros(len(rows))
         for indices, found in self._add_gradient(rows, Example.spans, self._shortfalls, 1 / len(rows)):
             shortfalls[indices] = found
-        self._sampler.note(rows, (1 - shortfalls / _MARGIN).tolist())
-        return bool((shortfalls < _MARGIN).all())
+        self._sampler.note(rows, (1 - shortfalls / self._margin).tolist())
+        return bool((shortfalls < self._margin).all())
 
     def _guard(self) -> float:
         """Add the penalty's gradient, and return the KL on the model's own samples."""
@@ -110,7 +111,7 @@ class Training:
         """A hinge, so that a row that is safely right asks for no more change: [rows]."""
         with self._adapter.applied():
             readings = read(self._runner.encoder, examples, batch, self._runner.logits(batch))
-        return functional.relu(_MARGIN - torch.stack([margin(own) for own in readings]))
+        return functional.relu(self._margin - torch.stack([margin(own) for own in readings]))
 
     def _divergences(self, passages: list[Passage], batch: Batch) -> Tensor:
         """KL(base || adapted): [wanted]."""

@@ -59,7 +59,7 @@ def compare(
     seed: int = 0,
     text: str | os.PathLike | None = None,
     steps: int | None = None,
-    guard_tokens: int = 8192,
+    guard_tokens: int = 4096,
     k: Sequence[int] | None = None,
     gain: Sequence[float] | None = None,
     source_folder: str | os.PathLike | None = None,

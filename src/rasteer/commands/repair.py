@@ -39,7 +39,7 @@ def repair(
     steps: int | None = None,
     margin: float | None = None,
     max_gain: float = 5.0,
-    guard_tokens: int = 8192,
+    guard_tokens: int = 4096,
     k: Sequence[int] | None = None,
     gain: Sequence[float] | None = None,
     metric: str = "f1",

@@ -82,7 +82,8 @@ class Repairer:
         if settings["method"] == "rank":
             grid = settings["k"] or SIZES, settings["gain"] or GAINS
             return Rank(self.brief, self.components, self.ranking, settings["promotion_threshold"], *grid)
-        recipe = Recipe(**{name: settings[name] for name in ("size", "steps", "margin", "max_gain")})
+        chosen = {name: settings[name] for name in ("size", "steps", "margin", "max_gain")}
+        recipe = Recipe(**chosen, spread=diagnosis.scores.spread.item())
         failing = [
             e for e, failed in zip(self.examples["train"], diagnosis.scores.failed, strict=True) if failed
         ]

@@ -12,11 +12,12 @@ from torch import Tensor
 from rasteer import workers
 from rasteer.diagnosis.decisions import Decider, Decision, mistake
 from rasteer.diagnosis.lens import Lens
-from rasteer.diagnosis.scores import Scores
+from rasteer.diagnosis.scores import ARRAYS, Scores
 from rasteer.diagnosis.tally import NeuronTally, Tally, new_tallies
 from rasteer.errors import RasteerError
 from rasteer.measure.examples import Example, hash_examples
-from rasteer.measure.readout import read
+from rasteer.measure.readout import margin, read
+from rasteer.measure.statistics import spread_within
 from rasteer.model.batching import Batch
 from rasteer.model.capture import capture
 from rasteer.model.runner import Runner
@@ -34,7 +35,7 @@ def diagnose_components(
     def save(arrays: dict[str, np.ndarray], path: Path) -> None:
         save_file({name: np.ascontiguousarray(array) for name, array in arrays.items()}, path)
 
-    key = runner.key, hash_examples(examples), components, promotion
+    key = runner.key, hash_examples(examples), components, promotion, ARRAYS
     arrays = cached(
         "diagnosis",
         key,
@@ -55,6 +56,7 @@ class _Findings:
     contrasts: Tensor  # [mistakes, hidden]
     gap: float
     failed: list[bool]
+    margins: Tensor  # [rows]
 
 
 class _Buffer:
@@ -113,7 +115,7 @@ class _Scan:
         mistaken = _Buffer(self.tallies, room // 4, _add_mistakes)
         column = {token: index for index, token in enumerate(self.answers)}
         mine = workers.share(self.examples)
-        failed = torch.zeros(len(mine), dtype=torch.bool)
+        failed, margins = torch.zeros(len(mine), dtype=torch.bool), torch.zeros(len(mine))
         for indices, found in self.runner.batches(mine, Example.spans, self._look, "Diagnosing"):
             notes = list(zip(found.decisions, (self.groups[mine[i].row.group] for i in indices), strict=True))
             for decision, group in notes:
@@ -122,10 +124,14 @@ class _Scan:
                 buffer.add(found.values, notes)
             mistaken.add(found.mistake_values, list(found.contrasts))
             self.mistakes += torch.tensor([len(found.contrasts), found.gap])
-            failed[indices] = torch.tensor(found.failed)
+            failed[indices], margins[indices] = torch.tensor(found.failed), found.margins
         for buffer in (*decided, mistaken):
             buffer.flush()
-        return self._scores() | {"failed": np.array(workers.joined(failed.tolist()), dtype=bool)}
+        groups = [example.row.group for example in self.examples]
+        return self._scores() | {
+            "failed": np.array(workers.joined(failed.tolist()), dtype=bool),
+            "spread": np.array([spread_within(workers.joined(margins.tolist()), groups)], np.float32),
+        }
 
     def _look(self, examples: list[Example], batch: Batch) -> _Findings:
         seen = capture(self.runner, batch, self.sites)
@@ -148,6 +154,7 @@ class _Scan:
             contrasts / seen.spread[slots].to(contrasts.device),
             float((seen.logits[slots, right] - seen.logits[slots, wrong]).sum()),
             [m is not None for m in found],
+            torch.stack([margin(own) for own in readings]).float(),
         )
 
     def _scores(self) -> dict[str, np.ndarray]:

@@ -1,6 +1,6 @@
 """Every component's scores, and their ranking. No torch, so that a saved diagnosis opens at once."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,6 @@ from rasteer.errors import InputError
 from rasteer.model.shape import Shape
 
 METRICS = ("f1", "precision", "recall")
-_ARRAYS = ("right", "rows", "precision", "recall", "f1", "contribution", "near_top", "failed", "gap")
 
 
 @dataclass(frozen=True)
@@ -47,6 +46,8 @@ class Scores:
     near_top: np.ndarray
     failed: np.ndarray  # [rows]: whether the model fails the row on the answer's own tokens
     gap: np.ndarray  # [1]: the failing rows' mean (right logit - wrong logit)
+    # [1]: how far the rows' margins scatter within a group, in logits. Zero in a file that lacks it.
+    spread: np.ndarray = field(default_factory=lambda: np.zeros(1, np.float32))
 
     @property
     def accuracy(self) -> np.ndarray:
@@ -101,7 +102,7 @@ class Scores:
 
     def to_bytes(self) -> bytes:
         """A safetensors file of the arrays."""
-        return save({name: np.ascontiguousarray(getattr(self, name)) for name in _ARRAYS})
+        return save({name: np.ascontiguousarray(getattr(self, name)) for name in ARRAYS})
 
     @classmethod
     def from_bytes(cls, data: bytes, shape: Shape, components: str, groups: list[str]) -> "Scores":
@@ -110,6 +111,9 @@ class Scores:
         if scores.right.shape != (span.stop - span.start, len(groups)):
             raise ValueError("the scores belong to another diagnosis")
         return scores
+
+
+ARRAYS = tuple(entry.name for entry in fields(Scores) if entry.type is np.ndarray)
 
 
 def _number(value: np.floating) -> float | None:

@@ -17,7 +17,7 @@ from rasteer.storage import cached_json, digest
 from rasteer.tasks import Prompt
 
 PASSAGE_TOKENS = 48
-GUARD_TOKENS = 8192
+GUARD_TOKENS = 4096
 LABELS = 8
 _HELD_OUT = {"choose": 24, "verdict": 40}
 _KEEP_CHUNK = 128

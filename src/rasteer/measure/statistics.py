@@ -1,6 +1,8 @@
 """Accuracy by group, its intervals, and whether a change could be chance."""
 
+import math
 from collections.abc import Sequence
+from statistics import median
 from typing import Any
 
 from scipy import stats
@@ -61,3 +63,15 @@ def accuracy(examples: Sequence[Example], outcomes: Sequence[Outcome], match: st
 
 def _right(outcomes: Sequence[Outcome], match: str) -> int:
     return sum(outcome.correct(match) for outcome in outcomes)
+
+
+def spread_within(values: Sequence[float], groups: Sequence[str]) -> float:
+    """A standard deviation within groups that outliers do not move, over the finite values."""
+    by_group: dict[str, list[float]] = {}
+    for value, group in zip(values, groups, strict=True):
+        if math.isfinite(value):
+            by_group.setdefault(group, []).append(value)
+    # The one value of a group is its own median, and says nothing.
+    centred = [(own, median(own)) for own in by_group.values() if len(own) > 1]
+    distances = [abs(value - middle) for own, middle in centred for value in own]
+    return round(1.4826 * median(distances), 2) if distances else 0.0

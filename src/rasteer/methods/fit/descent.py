@@ -24,25 +24,40 @@ _CARRIED = 0.6
 _PULL, _STRIDE = 6.0, 0.1
 # Components are swapped in the first part of the steps, and the last part is averaged.
 _SWAPPING, _AVERAGING = 0.6, 0.35
-_DOUBTFUL_LAG, _LEAST_TRUST = 1.0, 0.12
+# In logits, for rows that are all alike. The three grow with `Recipe.width`.
+_MARGIN, _RAMP, _DOUBTFUL_LAG = 0.6, 0.3, 1.0
+_LEAST_TRUST = 0.12
+# The spread of margins among rows of one template, and how many times that is allowed for.
+_TEMPLATE_SPREAD, _WIDEST = 0.4, 6.0
 
 
 @dataclass(frozen=True)
 class Recipe:
-    """`ceiling` is the most that d'Hd/2 may be. With the damping, that is about three times the KL."""
+    """`ceiling` is the most that d'Hd/2 may be. With the damping, that is about three times the KL.
+
+    `spread` is how far the base model's margins scatter within a group, in logits.
+    """
 
     size: int = 1024
     steps: int | None = None
     margin: float | None = None
     max_gain: float = 5.0
     ceiling: float = 0.02
+    spread: float = 0.0
+
+    @property
+    def width(self) -> float:
+        """New rows scatter as the train rows do, so varied rows must be moved further from the boundary."""
+        return min(max(self.spread / _TEMPLATE_SPREAD, 1.0), _WIDEST)
 
     def steps_for(self, rows: int) -> int:
-        return self.steps or min(24, 12 + rows // _ROWS)
+        """Rows of one template say all that they can in fewer steps."""
+        return self.steps or min(round(16 * self.width), 24, 12 + rows // _ROWS)
 
     def margin_for(self, rows: int) -> float:
         """The fewer the rows, the further a new one may fall from them, so the more lead they need."""
-        return 0.6 * max(1, 400 / max(rows, 12)) ** 0.25 if self.margin is None else self.margin
+        scarcity = (400 / max(rows, 12)) ** 0.25
+        return _MARGIN * max(self.width, scarcity) if self.margin is None else self.margin
 
 
 class Descent:
@@ -87,9 +102,9 @@ class Descent:
         usable = margins.isfinite() & slopes.isfinite().all(1)
         if not usable.any():
             raise RasteerError("The rows' gradients are not finite in this dtype. Use --dtype float32.")
-        needs = self._target - margins + slopes @ self._change
-        trust = _trust(margins[usable], self._target)
-        self._memory.appendleft(Demands(slopes[usable], needs[usable], trust))
+        needs, width = self._target - margins + slopes @ self._change, self._recipe.width
+        trust = _trust(margins[usable], self._target, _DOUBTFUL_LAG * width)
+        self._memory.appendleft(Demands(slopes[usable], needs[usable], trust, _RAMP * width))
         return margins
 
     def _demands(self) -> Demands:
@@ -97,9 +112,11 @@ class Descent:
         limits = torch.cat([step.limits * _FADING**age for age, step in enumerate(memory)])
         rows = sum(len(step.needs) * _FADING**age for age, step in enumerate(memory))
         limits *= _PULL * self._recipe.ceiling * (1 - _CARRIED) / rows
-        return Demands(
-            torch.cat([step.slopes for step in memory]), torch.cat([step.needs for step in memory]), limits
+        slopes, needs = (
+            torch.cat([step.slopes for step in memory]),
+            torch.cat([step.needs for step in memory]),
         )
+        return Demands(slopes, needs, limits, memory[0].ramp)
 
     def _move(self, swap: bool) -> None:
         demands, start = self._demands(), self._change
@@ -134,7 +151,7 @@ class Descent:
         return wide.pruned(wide.solve(demands, anchor[chosen])[0], size)
 
 
-def _trust(margins: Tensor, target: float) -> Tensor:
+def _trust(margins: Tensor, target: float, doubtful: float) -> Tensor:
     """Each row's weight, up to 1. A row that lags far behind most others may have a wrong label."""
     lag = (margins.quantile(0.35).clamp_max(target) - margins).clamp_min(0)
-    return (1 / (1 + (lag / _DOUBTFUL_LAG) ** 2)).clamp_min(_LEAST_TRUST)
+    return (1 / (1 + (lag / doubtful) ** 2)).clamp_min(_LEAST_TRUST)

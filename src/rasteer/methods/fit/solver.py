@@ -7,8 +7,6 @@ from torch import Tensor
 
 from rasteer.methods.fit.harm import Harm
 
-# A row pulls with its full weight once it is this far short of its target, in logits.
-RAMP = 0.3
 _ITERATIONS = 300
 
 
@@ -16,12 +14,14 @@ _ITERATIONS = 300
 class Demands:
     """Row i asks for slopes[i] @ d >= needs[i], and pulls with a weight of at most limits[i].
 
-    The limit is what keeps a wrong label from dragging the patch after it.
+    The limit is what keeps a wrong label from dragging the patch after it. A row reaches it once it falls
+    `ramp` logits short.
     """
 
     slopes: Tensor  # [rows, components]
     needs: Tensor  # [rows]
     limits: Tensor  # [rows]
+    ramp: float
 
 
 class Subspace:
@@ -46,7 +46,7 @@ class Subspace:
         """
         slopes, needs, limits = demands.slopes[:, self.chosen], demands.needs, demands.limits
         moves = self._divide(slopes.T)
-        ridge, weights = RAMP / limits, torch.zeros(len(needs))
+        ridge, weights = demands.ramp / limits, torch.zeros(len(needs))
         for _ in range(3):
             weights = _dual(slopes @ moves + ridge.diag(), needs - slopes @ anchor, limits, weights)
             change = anchor + moves @ weights

@@ -16,9 +16,11 @@ from rasteer.tasks.files import PathLike
 from rasteer.tasks.rows import Prompt, Row
 
 MAX_CONTEXT = 250
-ROWS_PER_GROUP = {"train": 300, "dev": 120, "test": 80}
-# Models seldom fail these two groups, whose rows are there to stay right.
-_SHARES = {"1-closer": 0.25, "2-closers": 0.4}
+ROWS_PER_GROUP = {"train": 400, "dev": 160, "test": 80}
+# Models seldom fail the first two groups, whose rows are there to stay right.
+_SHARES = {"1-closer": 0.15, "2-closers": 0.35, "later-line": 1.5}
+# Most later lines hold one closer, which is as easy. They get only part of their group.
+_LONE_SHARE = 1 / 3
 
 # Tokenizing is slow, so a definition is tokenized only if it matches the hint of a group that is not full.
 _HINTS = {
@@ -98,6 +100,7 @@ def _add_rows(
 ) -> None:
     """Fill the split's groups. `rows` is keyed by the statement, so that no statement is used twice."""
     room = Counter({group: round(ROWS_PER_GROUP[split] * _SHARES.get(group, 1)) for group in _HINTS})
+    lone_room = round(_LONE_SHARE * room["later-line"])
     for code, name, first_line in definitions:
         if not any(room[group] and hint.search(code) for group, hint in _HINTS.items()):
             continue
@@ -110,6 +113,10 @@ def _add_rows(
             has_given_enough = taken[group] >= 2 and len(definitions) > 1000
             if has_given_enough or not room[group] or key in rows or len(ending.statement) > MAX_CONTEXT:
                 continue
+            if group == "later-line" and len(ending.closers) == 1:
+                if not lone_room:
+                    continue
+                lone_room -= 1
             wrong = tuple(closers + ending.follower for closers in _wrong_closers(ending.closers, generator))
             prompt, where = Prompt(_context(ending, generator)), f"{name}, line {first_line + ending.line}"
             rows[key] = Row(prompt, ending.closers + ending.follower, wrong, group, split, where)
