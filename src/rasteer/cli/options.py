@@ -79,7 +79,9 @@ OPTIONS = {
     "steps": _option(
         int | None, "fit: steps, each on 32 rows; by default 12 to 24, by the size of the task."
     ),
-    "margin": _option(float | None, "fit: the right token's lead, in logits; 0.6, or more for few or varied rows."),
+    "margin": _option(
+        float | None, "fit: the right token's lead, in logits; 0.6, or more for few or varied rows."
+    ),
     "max_gain": _option(float, "fit: the largest gain."),
     "guard_tokens": _option(int, "Tokens of the model's own text on which harm is weighed."),
     "k": _option(list[int] | None, "rank: a number of components to try. Repeat it for more.", "--k"),
