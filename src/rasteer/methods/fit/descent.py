@@ -22,8 +22,6 @@ _MEMORY, _FADING = 10, 0.85
 _CARRIED = 0.6
 # As multiples of the ceiling: all rows' total weight, and the cost of the longest step.
 _PULL, _STRIDE = 6.0, 0.1
-# Components are swapped in the first part of the steps, and the last part is averaged.
-_SWAPPING, _AVERAGING = 0.6, 0.35
 # In logits, for rows that are all alike. The three grow with `Recipe.width`.
 _MARGIN, _RAMP, _DOUBTFUL_LAG = 0.6, 0.3, 1.0
 _LEAST_TRUST = 0.12
@@ -50,6 +48,14 @@ class Recipe:
         """New rows scatter as the train rows do, so varied rows must be moved further from the boundary."""
         return min(max(self.spread / _TEMPLATE_SPREAD, 1.0), _WIDEST)
 
+    @property
+    def ramp(self) -> float:
+        """How far short a row falls before it pulls its hardest.
+
+        Of varied rows, many stay short. Unless they pull gently, the patch pays to learn each by heart.
+        """
+        return _RAMP * self.width * min(self.width, 2)
+
     def steps_for(self, rows: int) -> int:
         """Rows of one template say all that they can in fewer steps."""
         return self.steps or min(round(16 * self.width), 24, 12 + rows // _ROWS)
@@ -74,11 +80,13 @@ class Descent:
 
     def run(self, sampler: Sampler) -> Tensor:
         steps, late = self._steps, []
+        # Components are swapped before this step, and the steps from it on are averaged.
+        settled = min(0.6 * steps, 5 + steps / 4)
         for step in track(range(steps), "Fitting gains"):
             rows = sampler.take(_ROWS)
             sampler.note(rows, (self._observe(rows) / max(self._target, 1e-3)).tolist())
-            self._move(swap=step < _SWAPPING * steps and step % 2 == 0)
-            if step >= int((1 - _AVERAGING) * steps):
+            self._move(swap=step < settled and step % 2 == 0)
+            if step >= int(settled):
                 late.append(self._change)
         return torch.stack(late).mean(0)
 
@@ -102,9 +110,9 @@ class Descent:
         usable = margins.isfinite() & slopes.isfinite().all(1)
         if not usable.any():
             raise RasteerError("The rows' gradients are not finite in this dtype. Use --dtype float32.")
-        needs, width = self._target - margins + slopes @ self._change, self._recipe.width
-        trust = _trust(margins[usable], self._target, _DOUBTFUL_LAG * width)
-        self._memory.appendleft(Demands(slopes[usable], needs[usable], trust, _RAMP * width))
+        needs = self._target - margins + slopes @ self._change
+        trust = _trust(margins[usable], self._target, _DOUBTFUL_LAG * self._recipe.width)
+        self._memory.appendleft(Demands(slopes[usable], needs[usable], trust, self._recipe.ramp))
         return margins
 
     def _demands(self) -> Demands:
@@ -116,7 +124,7 @@ class Descent:
             torch.cat([step.slopes for step in memory]),
             torch.cat([step.needs for step in memory]),
         )
-        return Demands(slopes, needs, limits, memory[0].ramp)
+        return Demands(slopes, needs, limits, self._recipe.ramp)
 
     def _move(self, swap: bool) -> None:
         demands, start = self._demands(), self._change
