@@ -42,10 +42,16 @@ class Trained(Rival):
         saved = [Candidate(f"{step} steps", {"step": step, "strength": 1.0}) for step in self.checkpoints()]
         brief.measure(saved)
         last, strengths = saved[-1], list(_STRENGTHS)
+        last.favourite = True
         if last.kl > brief.allowance > 0:
             strengths += [share * (brief.allowance / last.kl) ** 0.5 for share in (0.95, 0.7)]
         return saved + [
-            Candidate(f"{last.label} × {factor:.2g}", last.gains | {"strength": factor}, last.kl * factor**2)
+            Candidate(
+                f"{last.label} × {factor:.2g}",
+                last.gains | {"strength": factor},
+                last.kl * factor**2,
+                rescaled=True,
+            )
             for factor in strengths
             if factor > 0
         ]

@@ -37,6 +37,8 @@ class Candidate:
     outcomes: list[Outcome] = field(default_factory=list)
     # The same gains at another strength predict KL well; other gains do not.
     rescaled: bool = False
+    # The method's own best. It leads whenever a heat cannot tell it from its variants.
+    favourite: bool = False
 
     def accuracy(self, match: str) -> float:
         return sum(outcome.correct(match) for outcome in self.outcomes) / len(self.outcomes)
@@ -152,7 +154,12 @@ class Race:
         """Best first, on that many rows."""
         for candidate in field:
             self.run(candidate, rows)
-        return sorted(field, key=lambda candidate: self._merit(candidate.outcomes[:rows]), reverse=True)
+
+        def standing(candidate: Candidate) -> tuple[int, bool, float]:
+            right, cushion = self._merit(candidate.outcomes[:rows])
+            return right, candidate.favourite, cushion
+
+        return sorted(field, key=standing, reverse=True)
 
     def _is_affordable(self, candidate: Candidate) -> bool:
         if not (candidate.rescaled and candidate.kl <= self._brief.allowance / 2):

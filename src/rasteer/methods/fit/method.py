@@ -49,6 +49,7 @@ class Fit:
         """The fitted patch first, with its KL measured; then other strengths and sizes."""
         fitted = self._fitted(train, recipe)
         main, *smaller = (Candidate(f"{len(gains)} gains", gains) for gains in fitted["gains"])
+        main.favourite = True
         self.brief.measure([main])
         if not varied:
             return [main]
