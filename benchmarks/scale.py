@@ -12,6 +12,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 
 import torch
 import transformers
@@ -29,6 +30,8 @@ CASES = {
     "150000-words": (1000, 16, 150000, SMALL),
     "llama-7b": (2600, 13, 32000, {}),
 }
+# Without cross-validation, every case fits once.
+COMMANDS = {"diagnose": rasteer.diagnose, "repair": partial(rasteer.repair, cross_validate_below=0)}
 
 
 def build(case: str):
@@ -73,7 +76,7 @@ def measure(case: str, commands: list[str]) -> None:
     cells = [case, f"{sum(w.numel() * w.element_size() for w in model.parameters()) / 1e6:.0f}"]
     work = [
         lambda *_, **__: forward_pass(model, tokenizer, rows),
-        *(getattr(rasteer, name) for name in commands),
+        *(COMMANDS[name] for name in commands),
     ]
     for function in work:
         with tempfile.TemporaryDirectory() as cache:
@@ -87,9 +90,7 @@ def measure(case: str, commands: list[str]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES)[:-1])
-    parser.add_argument(
-        "--commands", nargs="+", choices=["diagnose", "repair"], default=["diagnose", "repair"]
-    )
+    parser.add_argument("--commands", nargs="+", choices=COMMANDS, default=list(COMMANDS))
     parser.add_argument("--child", action="store_true", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.child:
