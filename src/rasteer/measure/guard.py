@@ -65,18 +65,19 @@ class Guard:
     def samples(self, part: str, attempt: int = 0) -> list[Passage]:
         """The model's own text. Each `attempt` is a new draw, for a patch that the last one shaped."""
         parts = self.together if part in self.together and not attempt else (part,)
-        plans = [(name, *plan) for name in parts for plan in self._plans(name, attempt)]
+        pool = starts(self.runner.encoder)
+        plans = [(name, *plan) for name in parts for plan in self._plans(pool, name, attempt)]
         names, openings, seeds = zip(*plans, strict=True)
         passages = _continued(self.runner, "guard", openings, PASSAGE_TOKENS, seeds)
         return [passage for name, passage in zip(names, passages, strict=True) if name == part]
 
-    def _plans(self, part: str, attempt: int) -> list[tuple[Tokens, tuple[int, int]]]:
+    def _plans(self, pool: list[Tokens], part: str, attempt: int) -> list[tuple[Tokens, tuple[int, int]]]:
         """The opening and the seed of each passage."""
         count = _HELD_OUT.get(part) or max(1, self.tokens // PASSAGE_TOKENS)
         seed = int(digest(self.seed, part, attempt), 16)
-        pool = starts(self.runner.encoder)
-        random.Random(seed).shuffle(pool)
-        return [(pool[index % len(pool)], (seed, index)) for index in range(count)]
+        shuffled = list(pool)
+        random.Random(seed).shuffle(shuffled)
+        return [(shuffled[index % len(shuffled)], (seed, index)) for index in range(count)]
 
     def kept(self, part: str) -> list[Passage]:
         """The user's text. A fifth goes to each held-out part, once there are five passages."""
@@ -92,8 +93,7 @@ class Guard:
         usable = [example.context for example in examples if len(example.context) > 1]
         chosen = chance.sample(usable, min(_NEIGHBOURS, len(usable)))
         cuts = [tokens[: chance.randint(max(1, len(tokens) - 6), len(tokens) - 1)] for tokens in chosen]
-        seeds = [(self.seed, index) for index in range(len(cuts))]
-        passages = _continued(self.runner, "neighbourhood", cuts, _NEIGHBOUR_TOKENS, seeds)
+        passages = _continued(self.runner, "neighbourhood", cuts, _NEIGHBOUR_TOKENS, self.seed)
         return [Passage(passage.tokens, max(1, passage.start - _NEIGHBOUR_REACH)) for passage in passages]
 
 
@@ -108,7 +108,7 @@ def starts(encoder: Encoder) -> list[Tokens]:
 
 
 def _continued(
-    runner: Runner, stage: str, openings: Sequence[Tokens], length: int, seeds: Sequence[tuple[int, int]]
+    runner: Runner, stage: str, openings: Sequence[Tokens], length: int, seed: int | Sequence[tuple[int, int]]
 ) -> list[Passage]:
     def build() -> list[tuple]:
         found = generate_tokens(
@@ -116,14 +116,14 @@ def _continued(
             openings,
             length,
             temperature=1.0,
-            seed=seeds,
+            seed=seed,
             stop_at_end=False,
             extra_draws=LABELS,
             label="Writing guard text",
         )
         return [(one.tokens, one.draws.tolist()) for one in found]
 
-    samples = cached_json(stage, (runner.key, openings, length, seeds, LABELS), build)
+    samples = cached_json(stage, (runner.key, openings, length, seed, LABELS), build)
     return [
         Passage((*opening, *tokens), len(opening), np.array(draws))
         for opening, (tokens, draws) in zip(openings, samples, strict=True)

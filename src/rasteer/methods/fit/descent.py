@@ -120,10 +120,8 @@ class Descent:
         limits = torch.cat([step.limits * _FADING**age for age, step in enumerate(memory)])
         rows = sum(len(step.needs) * _FADING**age for age, step in enumerate(memory))
         limits *= _PULL * self._recipe.ceiling * (1 - _CARRIED) / rows
-        slopes, needs = (
-            torch.cat([step.slopes for step in memory]),
-            torch.cat([step.needs for step in memory]),
-        )
+        slopes = torch.cat([step.slopes for step in memory])
+        needs = torch.cat([step.needs for step in memory])
         return Demands(slopes, needs, limits, self._recipe.ramp)
 
     def _move(self, swap: bool) -> None:
