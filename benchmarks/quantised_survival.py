@@ -24,7 +24,7 @@ from rasteer.exporters.llama_cpp import LlamaCpp, find_llama_cpp
 from rasteer.measure.running_on import settle
 from rasteer.model.encoding import Encoder
 from rasteer.model.loading import load_model, load_tokenizer
-from rasteer.patch import Patch
+from rasteer.patches.patch import Patch
 from rasteer.tasks import Row, load_task
 
 SLOTS = 16

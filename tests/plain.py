@@ -3,7 +3,9 @@
 import copy
 import json
 from contextlib import contextmanager
+from dataclasses import replace
 
+import numpy as np
 import torch
 from tiny import tiny_model, tiny_tokenizer
 
@@ -11,6 +13,7 @@ import rasteer
 from rasteer.commands.opening import opened
 from rasteer.measure.examples import encode_rows
 from rasteer.model.anatomy import discover
+from rasteer.patches.low_rank import LowRank, rounded
 from rasteer.tasks import load_task
 
 # Random models need a wide budget, and little guard text.
@@ -33,6 +36,31 @@ def patch_of(**gains):
         kind: {n: g for n, g in gains.items() if kind[0].upper() in n} for kind in ("heads", "neurons")
     }
     return rasteer.Patch.from_dict({"format": 1, "model": {"name": "tiny"}, **by_kind})
+
+
+def low_rank_patch(model, rank=2, sites=slice(None), seed=0, **gains):
+    """A patch of format 2 with a random update, and any gains."""
+    rng, anatomy = np.random.default_rng(seed), discover(model)
+    factors = {
+        site.name: rounded(
+            0.2 * rng.normal(size=(rank, site.count * site.width)),
+            0.2 * rng.normal(size=(anatomy.shape.hidden, rank)),
+        )
+        for site in anatomy.sites[sites]
+    }
+    return replace(patch_of(**gains), update=LowRank(factors))
+
+
+def merged(model, patch):
+    """A copy of the model with the whole patch in its weights."""
+    edited = copy.deepcopy(model)
+    for site in discover(edited).sites:
+        if site.name in patch.update.factors:
+            down, up = (torch.tensor(factor).float() for factor in patch.update.factors[site.name])
+            site.module.weight.data += (
+                up @ down if isinstance(site.module, torch.nn.Linear) else (up @ down).T
+            )
+    return folded(edited, patch.gains)
 
 
 def folded(model, gains):

@@ -8,7 +8,7 @@ import pytest
 import rasteer
 
 ORDER = [
-    *("_version", "errors", "workers", "storage", "progress", "tasks", "model", "patch", "measure"),
+    *("_version", "errors", "workers", "storage", "progress", "tasks", "model", "patches", "measure"),
     *("diagnosis", "methods", "baselines", "checks", "harvesting", "exporters", "results", "report"),
     *("commands", "cli"),
 ]

@@ -1,13 +1,15 @@
 import json
 
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from plain import patch_of, running
-from tiny import tiny_model
+from plain import folded, logits_of, low_rank_patch, merged, patch_of, running
+from tiny import FAMILIES, tiny_model
 
 from rasteer import InputError, Patch
-from rasteer.patch import FOLDED_KEY, new_patch
+from rasteer.patches.change import Change
+from rasteer.patches.patch import FOLDED_KEY, new_patch
 
 TYPED = {"format": 1, "model": {"name": "tiny"}, "heads": {"L1H2": 2}}
 
@@ -55,7 +57,7 @@ def test_a_patch_typed_by_hand_opens(tmp_path, encoding):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        (json.dumps(TYPED | {"format": 2}), "format 2"),
+        (json.dumps(TYPED | {"format": 3}), "format 3"),
         (json.dumps(TYPED | {"heads": {"L1N2": 2}}), "L1N2"),
         (json.dumps(TYPED | {"heads": {"L1H2": "2"}}), "must be a number"),
         (json.dumps(TYPED | {"heads": {"L1H2": float("nan")}}), "must be a number"),
@@ -74,7 +76,7 @@ def test_a_bad_patch_is_refused_with_the_cause(tmp_path, text, message):
 
 def test_a_patch_for_another_shape_is_refused():
     with running() as runner:
-        patch = new_patch(runner, {"L0H0": 2.0}, {})
+        patch = new_patch(runner, Change({"L0H0": 2.0}), {})
     with pytest.raises(InputError, match="shape"), patch.applied(tiny_model(num_hidden_layers=3)):
         pass
     for name in ("L2H0", "L0H4", "L0N48"):
@@ -92,3 +94,46 @@ def test_a_model_that_holds_the_patch_is_refused():
 def test_a_patchs_id_never_changes():
     """Exported checkpoints hold it."""
     assert patch_of(L1H2=2, L0N3=0.5, L0N4=1).id == "32d722e520bb38274880ef29"
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_an_update_acts_as_its_merged_weights(family):
+    model, tokens = tiny_model(family), range(5, 25)
+    patch = low_rank_patch(model, L1H1=1.7)
+    with patch.applied(model):
+        steered = logits_of(model, tokens)
+    assert torch.allclose(steered, logits_of(merged(model, patch), tokens), atol=1e-4)
+    assert not torch.allclose(steered, logits_of(folded(model, patch.gains), tokens), atol=1e-2)
+
+
+def test_an_update_is_format_2_with_its_tensors_beside_it(tmp_path):
+    patch = low_rank_patch(tiny_model(), L0N3=2.0)
+    patch.save(tmp_path / "mine.json")
+    assert sorted(file.name for file in tmp_path.iterdir()) == ["mine.json", "mine.safetensors"]
+    assert json.loads((tmp_path / "mine.json").read_text())["format"] == 2
+    assert Patch.load(tmp_path / "mine.json") == patch
+    assert patch.id != patch_of(L0N3=2.0).id
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        (lambda file: file.unlink(), "needs its tensors"),
+        (lambda file: file.write_bytes(file.read_bytes()[:-20]), "damaged"),
+        (
+            lambda file: file.write_bytes(low_rank_patch(tiny_model(), seed=1).update.to_bytes()),
+            "another patch",
+        ),
+    ],
+)
+def test_a_missing_or_foreign_tensor_file_is_refused(tmp_path, damage, cause):
+    low_rank_patch(tiny_model()).save(tmp_path / "patch.json")
+    damage(tmp_path / "patch.safetensors")
+    with pytest.raises(InputError, match=cause):
+        Patch.load(tmp_path)
+
+
+def test_an_update_for_another_shape_is_refused():
+    patch = low_rank_patch(tiny_model(n_inner=40))
+    with pytest.raises(InputError, match=r"no L0\.mlp with 40 inputs"), patch.applied(tiny_model()):
+        pass

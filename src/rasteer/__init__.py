@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from rasteer.commands.repair import repair
     from rasteer.commands.sweep import sweep
     from rasteer.errors import InputError, RasteerError
-    from rasteer.patch import Patch
+    from rasteer.patches.patch import Patch
     from rasteer.results.loading import load
 
 __all__ = [
@@ -40,7 +40,12 @@ __all__ = [
     "repair",
     "sweep",
 ]
-_HOMES = {"InputError": "errors", "RasteerError": "errors", "Patch": "patch", "load": "results.loading"}
+_HOMES = {
+    "InputError": "errors",
+    "RasteerError": "errors",
+    "Patch": "patches.patch",
+    "load": "results.loading",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -6,8 +6,8 @@ import os
 import shutil
 import uuid
 from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -61,8 +61,15 @@ def _remove(path: Path) -> None:
 
 def write_text(path: Path, text: str) -> None:
     """Write UTF-8 text whole, or leave `path` as it was."""
-    with staged(path) as draft:
-        draft.write_text(text, encoding="utf-8", errors="backslashreplace", newline="")
+    write_files(path.parent, {path.name: text})
+
+
+def write_files(folder: Path, files: Mapping[str, str | bytes]) -> None:
+    """Every file is written in full before any replaces an earlier one. The first is the last to arrive."""
+    with ExitStack() as drafts:
+        for name, content in files.items():
+            data = content.encode(errors="backslashreplace") if isinstance(content, str) else content
+            drafts.enter_context(staged(folder / name)).write_bytes(data)
 
 
 def parse_json(text: str, where: str) -> Any:

@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
-from rasteer.patch import Patch
+from rasteer.patches.patch import Patch
 
 TOKENS = torch.arange(5, 365, 18)[None]
 PARENS_PATCH = Path(__file__).parents[1] / "samples" / "gpt2-parens.patch.json"

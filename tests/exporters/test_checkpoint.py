@@ -26,7 +26,7 @@ from rasteer.commands.export import export
 from rasteer.errors import InputError
 from rasteer.model.anatomy import discover
 from rasteer.model.identity import fingerprint
-from rasteer.patch import FOLDED_KEY, Patch
+from rasteer.patches.patch import FOLDED_KEY, Patch
 
 EDITED = {
     f"model.layers.{path}.weight" for path in ("1.self_attn.o_proj", "0.mlp.down_proj", "1.mlp.down_proj")
@@ -245,7 +245,7 @@ _PEAK_GROWTH = """
 import re, sys
 from pathlib import Path
 from rasteer.commands.export import export
-from rasteer.patch import Patch
+from rasteer.patches.patch import Patch
 
 def peak_after(folder, layers):
     patch = Patch({"name": folder}, neurons={f"L{layer}N0": 2.0 for layer in range(layers)})

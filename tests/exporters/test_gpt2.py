@@ -10,7 +10,7 @@ from transformers import AutoTokenizer
 from rasteer.commands.export import export
 from rasteer.errors import InputError
 from rasteer.exporters.llama_cpp import VARIABLE, find_llama_cpp
-from rasteer.patch import Patch
+from rasteer.patches.patch import Patch
 
 pytestmark = pytest.mark.real
 GPT2 = "openai-community/gpt2"

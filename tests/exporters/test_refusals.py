@@ -12,7 +12,7 @@ from exporters.exporting import files_in, read_json, typed_patch
 from rasteer.commands.export import export
 from rasteer.errors import InputError, RasteerError
 from rasteer.exporters import checkpoint
-from rasteer.patch import Patch
+from rasteer.patches.patch import Patch
 
 
 def test_cheap_checks_come_before_torch(source, tmp_path):
@@ -20,7 +20,7 @@ def test_cheap_checks_come_before_torch(source, tmp_path):
 import sys
 from rasteer.commands.export import export
 from rasteer.errors import InputError
-from rasteer.patch import Patch
+from rasteer.patches.patch import Patch
 good = Patch({{"name": "a/b"}}, {{"L0H0": 2.0}})
 for arguments in (good, "onnx", "out"), ("missing.json", "ia3", "out"), (good, "ia3", {str(source)!r}):
     try:

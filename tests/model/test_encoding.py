@@ -91,7 +91,7 @@ def test_a_partial_turn_is_continued_with_its_whitespace():
 
 def test_a_tool_call_is_the_text_that_the_template_writes():
     call = {"role": "assistant", "tool_calls": [{"function": {"name": "add", "arguments": {"a": 1}}}]}
-    assert encoder().answer_text(CHAT, call, "here") == '{"name": "add", "arguments": {"a": 1}}'
+    assert encoder().reply(CHAT, call, "here").text == '{"name": "add", "arguments": {"a": 1}}'
 
 
 def test_chat_rows_need_a_template():

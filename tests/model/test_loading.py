@@ -11,7 +11,8 @@ from tiny import save_tiny, tiny_model, tiny_tokenizer
 import rasteer
 from rasteer import InputError
 from rasteer.model.loading import explained_failures, load_model
-from rasteer.patch import new_patch
+from rasteer.patches.change import Change
+from rasteer.patches.patch import new_patch
 
 
 @pytest.fixture(scope="module")
@@ -55,7 +56,7 @@ def test_offloaded_layers_give_the_same_diagnosis_and_a_repair(folder, rows, tmp
 def test_a_fine_tuned_model_gets_a_warning(caplog):
     model = tiny_model("llama")
     with running(model) as runner:
-        patch = new_patch(runner, {"L0H0": 2.0}, {})
+        patch = new_patch(runner, Change({"L0H0": 2.0}), {})
     with patch.applied(model.half().bfloat16()):
         assert "weights differ" not in caplog.text
     model.model.layers[1].self_attn.v_proj.weight.data += 0.004

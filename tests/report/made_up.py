@@ -7,7 +7,7 @@ import numpy as np
 
 from rasteer.diagnosis.scores import Ranking, Scores
 from rasteer.model.shape import Shape
-from rasteer.patch import Patch
+from rasteer.patches.patch import Patch
 from rasteer.results.diagnosis import Diagnosis
 from rasteer.results.repair import Repair
 from rasteer.results.simple import Evaluation, Explanation, Sweep

@@ -53,6 +53,11 @@ OPTIONS = {
     "seed": _option(int, "Seeds the split and all sampling.", min=0),
     "match": _option(Literal["text", "tokens"], "Correct means the answer's text, or exactly its tokens."),
     "split": _option(Literal["test", "dev", "train", "all"], "The rows to score."),
+    "column": _option(
+        list[str] | None,
+        "Read a field from a column of another name. Repeat it for more.",
+        metavar="FIELD=NAME",
+    ),
     "source_folder": _option(
         str | None, "code-closers: mine this Python code, not the standard library.", metavar="DIR"
     ),
@@ -132,10 +137,13 @@ OPTIONS = {
     "allow_code_execution": _flag(
         "--allow-code-execution", "Consent to running the code that the model writes."
     ),
+    "no_sandbox": _flag(
+        "--no-sandbox", "Run that code even without bubblewrap, with all your rights and no isolation."
+    ),
     "time_limit": _option(float, "Seconds for each generated program."),
     "memory_limit": _option(int, "Megabytes for each generated program."),
     # Exporting
-    "format": _option(Literal["checkpoint", "ia3", "lora", "gguf"], "What to write."),
+    "format": _option(Literal["checkpoint", "ia3", "lora", "gguf", "gguf-lora"], "What to write."),
     "verify": _option(bool, "Reload the export in a fresh process, and compare its logits."),
     "gguf_type": _option(
         str | None, "gguf: the tensor type, such as f16, bf16, q8_0 or q4_k_m.", metavar="TYPE"
@@ -149,6 +157,7 @@ OVERRIDES = {
     ("export", "dtype"): _option(str | None, "The dtype to write; by default the source's.", metavar="NAME"),
     ("diagnose", "components"): _option(Literal["heads", "neurons", "both"], "What to score."),
     ("explain", "top"): _option(int, "How many components to list on each side; 0 lists all."),
+    ("preview", "rows"): _option(int, "How many rows to show; 0 shows all."),
     ("compare", "steps"): _option(int | None, "Training steps for LoRA and IA3."),
     ("check", "text"): _option(str | None, "Measure KL and perplexity on this text.", metavar="FILE"),
 }

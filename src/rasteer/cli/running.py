@@ -67,7 +67,7 @@ def run(function: Callable[..., Any], arguments: dict[str, Any], as_json: bool) 
 
 
 def _run(function: Callable[..., Any], arguments: dict[str, Any], as_json: bool) -> int:
-    if "rows" in arguments:
+    if isinstance(arguments.get("rows"), list):
         arguments["rows"] = [name.strip() for names in arguments["rows"] for name in names.split(",")]
     # Libraries print as they load; stdout is for the result alone.
     with redirect_stdout(sys.stderr), _default_folder(function.__name__, arguments):

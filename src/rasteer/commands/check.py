@@ -11,7 +11,7 @@ from rasteer.checks.sandbox import open_sandbox
 from rasteer.checks.text import measure_guard, measure_text, read_passages
 from rasteer.commands.opening import ModelOptions, check_range, opened, plain_numbers
 from rasteer.errors import InputError
-from rasteer.patch import Patch, as_patch
+from rasteer.patches.patch import Patch, as_patch
 from rasteer.results.check import Check
 
 
@@ -56,7 +56,7 @@ def check(
     with opened(steering.model["name"] if model is None else model, options, steering) as runner:
         if chat and not runner.encoder.is_chat:
             raise InputError(f"--chat needs a chat template, and {runner.name} has none.")
-        steer, fields = runner.steer(steering.gains), {}
+        steer, fields = steering.change.steer(runner), {}
         if passages is not None:
             source = str(text) if isinstance(text, str | os.PathLike) else "The text"
             fields = measure_text(runner, passages, source, steer, seed)

@@ -6,7 +6,8 @@ from typing import Any, Unpack
 from rasteer.commands.opening import ModelOptions, check_choice, opened, plain_numbers
 from rasteer.commands.preparing import MATCHES, evaluation, need_rows, read_task
 from rasteer.errors import log
-from rasteer.patch import Patch, as_patch
+from rasteer.patches.change import Change
+from rasteer.patches.patch import Patch, as_patch
 from rasteer.results.simple import Evaluation
 from rasteer.tasks import SPLITS
 
@@ -36,7 +37,7 @@ def evaluate(
 
     with opened(model, options, steering) as runner:
         examples = encode_rows(runner.encoder, rows.split(split))
-        with runner.scaled(steering.gains if steering else None):
+        with (steering.change if steering else Change()).steer(runner)():
             outcomes = score(runner, examples)
     warn_of_encoding(examples, outcomes)
     return evaluation(examples, outcomes, split, match)

@@ -8,7 +8,7 @@ from rasteer.commands.generate import as_prompt
 from rasteer.commands.opening import ModelOptions, check_choice, check_range, opened
 from rasteer.commands.preparing import MATCHES
 from rasteer.errors import InputError
-from rasteer.patch import Patch, as_patch
+from rasteer.patches.patch import Patch, as_patch
 from rasteer.results.simple import Explanation
 from rasteer.tasks import Message, Row
 

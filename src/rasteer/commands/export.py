@@ -11,7 +11,7 @@ from rasteer.exporters.destination import check_apart, check_free, drafting, siz
 from rasteer.exporters.llama_cpp import find_llama_cpp
 from rasteer.exporters.options import DTYPES, FORMATS, Options
 from rasteer.exporters.result import ExportResult
-from rasteer.patch import Patch, as_patch
+from rasteer.patches.patch import Patch, as_patch
 
 if TYPE_CHECKING:
     from rasteer.exporters.source import Source

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any, Unpack
 
 from rasteer.commands.opening import ModelOptions, check_range, opened
 from rasteer.errors import InputError, log
-from rasteer.patch import Patch, as_patch
+from rasteer.patches.change import Change
+from rasteer.patches.patch import Patch, as_patch
 from rasteer.results.simple import Generation
 from rasteer.tasks import Message, Prompt, Rule, load_rule
 
@@ -66,7 +67,7 @@ def _write(
         log.warning(
             "The model's context leaves room for only %d new tokens.", runner.encoder.limit - len(context)
         )
-    with runner.scaled(patch.gains if patch else None):
+    with (patch.change if patch else Change()).steer(runner)():
         written = generate_tokens(runner, [context], tokens)[0]
     text = runner.encoder.continuation(context, written.tokens)
     result = Generation(runner.encoder.render(prompt), text, patch is not None, written.ended)

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, ParamSpec, TypedDict, TypeVar
 
 from rasteer.errors import InputError, log
-from rasteer.patch import Patch
+from rasteer.patches.patch import Patch
 
 if TYPE_CHECKING:
     from rasteer.model.runner import Runner

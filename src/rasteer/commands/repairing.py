@@ -21,7 +21,8 @@ from rasteer.methods.fit import Fit, Recipe
 from rasteer.methods.rank import GAINS, SIZES, Rank
 from rasteer.methods.verdict import Trial, Verdict
 from rasteer.model.runner import Runner
-from rasteer.patch import Patch, new_patch
+from rasteer.patches.change import Change
+from rasteer.patches.patch import Patch, new_patch
 from rasteer.results.diagnosis import Diagnosis
 from rasteer.results.repair import Repair
 from rasteer.tasks import Row, Task
@@ -150,4 +151,4 @@ class Repairer:
                 **{name: version(name) for name in ("torch", "transformers")},
             },
         }
-        return new_patch(self.runner, gains, details)
+        return new_patch(self.runner, Change(gains), details)

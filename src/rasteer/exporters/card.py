@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from rasteer.patch import Patch
+from rasteer.patches.patch import Patch
 
 
 def write_record(folder: Path, patch: Patch, opening: str) -> None:

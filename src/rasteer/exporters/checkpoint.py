@@ -16,7 +16,7 @@ from rasteer.exporters.result import Written
 from rasteer.exporters.shards import read_shard, write_shard
 from rasteer.exporters.source import fetch_other_files, other_files, read_object
 from rasteer.exporters.verifying import verify_in_transformers
-from rasteer.patch import FOLDED_KEY
+from rasteer.patches.patch import FOLDED_KEY
 from rasteer.progress import track
 
 _NAMES_SHOWN = 5

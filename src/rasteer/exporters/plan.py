@@ -18,7 +18,7 @@ from rasteer.model.identity import fingerprints_match
 from rasteer.model.loading import DTYPES, explained_failures, model_class
 from rasteer.model.parts import is_packed
 from rasteer.model.skeleton import Naming, build_skeleton, find_naming, stored_fingerprint
-from rasteer.patch import FOLDED_KEY, Patch, check_fits
+from rasteer.patches.patch import FOLDED_KEY, Patch, check_fits
 
 
 @dataclass(frozen=True)
@@ -94,7 +94,7 @@ def make_plan(patch: Patch, source: Source, options: Options, scratch: Path, tok
     name = source.name or str(source.folder)
     with explained_failures(name):
         model, layout = build_skeleton(name, source.folder, options.trust_remote_code)
-    check_fits(patch, layout.shape, source.config().get(FOLDED_KEY) or [])
+    check_fits(patch, layout, source.config().get(FOLDED_KEY) or [])
     weights = Weights(source.shards)
     naming = find_naming(model, weights.headers)
     vector = to_vector(layout.shape, patch.gains)

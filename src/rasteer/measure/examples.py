@@ -51,7 +51,7 @@ def hash_examples(examples: Sequence[Example]) -> str:
 
 
 def _encode(encoder: Encoder, row: Row) -> Example:
-    texts = [encoder.answer_text(row.prompt, answer, row.where) for answer in (row.answer, *row.distractors)]
+    texts = [encoder._answer_text(row.prompt, answer, row.where) for answer in (row.answer, *row.distractors)]
     context, tokens = encoder.split(row.prompt, texts, row.where)
     if tokens[0] in tokens[1:]:
         raise InputError(f"{row.where}: the answer and a distractor are the same tokens for this model.")

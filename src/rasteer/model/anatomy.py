@@ -18,7 +18,7 @@ from rasteer.model.parts import (
     matrix_of,
     probe_norm,
 )
-from rasteer.model.shape import Shape
+from rasteer.model.shape import Shape, site_name
 from rasteer.model.tracing import TRACED_TOKENS, Call, trace
 
 
@@ -40,6 +40,10 @@ class Site:
     dtype: torch.dtype
     norm: Norm | None = None
     multiplier: float = 1.0
+
+    @property
+    def name(self) -> str:
+        return site_name(self.kind, self.layer)
 
     def directions(self) -> Tensor:
         """What each input writes to the stream, before the division by `norm`: [inputs, hidden], fp32."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import jinja2
 
@@ -17,6 +17,13 @@ def shared_length(*sequences: Sequence[int | str]) -> int:
     """The length of the longest common prefix."""
     first, last = min(sequences), max(sequences)  # type: ignore[type-var]
     return next((at for at, (a, b) in enumerate(zip(first, last, strict=False)) if a != b), len(first))
+
+
+class Reply(NamedTuple):
+    """What the model must write: `text`, and then the token `end` that closes its turn, if one is due."""
+
+    text: str
+    end: int | None
 
 
 class Encoder:
@@ -96,7 +103,16 @@ class Encoder:
         except (jinja2.TemplateError, TypeError, ValueError, IndexError) as error:
             raise InputError(f"{where}: the model's chat template refuses these messages: {error}") from error
 
-    def answer_text(self, prompt: Prompt, answer: str | Message, where: str) -> str:
+    def reply(self, prompt: Prompt, answer: str | Message, where: str) -> Reply:
+        """No end is due after raw text, or in a turn that the prompt has begun, unless the answer has one."""
+        text = self._answer_text(prompt, answer, where)
+        for end in sorted(self.ends):
+            if prompt.messages and text.endswith(marker := self.decode([end])):
+                return Reply(text.removesuffix(marker), end)
+        is_whole = bool(prompt.messages) and prompt.messages[-1]["role"] != "assistant"
+        return Reply(text, self.tokenizer.eos_token_id if is_whole else None)
+
+    def _answer_text(self, prompt: Prompt, answer: str | Message, where: str) -> str:
         """An answer as text. Only the chat template knows how a tool call is written."""
         if isinstance(answer, str):
             return answer

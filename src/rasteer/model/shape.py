@@ -9,6 +9,7 @@ from itertools import accumulate
 from rasteer.errors import InputError
 
 _NAME = re.compile(r"L(0|[1-9][0-9]{0,8})([HN])(0|[1-9][0-9]{0,8})")
+_SITE = re.compile(r"L(0|[1-9][0-9]{0,8})\.(attention|mlp)")
 
 
 def parse_name(name: str) -> tuple[str, int, int] | None:
@@ -17,6 +18,17 @@ def parse_name(name: str) -> tuple[str, int, int] | None:
     if not found:
         return None
     return "heads" if found[2] == "H" else "neurons", int(found[1]), int(found[3])
+
+
+def site_name(kind: str, layer: int) -> str:
+    """The name of the projection that follows a layer's "heads" or "neurons"."""
+    return f"L{layer}.{'attention' if kind == 'heads' else 'mlp'}"
+
+
+def parse_site(name: str) -> tuple[str, int] | None:
+    """("heads" or "neurons", layer) for a name like L3.attention or L3.mlp."""
+    found = _SITE.fullmatch(name)
+    return ("heads" if found[2] == "attention" else "neurons", int(found[1])) if found else None
 
 
 @dataclass(frozen=True)

@@ -3,14 +3,13 @@
 import json
 import os
 import re
-from contextlib import ExitStack
 from itertools import count
 from pathlib import Path
 from typing import Any
 
 from rasteer import workers
 from rasteer.errors import InputError
-from rasteer.storage import parse_json, staged
+from rasteer.storage import parse_json, write_files
 from rasteer.tasks import read_text
 
 FORMAT = 1
@@ -54,11 +53,7 @@ def write_folder(folder: Path, results: dict[str, Any], files: dict[str, str | b
         return
     check_free(folder, force)
     contents = {RESULTS: json.dumps({"format": FORMAT, **results}, indent=1) + "\n", **files}
-    # The stack unwinds in reverse, so results.json, the mark of a finished result, arrives last.
-    with ExitStack() as drafts:
-        for name, content in contents.items():
-            data = content.encode(errors="backslashreplace") if isinstance(content, str) else content
-            drafts.enter_context(staged(folder / name)).write_bytes(data)
+    write_files(folder, contents)  # results.json, the mark of a finished result, arrives last.
     for name in {PATCH, SCORES} - set(contents):
         (folder / name).unlink(missing_ok=True)
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from rasteer.patch import Patch
+from rasteer.patches.patch import Patch
 from rasteer.results.base import Result, known_fields
 from rasteer.results.diagnosis import Diagnosis
 from rasteer.results.folder import PATCH, REPORT, SCORES, write_folder
@@ -65,7 +65,7 @@ class Repair(Result):
         saved = replace(self, folder=Path(folder))
         files: dict[str, str | bytes] = {REPORT: page(saved), SCORES: self.diagnosis.scores.to_bytes()}
         if self.patch:
-            files[PATCH] = self.patch.to_json()
+            files |= self.patch.files()
         write_folder(Path(folder), saved.to_dict(), files, force)
         return saved
 

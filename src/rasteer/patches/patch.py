@@ -1,9 +1,9 @@
-"""A patch: gains for some heads and neurons of one model, and its file format."""
+"""A patch: a change to one model, the record of how it was made, and its files."""
 
 import json
 import math
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,33 +11,47 @@ from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
 from rasteer.errors import InputError, log
-from rasteer.model.shape import Shape, parse_name
-from rasteer.storage import digest, parse_json, write_text
+from rasteer.model.shape import parse_name
+from rasteer.patches.change import Change
+from rasteer.patches.low_rank import LowRank
+from rasteer.storage import parse_json, write_files
 from rasteer.tasks import read_text
 
 if TYPE_CHECKING:
+    from rasteer.model.layout import Layout
     from rasteer.model.runner import Runner
 
-FORMAT = 1
+# Gains alone are written as format 1, so that older releases open them. Format 2 has a low-rank update.
+FORMATS = (1, 2)
+PATCH_FILE, TENSOR_FILE = "patch.json", "patch.safetensors"
 # An exported checkpoint lists the ids of the patches folded into it under this key of its config.
 FOLDED_KEY = "rasteer_patches"
 _LARGEST_GAIN = 1e4
+_OWN_FIELDS = ("format", "model", "heads", "neurons")
 
 _in_force: "WeakKeyDictionary[Any, list[str]]" = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
 class Patch:
-    """Gains by component name. `model` says which model they are for; `details` holds every other field."""
+    """Gains by component name, and a low-rank `update`.
+
+    `model` says which model they are for, and `details` holds every other field of the file.
+    """
 
     model: dict[str, Any]
     heads: dict[str, float] = field(default_factory=dict)
     neurons: dict[str, float] = field(default_factory=dict)
     details: dict[str, Any] = field(default_factory=dict)
+    update: LowRank = field(default_factory=LowRank)
 
     @property
     def gains(self) -> dict[str, float]:
         return self.heads | self.neurons
+
+    @property
+    def change(self) -> Change:
+        return Change(self.gains, self.update)
 
     @property
     def bos(self) -> bool:
@@ -46,73 +60,96 @@ class Patch:
 
     @property
     def id(self) -> str:
-        """Equal for equal gains."""
-        return digest({name: float(gain) for name, gain in self.gains.items() if gain != 1})
+        """Equal for equal changes."""
+        return self.change.id
 
     def __repr__(self) -> str:
-        return f"<Patch for {self.model['name']}: {len(self.heads)} heads, {len(self.neurons)} neurons>"
+        update = f", an update of {len(self.update.factors)} projections" if self.update else ""
+        return (
+            f"<Patch for {self.model['name']}: {len(self.heads)} heads, {len(self.neurons)} neurons{update}>"
+        )
 
     @classmethod
     def load(cls, path: str | os.PathLike) -> "Patch":
         """Read a patch file, or the patch.json in a result folder."""
-        file = Path(path) / "patch.json" if Path(path).is_dir() else Path(path)
-        return cls.from_dict(parse_json(read_text(file), str(file)), str(file))
+        file = Path(path).expanduser()
+        file = file / PATCH_FILE if file.is_dir() else file
+        return cls.from_dict(parse_json(read_text(file), str(file)), str(file), file.parent)
 
     @classmethod
-    def from_dict(cls, fields: Any, where: str = "The patch") -> "Patch":
+    def from_dict(cls, fields: Any, where: str = "The patch", folder: Path | None = None) -> "Patch":
+        """`folder` holds the tensor file of a patch of format 2."""
         if not isinstance(fields, dict) or "format" not in fields:
-            raise InputError(f'{where} is not a patch: it needs a JSON object with "format": {FORMAT}.')
-        if isinstance(fields["format"], bool) or fields["format"] != FORMAT:
+            raise InputError(f'{where} is not a patch: it needs a JSON object with "format": 1.')
+        if isinstance(fields["format"], bool) or fields["format"] not in FORMATS:
             raise InputError(
-                f"{where} has format {fields['format']!r}, and this rasteer reads the number {FORMAT}. "
+                f"{where} has format {fields['format']!r}, and this rasteer reads the numbers 1 and 2. "
                 "If a later rasteer wrote it, upgrade."
             )
         if "heads" not in fields and "neurons" not in fields:
             hint = " It looks like results: use the patch.json beside it." if "kind" in fields else ""
             raise InputError(f'{where} has neither "heads" nor "neurons".{hint}')
         details = {key: value for key, value in fields.items() if key not in _OWN_FIELDS}
+        update = (
+            _read_update(details.pop("update", None), folder, where) if fields["format"] == 2 else LowRank()
+        )
         for key, value in details.items():
             names = list(value) if isinstance(value, dict) else [key]
             if any(isinstance(name, str) and parse_name(name) for name in names):
                 raise InputError(
                     f'{where}: the gains in "{key}" belong under a key spelt "heads" or "neurons".'
                 )
-        gains = (_read_gains(fields.get(kind, {}), kind, where) for kind in ("heads", "neurons"))
-        return cls(_read_model(fields.get("model"), where), *gains, details)  # type: ignore[call-arg]
+        heads, neurons = (_read_gains(fields.get(kind, {}), kind, where) for kind in ("heads", "neurons"))
+        return cls(_read_model(fields.get("model"), where), heads, neurons, details, update)
 
-    def to_dict(self) -> dict[str, Any]:
-        gains = {"heads": self.heads, "neurons": self.neurons}
-        return {"format": FORMAT, "model": self.model, **self.details, **gains}
+    def to_dict(self, tensor_file: str = TENSOR_FILE) -> dict[str, Any]:
+        fields = {
+            "format": 1,
+            "model": self.model,
+            **self.details,
+            "heads": self.heads,
+            "neurons": self.neurons,
+        }
+        if not self.update:
+            return fields
+        record = {"file": tensor_file, "sha256": self.update.sha256, "ranks": self.update.ranks}
+        return fields | {"format": 2, "update": record}
 
-    def to_json(self) -> str:
-        return json.dumps(self.to_dict(), indent=1) + "\n"
+    def to_json(self, tensor_file: str = TENSOR_FILE) -> str:
+        return json.dumps(self.to_dict(tensor_file), indent=1) + "\n"
+
+    def files(self, name: str = PATCH_FILE) -> dict[str, str | bytes]:
+        """The contents of the file `name`, and of the tensor file that goes beside it, if there is one."""
+        tensor_file = f"{name.removesuffix('.json')}.safetensors"
+        tensors = {tensor_file: self.update.to_bytes()} if self.update else {}
+        return {name: self.to_json(tensor_file), **tensors}
 
     def save(self, path: str | os.PathLike) -> None:
-        write_text(Path(path), self.to_json())
+        """Write NAME.json, and NAME.safetensors beside it if the patch has a low-rank update."""
+        write_files(Path(path).parent, self.files(Path(path).name))
 
     @contextmanager
     def applied(self, model: Any) -> Iterator[Any]:
         """Steer a loaded model inside the block. Its weights are never touched."""
         from rasteer.model.anatomy import sites_of, traced_layout
-        from rasteer.model.gains import scaled, to_vector
 
         layout = traced_layout(model)[1]
-        self._check(model, layout.shape, [call.module for call in layout.layers])
+        self._check(model, layout)
         held = _in_force.setdefault(layout.trunk, [])
         if self.id in held:
-            raise InputError("This patch is already applied to the model; twice would square its gains.")
+            raise InputError("This patch is already applied to the model; twice would double its effect.")
         held.append(self.id)
         try:
-            with scaled(sites_of(layout), to_vector(layout.shape, self.gains)):
+            with self.change.applied(layout.shape, sites_of(layout)):
                 yield model
         finally:
             held.remove(self.id)
 
-    def _check(self, model: Any, shape: Shape, layers: list[Any]) -> None:
+    def _check(self, model: Any, layout: "Layout") -> None:
         from rasteer.model.identity import fingerprint, fingerprints_match
 
-        check_fits(self, shape, getattr(model.config, FOLDED_KEY, None) or [])
-        recorded = self.model.get("fingerprint")
+        check_fits(self, layout, getattr(model.config, FOLDED_KEY, None) or [])
+        recorded, layers = self.model.get("fingerprint"), [call.module for call in layout.layers]
         if recorded and not fingerprints_match(recorded, fingerprint(model.get_input_embeddings(), layers)):
             log.warning(
                 "This model's weights differ from those of %s, which the patch was made for. "
@@ -121,28 +158,25 @@ class Patch:
             )
 
 
-_OWN_FIELDS = ("format", "model", "heads", "neurons")
-
-
-def check_fits(patch: Patch, shape: Shape, folded: list[str]) -> None:
+def check_fits(patch: Patch, layout: "Layout", folded: list[str]) -> None:
     """Refuse a model of another shape, or one with this patch among the ids `folded` into its weights."""
-    recorded = patch.model.get("shape")
-    actual = shape.to_dict()
+    from rasteer.model.anatomy import sites_of
+
+    recorded, actual = patch.model.get("shape"), layout.shape.to_dict()
     if recorded and any(actual[key] != value for key, value in recorded.items() if key in actual):
         raise InputError(
             f"The patch is for {patch.model['name']}, whose shape is {_describe(recorded)}; "
             f"this model's shape is {_describe(actual)}."
         )
-    for name in patch.gains:
-        try:
-            shape.position(name)
-        except InputError as error:
-            raise InputError(f"The patch does not fit this model's shape. {error}") from error
+    try:
+        patch.change.check_fits(layout.shape, sites_of(layout))
+    except InputError as error:
+        raise InputError(f"The patch does not fit this model's shape. {error}") from error
     if patch.id in folded:
-        raise InputError("This model already holds this patch in its weights; twice would square its gains.")
+        raise InputError("This model already holds this patch in its weights; twice would double its effect.")
 
 
-def new_patch(runner: "Runner", gains: Mapping[str, float], details: dict[str, Any]) -> Patch:
+def new_patch(runner: "Runner", change: Change, details: dict[str, Any]) -> Patch:
     from rasteer.model.identity import fingerprint
 
     model = {
@@ -151,10 +185,10 @@ def new_patch(runner: "Runner", gains: Mapping[str, float], details: dict[str, A
         "shape": runner.shape.to_dict(),
         "fingerprint": fingerprint(runner.model.get_input_embeddings(), runner.anatomy.layers),
     }
-    ordered = {name: gains[name] for name in sorted(gains, key=runner.shape.position)}
+    ordered = {name: change.gains[name] for name in sorted(change.gains, key=runner.shape.position)}
     heads = {name: gain for name, gain in ordered.items() if "H" in name}
     neurons = {name: gain for name, gain in ordered.items() if "N" in name}
-    return Patch(model, heads, neurons, {"bos": runner.encoder.bos, **details})
+    return Patch(model, heads, neurons, {"bos": runner.encoder.bos, **details}, change.update)
 
 
 def as_patch(patch: "Patch | str | os.PathLike") -> Patch:
@@ -172,6 +206,21 @@ def _read_model(model: Any, where: str) -> dict[str, Any]:
         if model.get(key) is not None and not isinstance(model[key], kind):
             raise InputError(f"{where}: model.{key} must be {'an object' if kind is dict else 'text'}.")
     return model
+
+
+def _read_update(record: Any, folder: Path | None, where: str) -> LowRank:
+    name = record.get("file") if isinstance(record, dict) else None
+    if not isinstance(name, str) or name != Path(name).name:
+        raise InputError(f'{where} has format 2, so it needs "update": {{"file": "{TENSOR_FILE}"}}.')
+    if folder is None:
+        raise InputError(f"{where} keeps its tensors in {name}. Open it with Patch.load.")
+    try:
+        update = LowRank.from_bytes((folder / name).read_bytes(), str(folder / name))
+    except OSError as error:
+        raise InputError(f"{where} needs its tensors, {name}, beside it: {error.strerror}.") from error
+    if record.get("sha256", update.sha256) != update.sha256:
+        raise InputError(f"{folder / name} is damaged, or belongs to another patch than {where}.")
+    return update
 
 
 def _read_gains(gains: Any, kind: str, where: str) -> dict[str, float]:

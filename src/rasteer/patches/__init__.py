@@ -1,0 +1,1 @@
+"""A patch, the kinds of change that it holds, and its files. Reading one imports no torch."""

@@ -1,0 +1,75 @@
+"""What a patch does to a model, without any record of where it came from."""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from typing import TYPE_CHECKING
+
+from rasteer.errors import InputError
+from rasteer.model.shape import Shape
+from rasteer.patches.low_rank import LowRank
+from rasteer.storage import digest
+
+if TYPE_CHECKING:
+    from rasteer.model.anatomy import Site
+    from rasteer.model.runner import Runner, Steer
+
+
+@dataclass(frozen=True)
+class Change:
+    """Each output projection's weight W becomes (W + up @ down) @ diag(gains). An empty change is false."""
+
+    gains: dict[str, float] = field(default_factory=dict)
+    update: LowRank = field(default_factory=LowRank)
+
+    def __bool__(self) -> bool:
+        return bool(self.update) or any(gain != 1 for gain in self.gains.values())
+
+    @property
+    def id(self) -> str:
+        """Equal for equal changes. Exported checkpoints record it, so it must never be computed otherwise."""
+        gains = {name: float(gain) for name, gain in self.gains.items() if gain != 1}
+        return digest(gains, self.update.sha256) if self.update else digest(gains)
+
+    @property
+    def size(self) -> int:
+        """How many numbers must be shipped."""
+        return len(self.gains) + self.update.size
+
+    def at_strength(self, strength: float, max_gain: float = math.inf) -> "Change":
+        """With the update, and each gain's distance from 1, multiplied by `strength`."""
+        scaled = {
+            name: round(min(max(1 + strength * (gain - 1), 0), max_gain), 3)
+            for name, gain in self.gains.items()
+        }
+        gains = {name: float(gain) for name, gain in scaled.items() if gain != 1}
+        return Change(gains, self.update.at_strength(strength))
+
+    def check_fits(self, shape: Shape, sites: "Sequence[Site]") -> None:
+        for name in self.gains:
+            shape.position(name)
+        inputs = {site.name: site.count * site.width for site in sites}
+        for name, (down, up) in self.update.factors.items():
+            if (len(up), down.shape[1]) != (shape.hidden, inputs.get(name)):
+                raise InputError(
+                    f"The model has no {name} with {down.shape[1]} inputs and {len(up)} outputs."
+                )
+
+    @contextmanager
+    def applied(self, shape: Shape, sites: "Sequence[Site]") -> Iterator[None]:
+        import torch
+
+        from rasteer.model.gains import scaled, to_vector
+        from rasteer.model.low_rank import updated
+
+        factors = {
+            name: (torch.tensor(down, dtype=torch.float32), torch.tensor(up, dtype=torch.float32))
+            for name, (down, up) in self.update.factors.items()
+        }
+        with scaled(sites, to_vector(shape, self.gains)), updated(sites, factors):
+            yield
+
+    def steer(self, runner: "Runner") -> "Steer":
+        return partial(self.applied, runner.shape, runner.anatomy.sites)

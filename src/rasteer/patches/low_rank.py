@@ -1,0 +1,105 @@
+"""A low-rank update of some output projections, and its tensor file."""
+
+import hashlib
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+from safetensors import SafetensorError
+from safetensors.numpy import load, save
+
+from rasteer.errors import InputError
+from rasteer.model.shape import parse_site
+
+
+class Factors(NamedTuple):
+    """The weight [hidden, inputs] gains up @ down. These are LoRA's B and A."""
+
+    down: np.ndarray  # [rank, inputs]
+    up: np.ndarray  # [hidden, rank]
+
+    @property
+    def rank(self) -> int:
+        return len(self.down)
+
+
+def rounded(down: np.ndarray, up: np.ndarray) -> Factors:
+    """As a patch file holds them, so that what is measured is what is shipped.
+
+    Each pair of vectors first gets equal lengths, which keeps both within the range of fp16.
+    """
+    lengths = np.linalg.norm(down, axis=1), np.linalg.norm(up, axis=0)
+    scale = np.sqrt(np.maximum(lengths[1], 1e-30) / np.maximum(lengths[0], 1e-30))
+    return Factors((down * scale[:, None]).astype(np.float16), (up / scale).astype(np.float16))
+
+
+@dataclass(frozen=True, eq=False)
+class LowRank:
+    """Factors by site, such as L3.attention or L3.mlp. Without any, it changes nothing and is false."""
+
+    factors: dict[str, Factors] = field(default_factory=dict)
+
+    def __bool__(self) -> bool:
+        return bool(self.factors)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, LowRank) and self.sha256 == other.sha256
+
+    @cached_property
+    def sha256(self) -> str:
+        state = hashlib.sha256()
+        for name, tensor in sorted(self._tensors().items()):
+            state.update(f"{name}{tensor.shape}{tensor.dtype}".encode() + tensor.tobytes())
+        return state.hexdigest()
+
+    @property
+    def ranks(self) -> dict[str, int]:
+        return {site: own.rank for site, own in self.factors.items()}
+
+    @property
+    def size(self) -> int:
+        """How many numbers it holds."""
+        return sum(own.down.size + own.up.size for own in self.factors.values())
+
+    def at_strength(self, strength: float) -> "LowRank":
+        return LowRank(
+            {
+                site: rounded(own.down.astype(np.float32), strength * own.up.astype(np.float32))
+                for site, own in self.factors.items()
+            }
+        )
+
+    def _tensors(self) -> dict[str, np.ndarray]:
+        return {
+            f"{site}.{part}": np.ascontiguousarray(tensor)
+            for site, own in self.factors.items()
+            for part, tensor in own._asdict().items()
+        }
+
+    def to_bytes(self) -> bytes:
+        """A safetensors file."""
+        return save(self._tensors())
+
+    @classmethod
+    def from_bytes(cls, data: bytes, where: str) -> "LowRank":
+        try:
+            tensors = load(data)
+        except (SafetensorError, KeyError) as error:
+            raise InputError(f"{where} is damaged, or holds no fp16 or fp32 tensors ({error}).") from error
+        sites = sorted(
+            {name.rpartition(".")[0] for name in tensors},
+            key=lambda site: (len(site.partition(".")[0]), site),
+        )
+        return cls({site: _checked(site, tensors, where) for site in sites})
+
+
+def _checked(site: str, tensors: dict[str, np.ndarray], where: str) -> Factors:
+    down, up = (tensors.get(f"{site}.{part}") for part in Factors._fields)
+    if not parse_site(site) or down is None or up is None:
+        raise InputError(f"{where}: {site!r} is not a pair of tensors like L3.mlp.down and L3.mlp.up.")
+    if down.ndim != 2 or up.ndim != 2 or len(down) != up.shape[1] or not len(down):
+        raise InputError(f"{where}: {site} needs down [rank, inputs] and up [hidden, rank].")
+    if not (np.isfinite(down).all() and np.isfinite(up).all()):
+        raise InputError(f"{where}: {site} holds values that are not finite.")
+    return Factors(down, up)
