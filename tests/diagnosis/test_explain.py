@@ -1,6 +1,6 @@
 import pytest
 import torch
-from plain import folded, logits_of, patch_of, running
+from plain import folded, logits_of, low_rank_patch, merged, patch_of, running
 from tiny import FAMILIES, tiny_model, tiny_tokenizer
 
 import rasteer
@@ -41,6 +41,19 @@ def test_without_biases_the_remainder_is_the_embedding_alone(family):
     scale = 0.5 if family in ("granite", "cohere") else 1
     expected = scale * float(logits[tokenizer.encode(" red")[0]] - logits[tokenizer.encode(" blue")[0]])
     assert result.before["remainder"] == pytest.approx(expected, abs=2e-3)
+
+
+@pytest.mark.parametrize("family", ["gpt2", "gemma2", "granite"])
+def test_a_low_rank_patch_is_explained_as_the_weights_that_hold_it(family):
+    model, tokenizer = tiny_model(family), tiny_tokenizer()
+    patch, asked = low_rank_patch(model, L1H0=2.0), {"against": " blue", "top": 0}
+    after = rasteer.explain((model, tokenizer), "It is", " red", patch=patch, **asked).after
+    expected = rasteer.explain((merged(model, patch), tokenizer), "It is", " red", **asked).before
+    assert after["says"] == expected["says"]
+    for field in ("logit_difference", "remainder"):
+        assert after[field] == pytest.approx(expected[field], abs=1e-3)
+    ours, theirs = ({p["name"]: p["contribution"] for p in side["parts"]} for side in (after, expected))
+    assert ours == pytest.approx(theirs, abs=1e-3)
 
 
 @pytest.mark.real

@@ -9,8 +9,9 @@ from rasteer.diagnosis.scores import Ranking, Scores
 from rasteer.model.shape import Shape
 from rasteer.patches.patch import Patch
 from rasteer.results.diagnosis import Diagnosis
+from rasteer.results.explanation import Explanation
 from rasteer.results.repair import Repair
-from rasteer.results.simple import Evaluation, Explanation, Sweep
+from rasteer.results.simple import Evaluation, Sweep
 
 SMALL = Shape(32, (4,) * 3, (48,) * 3)
 GROUPS = ["easy", "hard", "other"]

@@ -8,8 +8,9 @@ from rasteer.commands.generate import as_prompt
 from rasteer.commands.opening import ModelOptions, check_choice, check_range, opened
 from rasteer.commands.preparing import MATCHES
 from rasteer.errors import InputError
+from rasteer.patches.change import Change
 from rasteer.patches.patch import Patch, as_patch
-from rasteer.results.simple import Explanation
+from rasteer.results.explanation import Explanation
 from rasteer.tasks import Message, Row
 
 
@@ -38,25 +39,25 @@ def explain(
         raise InputError("The answer is empty." if not answer else "--against is empty.")
     row = Row(as_prompt(prompt, chat, system), answer, (against,) if against else (), where="The prompt")
     steering = None if patch is None else as_patch(patch)
-    from rasteer.diagnosis.attribution import account, find_contest
+    from rasteer.diagnosis.attribution import account, find_token_pair
     from rasteer.measure.examples import encode_rows
 
     with opened(model, options, steering) as runner:
         encoder = runner.encoder
         (example,) = encode_rows(encoder, [row])
-        contest, fails = find_contest(runner, example)
+        pair, fails = find_token_pair(runner, example, Change())
         if steering and not fails:
             # A row that the patch breaks is best explained where it breaks.
-            broken, breaks = find_contest(runner, example, steering.gains)
-            contest = broken if breaks else contest
-        settings = contest, top, match, max_new_tokens
+            broken, breaks = find_token_pair(runner, example, steering.change)
+            pair = broken if breaks else pair
+        settings = pair, top, match, max_new_tokens
         return Explanation(
             model=runner.name,
             prompt=encoder.render(row.prompt),
             answer=answer,
-            prefix=encoder.continuation(example.context, example.answer.tokens[: contest.position]),
-            right_token=encoder.pieces[contest.right],
-            wrong_token=encoder.pieces[contest.wrong],
-            before=account(runner, example, {}, *settings),
-            after=account(runner, example, steering.gains, *settings) if steering else None,
+            prefix=encoder.continuation(example.context, example.answer.tokens[: pair.position]),
+            right_token=encoder.pieces[pair.right],
+            wrong_token=encoder.pieces[pair.wrong],
+            before=account(runner, example, Change(), *settings),
+            after=account(runner, example, steering.change, *settings) if steering else None,
         )

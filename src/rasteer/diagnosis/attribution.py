@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from rasteer.diagnosis.decisions import Decider, Decision, mistake
-from rasteer.diagnosis.lens import Lens
+from rasteer.diagnosis.lens import Lens, directions_of
 from rasteer.diagnosis.tokens import locate, top_tokens
 from rasteer.errors import RasteerError
 from rasteer.measure.accuracy import score
@@ -15,13 +15,13 @@ from rasteer.measure.examples import Example
 from rasteer.measure.readout import read
 from rasteer.model.batching import Span, lay_out
 from rasteer.model.capture import capture
-from rasteer.model.gains import Gains
 from rasteer.model.generation import generate_tokens
 from rasteer.model.runner import Runner
+from rasteer.patches.change import Change
 
 
 @dataclass(frozen=True)
-class Contest:
+class TokenPair:
     """The right token against the wrong one, after the first `position` tokens of the answer."""
 
     position: int
@@ -30,10 +30,10 @@ class Contest:
 
 
 @torch.no_grad()
-def find_contest(runner: Runner, example: Example, gains: Gains | None = None) -> tuple[Contest, bool]:
+def find_token_pair(runner: Runner, example: Example, change: Change) -> tuple[TokenPair, bool]:
     """Where the model goes wrong, or else where it comes closest to that; and whether it does go wrong."""
     batch = lay_out(example.spans(), 0)
-    with runner.scaled(gains):
+    with change.steer(runner)():
         readings = read(runner.encoder, [example], batch, runner.logits(batch))[0]
     answer, found = readings[0], mistake(readings)
     if found:
@@ -47,40 +47,42 @@ def find_contest(runner: Runner, example: Example, gains: Gains | None = None) -
     if wrong >= runner.encoder.size:
         real = (token for token in answer.top_tokens[0].tolist() if token < runner.encoder.size)
         wrong = next(token for token in (*real, 0, 1) if token != decision.token)
-    return Contest(answer.slots.index(decision.slot), decision.token, wrong), found is not None
+    return TokenPair(answer.slots.index(decision.slot), decision.token, wrong), found is not None
 
 
 def account(
-    runner: Runner, example: Example, gains: Gains, contest: Contest, top: int, match: str, new_tokens: int
+    runner: Runner, example: Example, change: Change, pair: TokenPair, top: int, match: str, new_tokens: int
 ) -> dict[str, Any]:
-    """What the model says under `gains`, whether that is right, and the attribution."""
-    with runner.scaled(gains):
+    """What the model says under `change`, whether that is right, and the attribution."""
+    with change.steer(runner)():
         (outcome,) = score(runner, [example])
         (written,) = generate_tokens(runner, [example.context], new_tokens)
     return {
         "says": runner.encoder.continuation(example.context, written.tokens),
         "correct": outcome.correct(match),
         "respelled": outcome.by_text and not outcome.by_tokens,
-        **attribute(runner, example, contest, gains, top),
+        **attribute(runner, example, pair, change, top),
     }
 
 
 @torch.no_grad()
-def attribute(runner: Runner, example: Example, contest: Contest, gains: Gains, top: int) -> dict[str, Any]:
+def attribute(runner: Runner, example: Example, pair: TokenPair, change: Change, top: int) -> dict[str, Any]:
     """The `top` parts on each side (0 for all). With the other heads, other neurons and `remainder`,
     they add up to `logit_difference`. The remainder is the embedding, the biases, any uncovered
     blocks, and the effect of a logit cap.
     """
-    tokens = example.context + example.answer.tokens[: contest.position]
+    tokens = example.context + example.answer.tokens[: pair.position]
     batch = lay_out([Span(tokens, len(tokens) - 1)], 0)
-    seen, lens, slot = capture(runner, batch, runner.anatomy.sites, gains), Lens(runner), 0
-    difference = float(seen.logits[slot, contest.right] - seen.logits[slot, contest.wrong])
-    right, wrong = lens.columns([contest.right, contest.wrong]).T
+    with Change(update=change.update).steer(runner)():
+        seen = capture(runner, batch, runner.anatomy.sites, change.gains)
+    lens, slot = Lens(runner), 0
+    difference = float(seen.logits[slot, pair.right] - seen.logits[slot, pair.wrong])
+    right, wrong = lens.columns([pair.right, pair.wrong]).T
     contrast = (right - wrong) / float(seen.spread[slot])
     parts = torch.zeros(runner.shape.size)
     for site in runner.anatomy.sites:
         values = seen.activations[site.path][slot]
-        effects = values * (site.directions() @ contrast.to(values.device))
+        effects = values * (directions_of(site, change.update) @ contrast.to(values.device))
         parts[site.place] = effects.view(site.count, -1).sum(1).cpu()
     if not parts.isfinite().all():
         raise RasteerError("The model's activations are not finite in this dtype. Use --dtype float32.")
@@ -88,7 +90,9 @@ def attribute(runner: Runner, example: Example, contest: Contest, gains: Gains, 
     names = [runner.shape.name(position) for position in shown]
     leading = list(dict.fromkeys(names[:20] + names[-20:]))
     homes = [locate(runner, name) for name in leading]
-    tops = top_tokens(runner, lens, homes, [seen.activations[site.path][slot, at] for site, at in homes])
+    tops = top_tokens(
+        runner, lens, homes, [seen.activations[site.path][slot, at] for site, at in homes], change.update
+    )
     promotes = dict(zip(leading, tops, strict=True))
     rest = parts.index_fill(0, torch.tensor(shown), 0).double()
     return {
@@ -98,7 +102,7 @@ def attribute(runner: Runner, example: Example, contest: Contest, gains: Gains, 
                 "name": name,
                 "contribution": float(parts[position]),
                 "promotes": promotes.get(name, []),
-                "gain": gains.get(name, 1.0),
+                "gain": change.gains.get(name, 1.0),
             }
             for name, position in zip(names, shown, strict=True)
         ],

@@ -3,7 +3,9 @@
 import torch
 from torch import Tensor
 
+from rasteer.model.anatomy import Site
 from rasteer.model.runner import Runner
+from rasteer.patches.low_rank import LowRank
 
 _FIRST_CHUNK, _LARGEST_CHUNK = 512, 4096
 
@@ -43,6 +45,15 @@ def _borders(size: int) -> list[int]:
     while borders[-1] < size:
         borders.append(borders[-1] + min(borders[-1], _LARGEST_CHUNK))
     return borders[:-1]
+
+
+def directions_of(site: Site, update: LowRank | None) -> Tensor:
+    """`site.directions()` of the weight that holds the update: [inputs, hidden]."""
+    directions = site.directions()
+    if not update or site.name not in update.factors:
+        return directions
+    down, up = (torch.tensor(factor).to(directions) for factor in update.factors[site.name])
+    return directions + site.multiplier * down.T @ (site.norm.linear(up.T) if site.norm else up.T)
 
 
 def is_promoted(logits: Tensor, largest: Tensor, threshold: float) -> Tensor:

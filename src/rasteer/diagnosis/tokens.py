@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from rasteer.diagnosis.decisions import Decider
-from rasteer.diagnosis.lens import Lens
+from rasteer.diagnosis.lens import Lens, directions_of
 from rasteer.measure.examples import Example
 from rasteer.measure.readout import read
 from rasteer.measure.side_effects import spread_out
@@ -14,6 +14,7 @@ from rasteer.model.anatomy import Site
 from rasteer.model.batching import Batch
 from rasteer.model.capture import capture
 from rasteer.model.runner import Runner
+from rasteer.patches.low_rank import LowRank
 
 _ROWS = 32
 _TOKENS = 5
@@ -49,12 +50,16 @@ def locate(runner: Runner, name: str) -> tuple[Site, slice]:
 
 
 def top_tokens(
-    runner: Runner, lens: Lens, homes: Sequence[tuple[Site, slice]], values: Sequence[Tensor]
+    runner: Runner,
+    lens: Lens,
+    homes: Sequence[tuple[Site, slice]],
+    values: Sequence[Tensor],
+    update: LowRank | None = None,
 ) -> list[list[str]]:
     """`values` holds each component's activation: [width]."""
     writes: dict[int, Tensor] = {}
     for site in {site.path: site for site, _ in homes}.values():
-        directions = site.directions()
+        directions = directions_of(site, update)
         for index, (home, inputs) in enumerate(homes):
             if home is site:
                 writes[index] = lens.fold(values[index].to(directions.device) @ directions[inputs])

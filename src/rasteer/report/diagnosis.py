@@ -4,7 +4,8 @@ from typing import TYPE_CHECKING, Any
 
 from rich.console import RenderableType
 
-from rasteer.report import findings, next_steps
+from rasteer.report import diagnosis_findings as findings
+from rasteer.report import next_steps
 from rasteer.report.printing import QUIET, RIGHT, WRONG, bullets, section, stacked, table, tokens
 from rasteer.report.safety import literal
 from rasteer.report.shell import to_try
@@ -42,16 +43,12 @@ def terminal(result: Diagnosis) -> RenderableType:
     )
 
 
-def mean_accuracy(entry: dict[str, Any]) -> float:
-    return sum(entry["accuracy"].values()) / len(entry["accuracy"])
-
-
 def _ranked(title: str, entries: list[dict[str, Any]], result: Diagnosis) -> RenderableType | None:
     rows: list[list[RenderableType]] = [
         [
             literal(entry["name"], RIGHT),
             f"{entry['generality']}/{len(entry['accuracy'])}",
-            percent(mean_accuracy(entry), 0),
+            percent(findings.mean_accuracy(entry), 0),
             *(decimal(entry[metric]) for metric in ("precision", "recall", "f1")),
             tokens(result.promotes.get(entry["name"], ()), 22),
         ]
@@ -100,7 +97,7 @@ def charts(result: Diagnosis) -> "dict[str, Chart]":
 
 
 def fragment(result: Diagnosis) -> str:
-    from rasteer.report.pages import diagnosis_fragment
+    from rasteer.report.diagnosis_page import diagnosis_fragment
 
     return diagnosis_fragment(result)
 

@@ -10,7 +10,7 @@ from rasteer.report.printing import QUIET, RIGHT, WRONG, facts, section, stacked
 from rasteer.report.safety import literal, visible
 from rasteer.report.waterfall import Step, extent, of_account
 from rasteer.report.words import signed
-from rasteer.results.simple import Explanation
+from rasteer.results.explanation import Explanation
 
 if TYPE_CHECKING:
     from rasteer.report.chart import Chart

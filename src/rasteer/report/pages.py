@@ -1,25 +1,17 @@
-"""What the HTML templates of a repair and a diagnosis are given."""
+"""What the HTML templates of a repair are given."""
 
 from typing import Any
 
 from rasteer.model.shape import parse_name
-from rasteer.report import candidates, findings, next_steps, waterfall
-from rasteer.report.diagnosis import mean_accuracy
-from rasteer.report.head_maps import head_maps
+from rasteer.report import candidates, findings, next_steps
+from rasteer.report.diagnosis_page import why_values
 from rasteer.report.markup import render
-from rasteer.report.plots import components, gains, trade
-from rasteer.results.diagnosis import Diagnosis
+from rasteer.report.plots import gains, trade
 from rasteer.results.repair import Repair
 
 # The limits keep a page under 3 MB. The files beside it hold everything.
 _MOST_GROUPS = 100
 _MOST_GAINS = 2048
-_MOST_RANKED = 100
-
-
-def diagnosis_fragment(result: Diagnosis) -> str:
-    commands = [next_steps.again(result), *next_steps.after_diagnosis(result)]
-    return render("diagnosis.html", commands=commands, **_why(result))
 
 
 def repair_fragment(result: Repair) -> str:
@@ -33,27 +25,9 @@ def repair_fragment(result: Repair) -> str:
         candidates=candidates.annotated(result),
         candidate_rows=candidates.rows_name(result),
         commands=[next_steps.again(result), *next_steps.after_repair(result)],
-        **_why(result.diagnosis),
+        findings=findings,
+        **why_values(result.diagnosis),
     )
-
-
-def _why(diagnosis: Diagnosis) -> dict[str, Any]:
-    listed = diagnosis.rerank(top=min(diagnosis.top or _MOST_RANKED, _MOST_RANKED))
-    steps = waterfall.of_diagnosis(diagnosis)
-    return {
-        "findings": findings,
-        "diagnosis": diagnosis,
-        "from_python": next_steps.is_from_python(diagnosis),
-        "maps": head_maps(diagnosis),
-        "overview": components.overview(diagnosis),
-        "tug": steps,
-        "tug_scale": waterfall.extent(steps),
-        "ranked": {
-            kind: [entry | {"mean_accuracy": mean_accuracy(entry)} for entry in entries]
-            for kind, entries in (("heads", listed.heads), ("neurons", listed.neurons))
-            if entries
-        },
-    }
 
 
 def _gain_rows(result: Repair) -> list[dict[str, Any]]:

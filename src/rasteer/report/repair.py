@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 from rich.console import Group, RenderableType
 
-from rasteer.report import diagnosis, evaluation, findings, next_steps
+from rasteer.report import diagnosis, diagnosis_findings, evaluation, findings, next_steps
 from rasteer.report.printing import QUIET, RIGHT, WRONG, bullets, facts, section, stacked
 from rasteer.report.safety import literal
 from rasteer.report.shell import to_try
@@ -24,7 +24,7 @@ def terminal(result: Repair) -> RenderableType:
         *map(literal, findings.spelling_notes(result.before, "The base model")),
         _effects(result) if result.repaired else None,
         None if result.reason == "nothing_to_repair" else diagnosis.in_brief(result.diagnosis),
-        bullets("Warnings", [*result.warnings, *findings.skipped(result.diagnosis)], "!", WRONG),
+        bullets("Warnings", [*result.warnings, *diagnosis_findings.skipped(result.diagnosis)], "!", WRONG),
         bullets("What to try", result.advice),
         _files(result),
         to_try(next_steps.after_repair(result)),

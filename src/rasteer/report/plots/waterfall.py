@@ -10,7 +10,7 @@ from rasteer.report.safety import figure_label, visible
 from rasteer.report.waterfall import Step, extent, of_diagnosis
 from rasteer.report.words import signed
 from rasteer.results.diagnosis import Diagnosis
-from rasteer.results.simple import Explanation
+from rasteer.results.explanation import Explanation
 
 _COLOURS = {"right": BLUE, "wrong": ORANGE, "rest": GREY, "total": INK}
 _BACKING = {"facecolor": PAPER, "edgecolor": "none", "pad": 0.5}
