@@ -89,6 +89,18 @@ def greedy(model, tokens, count):
     return written[len(tokens) :]
 
 
+def scripted(script):
+    """A model that answers the token before with the next one of `script`, and then ends."""
+    model, tokenizer = tiny_model(tie_word_embeddings=False), tiny_tokenizer()
+    tokens = [*tokenizer.convert_tokens_to_ids(script), 0]
+    for name, weight in model.named_parameters():
+        weight.data.fill_(1.0 if "ln_" in name and name.endswith("weight") else 0.0)
+    model.transformer.wpe.weight.data[:, -1] = 0.01
+    for place, (token, following) in enumerate(zip(tokens, tokens[1:], strict=False)):  # noqa: RUF007
+        model.transformer.wte.weight.data[token, place] = model.lm_head.weight.data[following, place] = 5.0
+    return model, tokenizer
+
+
 def colour_rows(model, tokenizer, count=60):
     """The last word sets the colour, and the colours are dealt so that this model gets most rows wrong."""
     rows = [

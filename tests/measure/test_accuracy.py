@@ -2,7 +2,7 @@ import random
 
 import pytest
 import torch
-from plain import examples_of, greedy, logits_of, running
+from plain import examples_of, greedy, logits_of, running, scripted
 from tiny import tiny_model, tiny_tokenizer
 
 from rasteer.measure.accuracy import score
@@ -36,18 +36,6 @@ from rasteer.measure.statistics import interval, mcnemar
 )
 def test_running_on(answer, text, verdict):
     assert settle(answer, text, False) is verdict
-
-
-def scripted(script):
-    """A model that answers the token before with the next one of `script`, and then ends."""
-    model, tokenizer = tiny_model(tie_word_embeddings=False), tiny_tokenizer()
-    tokens = [*tokenizer.convert_tokens_to_ids(script), 0]
-    for name, weight in model.named_parameters():
-        weight.data.fill_(1.0 if "ln_" in name and name.endswith("weight") else 0.0)
-    model.transformer.wpe.weight.data[:, -1] = 0.01
-    for place, (token, following) in enumerate(zip(tokens, tokens[1:], strict=False)):  # noqa: RUF007
-        model.transformer.wte.weight.data[token, place] = model.lm_head.weight.data[following, place] = 5.0
-    return model, tokenizer
 
 
 @pytest.mark.parametrize(

@@ -51,7 +51,10 @@ OPTIONS = {
     ),
     "patch": _option(str | None, "Steer the model with this patch.", "--patch", metavar="PATCH"),
     "seed": _option(int, "Seeds the split and all sampling.", min=0),
-    "match": _option(Literal["text", "tokens"], "Correct means the answer's text, or exactly its tokens."),
+    "match": _option(
+        Literal["text", "tokens", "prefix", "json"],
+        "Correct means the answer's text, its tokens, a reply that starts with it, or an equal value.",
+    ),
     "split": _option(Literal["test", "dev", "train", "all"], "The rows to score."),
     "column": _option(
         list[str] | None,

@@ -144,7 +144,7 @@ def _contest(
     from rasteer.methods.rank import GAINS, SIZES
 
     encoder, tokens = runner.encoder, settings["guard_tokens"]
-    examples, human = encode_splits(runner, task), text_passages(encoder, texts)
+    examples, human = encode_splits(runner, task, settings["match"]), text_passages(encoder, texts)
     if texts and not human:
         raise InputError(f"{settings['text']} is too short to measure KL on.")
     kept_rows, passages = encode_kept(runner, task, keep, tokens)

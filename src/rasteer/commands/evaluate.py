@@ -36,7 +36,7 @@ def evaluate(
     from rasteer.measure.examples import encode_rows
 
     with opened(model, options, steering) as runner:
-        examples = encode_rows(runner.encoder, rows.split(split))
+        examples = encode_rows(runner.encoder, rows.split(split), match)
         with (steering.change if steering else Change()).steer(runner)():
             outcomes = score(runner, examples)
     warn_of_encoding(examples, outcomes)

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from rasteer.measure.guard import Passage
     from rasteer.model.runner import Runner
 
-MATCHES = ("text", "tokens")
+MATCHES = ("text", "tokens", "prefix", "json")
 COMPONENTS = ("heads", "neurons", "both")
 
 
@@ -47,11 +47,11 @@ def need_rows(task: Task, split: str) -> None:
         raise InputError(f"{task.name} has no {split} rows.{hint}")
 
 
-def encode_splits(runner: "Runner", task: Task) -> "dict[str, list[Example]]":
+def encode_splits(runner: "Runner", task: Task, match: str = "text") -> "dict[str, list[Example]]":
     """Every row is encoded before any work, so that one past the context is refused at once."""
     from rasteer.measure.examples import encode_rows
 
-    examples = encode_rows(runner.encoder, task.rows)
+    examples = encode_rows(runner.encoder, task.rows, match)
     return {split: [example for example in examples if example.row.split == split] for split in SPLITS}
 
 

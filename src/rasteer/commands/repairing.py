@@ -45,7 +45,7 @@ class Repairer:
         check_components(runner, self.components)
         self.settings: dict[str, Any] = settings | {"components": self.components, "bos": runner.encoder.bos}
         self.match = settings["match"]
-        self.examples = encode_splits(runner, task)
+        self.examples = encode_splits(runner, task, self.match)
         self.split = next(split for split in ("test", "dev", "train") if self.examples[split])
         self.kept_rows, passages = encode_kept(runner, task, keep, settings["guard_tokens"])
         parts = ("fit", "choose", "verdict") if settings["method"] == "fit" else ("choose", "verdict")

@@ -56,7 +56,7 @@ def sweep(
 
     with opened(model, options) as runner:
         check_components(runner, components)
-        examples = encode_splits(runner, rows)
+        examples = encode_splits(runner, rows, match)
         scores = diagnose_components(runner, examples["train"], components, promotion_threshold)
         names = ranked_names(scores, components, ranking, max(k))
         pairs = [(size, factor) for size in k for factor in gain]

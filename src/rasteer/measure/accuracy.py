@@ -1,4 +1,4 @@
-"""Scoring rows, by text and by tokens. docs/method.md defines "correct"."""
+"""Scoring rows, by text, by tokens and as JSON. docs/method.md defines "correct"."""
 
 import re
 from collections.abc import Sequence
@@ -7,12 +7,15 @@ from functools import partial
 
 from rasteer.errors import log
 from rasteer.measure.examples import Example, hash_examples
+from rasteer.measure.json_values import same_values
 from rasteer.measure.readout import Reading, margin, read, strongest_distractor
 from rasteer.measure.running_on import settle
 from rasteer.model.batching import Batch, Span
 from rasteer.model.encoding import Encoder, Tokens
 from rasteer.model.gains import Gains
+from rasteer.model.generation import generate_tokens
 from rasteer.model.runner import Runner
+from rasteer.patches.change import Change
 from rasteer.storage import cached_json
 
 
@@ -24,17 +27,23 @@ class Outcome:
     by_tokens: bool
     margin: float
     said: str
+    by_value: bool = False
 
     def correct(self, match: str) -> bool:
-        return self.by_text if match == "text" else self.by_tokens
+        """A prefix is matched by text too: its rows are encoded without their end of turn."""
+        return self.by_tokens if match == "tokens" else self.by_text or self.by_value
 
 
 @dataclass(frozen=True, slots=True)
 class _Pending:
-    """A row whose text still fits the answer. `guess` is how it would go on if it were right."""
+    """A row whose text still fits the answer. `guess` is how it would go on if it were right.
+
+    `end` holds the token that must follow the `target` of a whole reply, and is otherwise empty.
+    """
 
     context: Tokens
     target: str
+    end: Tokens
     written: Tokens
     guess: Tokens
     outcome: Outcome
@@ -50,17 +59,21 @@ def score(runner: Runner, examples: Sequence[Example], label: str = "Scoring") -
         found = runner.map(list(waiting.values()), _Pending.spans, partial(_further_pass, runner), label)
         for index, state in zip(waiting, found, strict=True):
             states[index] = state
-    return [state for state in states if isinstance(state, Outcome)]
+    return _with_values(runner, examples, [state for state in states if isinstance(state, Outcome)], label)
 
 
 def score_gains(runner: Runner, examples: Sequence[Example], gains: Gains, label: str) -> list[Outcome]:
-    """`score` under `gains`, as a stage that an interrupted run need not repeat."""
+    return score_change(runner, examples, Change(dict(gains)), label)
+
+
+def score_change(runner: Runner, examples: Sequence[Example], change: Change, label: str) -> list[Outcome]:
+    """`score` under a change, as a stage that an interrupted run need not repeat."""
 
     def build() -> list[tuple]:
-        with runner.scaled(gains):
+        with change.steer(runner)():
             return [astuple(outcome) for outcome in score(runner, examples, label)]
 
-    key = runner.key, hash_examples(examples), dict(gains)
+    key = runner.key, hash_examples(examples), change.id
     return [Outcome(*fields) for fields in cached_json("scores", key, build)]
 
 
@@ -90,8 +103,9 @@ def _decode(encoder: Encoder, example: Example, reading: Reading) -> Outcome | _
         clear = stop is None or bool(stop.lead.isfinite())
     if not clear:
         return replace(outcome, said=encoder.continuation(example.context, written))
-    target = encoder.continuation(example.context, tokens)
-    return _advance(encoder, _Pending(example.context, target, (), (), outcome), written)
+    body, end = (tokens[:-1], tokens[-1:]) if example.answer.ends_turn else (tokens, ())
+    target = encoder.continuation(example.context, body)
+    return _advance(encoder, _Pending(example.context, target, end, (), (), outcome), written)
 
 
 def _further_pass(runner: Runner, rows: list[_Pending], batch: Batch) -> list[Outcome | _Pending]:
@@ -113,17 +127,47 @@ def _advance(encoder: Encoder, row: _Pending, tokens: Tokens) -> Outcome | _Pend
     written = row.written + tokens
     room = encoder.limit - len(row.context) - len(written)
     # Tokens with no text would otherwise keep a row undecided for ever.
-    ended = written[-1] in encoder.ends or room < 0 or len(written) > len(row.target.encode()) + 8
-    text = encoder.continuation(row.context, written)
-    verdict = settle(row.target, text, ended)
-    if verdict is False and written[-1] in encoder.ends:
-        verdict = settle(row.target, encoder.continuation(row.context, written[:-1]), True)
+    exhausted = room < 0 or len(written) > len(row.target.encode()) + 8
+    stopped = written[-1] in encoder.ends
+    text = encoder.continuation(row.context, written[:-1] if stopped and row.end else written)
+    if row.end:
+        may_go_on = row.target.startswith(text.rstrip("\ufffd")) and not (stopped or exhausted)
+        verdict = None if may_go_on else stopped and text == row.target
+    else:
+        verdict = settle(row.target, text, stopped or exhausted)
+        if verdict is False and stopped:
+            verdict = settle(row.target, encoder.continuation(row.context, written[:-1]), True)
     outcome = replace(row.outcome, by_text=bool(verdict), said=text)
     if verdict is not None:
         return outcome
-    return _Pending(
-        row.context, row.target, written, encoder.after_break(row.target[len(text) :])[:room], outcome
-    )
+    guess = encoder.after_break(row.target[len(text) :])[:room]
+    return replace(row, written=written, guess=guess, outcome=outcome)
+
+
+def _with_values(
+    runner: Runner, examples: Sequence[Example], outcomes: list[Outcome], label: str
+) -> list[Outcome]:
+    """Let the model finish the replies that left the answer's text, but may yet give its JSON value."""
+    open_rows = [
+        index
+        for index, (example, outcome) in enumerate(zip(examples, outcomes, strict=True))
+        if example.as_json
+        and not (outcome.by_text or example.has_distractors)
+        and example.answer.text.lstrip().startswith(outcome.said.lstrip()[:1])
+    ]
+    if not open_rows:
+        return outcomes
+    # An indented value takes about three times the tokens of a compact one.
+    room = 3 * max(len(examples[index].answer.tokens) for index in open_rows) + 8
+    written = generate_tokens(runner, [examples[index].context for index in open_rows], room, label=label)
+    for index, reply in zip(open_rows, written, strict=True):
+        answer, text = (
+            examples[index].answer,
+            runner.encoder.continuation(examples[index].context, reply.tokens),
+        )
+        equal = (reply.ended or not answer.ends_turn) and same_values(answer.text, text, answer.ends_turn)
+        outcomes[index] = replace(outcomes[index], said=text, by_value=equal)
+    return outcomes
 
 
 def warn_of_encoding(examples: Sequence[Example], outcomes: Sequence[Outcome]) -> None:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from rasteer.errors import InputError
+from rasteer.measure.json_values import holds_json
 from rasteer.measure.running_on import Ending, kind_of
 from rasteer.model.batching import Span
 from rasteer.model.encoding import Encoder, Tokens
@@ -13,20 +14,25 @@ from rasteer.tasks import Row
 
 @dataclass(frozen=True, slots=True)
 class Option:
-    """An answer or a distractor. With an `ending`, the token after it is scored too."""
+    """An answer or a distractor. With an `ending`, the token after it is scored too.
+
+    If it `ends_turn`, it is a whole reply, and the last of its `tokens` is the end of turn.
+    """
 
     text: str
     tokens: Tokens
     ending: Ending | None
+    ends_turn: bool = False
 
 
 @dataclass(frozen=True, slots=True)
 class Example:
-    """`options` holds the answer, and then any distractors."""
+    """`options` holds the answer, and then any distractors. `as_json` lets equal values count."""
 
     row: Row
     context: Tokens
     options: tuple[Option, ...]
+    as_json: bool = False
 
     @property
     def answer(self) -> Option:
@@ -41,27 +47,41 @@ class Example:
         return [Span(self.context + (o.tokens if o.ending else o.tokens[:-1]), start) for o in self.options]
 
 
-def encode_rows(encoder: Encoder, rows: Sequence[Row]) -> list[Example]:
+def encode_rows(encoder: Encoder, rows: Sequence[Row], match: str = "text") -> list[Example]:
     """Refuses, by name, a row that is too long for the model."""
-    return [_encode(encoder, row) for row in rows]
+    examples = [_encode(encoder, row, match) for row in rows]
+    if match == "json" and examples and not any(example.as_json for example in examples):
+        raise InputError(f"--match json needs answers that hold JSON, and none does: see {rows[0].where}.")
+    return examples
 
 
 def hash_examples(examples: Sequence[Example]) -> str:
-    return digest([digest(e.context, [o.tokens for o in e.options], e.row.group) for e in examples])
+    return digest(
+        [
+            digest(e.context, [(o.tokens, o.ends_turn) for o in e.options], e.as_json, e.row.group)
+            for e in examples
+        ]
+    )
 
 
-def _encode(encoder: Encoder, row: Row) -> Example:
-    texts = [encoder._answer_text(row.prompt, answer, row.where) for answer in (row.answer, *row.distractors)]
+def _encode(encoder: Encoder, row: Row, match: str) -> Example:
+    replies = [encoder.reply(row.prompt, answer, row.where) for answer in (row.answer, *row.distractors)]
+    ends = [
+        "" if reply.end is None or (match == "prefix" and reply.text) else encoder.decode([reply.end])
+        for reply in replies
+    ]
+    texts = [reply.text + end for reply, end in zip(replies, ends, strict=True)]
     context, tokens = encoder.split(row.prompt, texts, row.where)
     if tokens[0] in tokens[1:]:
         raise InputError(f"{row.where}: the answer and a distractor are the same tokens for this model.")
     if len(texts) == 1:
         kind = kind_of(texts[0][-1:]) if tokens[0][-1] not in encoder.ends else ""
-        return Example(row, context, (Option(texts[0], tokens[0], Ending(kind) if kind else None),))
-    pairs = zip(texts, tokens, strict=True)
-    return Example(
-        row, context, tuple(Option(text, own, _ending(encoder, text, texts)) for text, own in pairs)
-    )
+        endings = [Ending(kind) if kind else None]
+    else:
+        endings = [_ending(encoder, text, texts) for text in texts]
+    fields = zip((reply.text for reply in replies), tokens, endings, map(bool, ends), strict=True)
+    as_json = match == "json" and holds_json(replies[0].text)
+    return Example(row, context, tuple(Option(*own) for own in fields), as_json)
 
 
 def _ending(encoder: Encoder, text: str, texts: list[str]) -> Ending | None:

@@ -1,7 +1,7 @@
 """Accuracy by group, its intervals, and whether a change could be chance."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from statistics import median
 from typing import Any
 
@@ -39,25 +39,25 @@ def accuracy(examples: Sequence[Example], outcomes: Sequence[Outcome], match: st
     """The accuracy object of results.json and of `evaluate`."""
     groups = by_group(examples, outcomes)
 
-    def shares(measure: str) -> dict[str, Any]:
+    def shares(is_right: Callable[[Outcome], bool]) -> dict[str, Any]:
         return {
-            "accuracy": _right(outcomes, measure) / len(outcomes),
-            "groups": {name: _right(own, measure) / len(own) for name, own in groups.items()},
+            "accuracy": sum(map(is_right, outcomes)) / len(outcomes),
+            "groups": {name: sum(map(is_right, own)) / len(own) for name, own in groups.items()},
         }
 
     def respelled(own: Sequence[Outcome]) -> int:
         return sum(outcome.by_text and not outcome.by_tokens for outcome in own)
 
     return {
-        **shares(match),
+        **shares(lambda outcome: outcome.correct(match)),
         "rows": len(outcomes),
         "interval": interval(_right(outcomes, match), len(outcomes)),
         "respelled": respelled(outcomes),
         "group_rows": {name: len(own) for name, own in groups.items()},
         "group_intervals": {name: interval(_right(own, match), len(own)) for name, own in groups.items()},
         "group_respelled": {name: respelled(own) for name, own in groups.items()},
-        "by_text": shares("text"),
-        "by_tokens": shares("tokens"),
+        "by_text": shares(lambda outcome: outcome.by_text),
+        "by_tokens": shares(lambda outcome: outcome.by_tokens),
     }
 
 

@@ -1,6 +1,6 @@
 """Displaying accuracy: one evaluation, or one before and one after a patch."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from rich.console import Group, RenderableType
 from rich.text import Text
@@ -42,7 +42,7 @@ def accuracy_table(before: Evaluation, after: Evaluation | None = None) -> Rende
     sides = [before, after] if after else [before]
     measures = [before.match]
     if findings.measures_differ(*sides):
-        measures.append("text" if before.match == "tokens" else "tokens")
+        measures.append("text" if before.match in ("tokens", "json") else "tokens")
     names = ("before", "after") if after else ("accuracy",)
     headers = [
         f"{name}\nby {measure}" if len(measures) > 1 else name for measure in measures for name in names
@@ -59,6 +59,12 @@ def accuracy_table(before: Evaluation, after: Evaluation | None = None) -> Rende
     return grid
 
 
+def _under(side: Evaluation, measure: str) -> dict[str, Any]:
+    if measure == side.match:
+        return {"accuracy": side.accuracy, "groups": side.groups}
+    return side.by_text if measure == "text" else side.by_tokens
+
+
 def _row(group: str | None, sides: list[Evaluation], measures: list[str]) -> list[RenderableType]:
     """The group None is all rows."""
     style = "bold" if group is None else ""
@@ -68,7 +74,7 @@ def _row(group: str | None, sides: list[Evaluation], measures: list[str]) -> lis
         Text(f"{rows:,}", style),
     ]
     for measure in measures:
-        figures = [side.by_text if measure == "text" else side.by_tokens for side in sides]
+        figures = [_under(side, measure) for side in sides]
         shares = [own["accuracy"] if group is None else own["groups"][group] for own in figures]
         for share in shares:
             colour = RIGHT if share > shares[0] else WRONG if share < shares[0] else ""
