@@ -1,23 +1,16 @@
-"""Atomic writes, and the cache."""
+"""Writing files whole or not at all, and reading and hashing what was stored."""
 
 import hashlib
 import json
-import os
 import shutil
 import uuid
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
-import platformdirs
-
-from rasteer import workers
-from rasteer._version import __version__
-from rasteer.errors import InputError, log
-
-T = TypeVar("T")
+from rasteer.errors import InputError
 
 
 @contextmanager
@@ -92,65 +85,3 @@ def parse_json(text: str, where: str) -> Any:
 def digest(*parts: object) -> str:
     """A short stable hash of JSON-like values."""
     return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()[:24]
-
-
-def cache_folder() -> Path:
-    return Path(os.environ.get("RASTEER_CACHE") or platformdirs.user_cache_dir("rasteer")).expanduser()
-
-
-def cached(
-    stage: str,
-    key: object,
-    build: Callable[[], T],
-    save: Callable[[T, Path], Any],
-    load: Callable[[Path], T],
-) -> T:
-    """Return what `build` gave for this key before, or build and store it.
-
-    `key` must cover everything that the value depends on. An entry counts only beside a checksum
-    of its key and bytes, so one that is stale, cut short or damaged is rebuilt.
-    """
-    name = digest(__version__, stage, key)
-    path = cache_folder() / stage / name
-    seal = path.with_suffix(".sum")
-    # Building may need every process, so all of them build if any one must.
-    if all(workers.gathered(_is_intact(path, seal))):
-        log.debug("Reusing the finished stage '%s'.", stage)
-        return load(path)
-    value = build()
-    if not workers.is_first():
-        return value
-    try:
-        with staged(path) as draft:
-            save(value, draft)
-            checksum = _checksum(name, draft)
-        write_text(seal, checksum)
-    except OSError as error:
-        log.warning("Could not write to the cache at %s (%s); going on without it.", path.parent, error)
-    return value
-
-
-def cached_json(stage: str, key: object, build: Callable[[], T]) -> T:
-    """`cached`, for values that JSON holds unchanged."""
-    return cached(
-        stage,
-        key,
-        build,
-        lambda value, path: path.write_text(json.dumps(value), encoding="utf-8"),
-        lambda path: json.loads(path.read_bytes()),
-    )
-
-
-def _is_intact(path: Path, seal: Path) -> bool:
-    try:
-        intact = seal.read_bytes() == _checksum(path.name, path).encode()
-    except OSError:
-        return False
-    if not intact:
-        log.warning("The cache entry %s is damaged; rebuilding it.", path)
-    return intact
-
-
-def _checksum(name: str, path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, lambda: hashlib.sha256(name.encode())).hexdigest()

@@ -1,0 +1,170 @@
+"""Finished stages, kept on disk up to a size limit. A run never fails for want of the cache."""
+
+import hashlib
+import json
+import math
+import os
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from pathlib import Path
+from typing import Any, TypeVar
+
+import platformdirs
+from safetensors import SafetensorError
+
+from rasteer import workers
+from rasteer._version import __version__
+from rasteer.errors import InputError, log
+from rasteer.storage.files import digest, staged, write_text
+
+T = TypeVar("T")
+
+_LIMIT_VARIABLE = "RASTEER_CACHE_GB"
+_DEFAULT_GB = "10"
+# The folder is the user's choice and may hold their files, so only names of this form are ever deleted.
+_ENTRY = "[0-9a-f]" * len(digest())
+_ABANDONED_SECONDS = 24 * 3600
+
+_folder: ContextVar[Path | None] = ContextVar("cache folder", default=None)
+# The bytes that were left at the last count, by folder and limit. Counting visits every entry.
+_room: dict[tuple[Path, float], float] = {}
+_unwritable: set[Path] = set()
+
+
+def cache_folder() -> Path:
+    chosen = _folder.get() or os.environ.get("RASTEER_CACHE") or platformdirs.user_cache_dir("rasteer")
+    return Path(chosen).expanduser()
+
+
+@contextmanager
+def cache_at(folder: str | os.PathLike) -> Iterator[None]:
+    """Keep the cache in `folder` inside the block. Other threads and processes are not affected."""
+    token = _folder.set(Path(folder))
+    try:
+        yield
+    finally:
+        _folder.reset(token)
+
+
+def cached(
+    stage: str,
+    key: object,
+    build: Callable[[], T],
+    save: Callable[[T, Path], Any],
+    load: Callable[[Path], T],
+) -> T:
+    """Return what `build` gave for this key before, or build and store it.
+
+    `key` must cover everything that the value depends on. An entry counts only beside a checksum
+    of its key and bytes, so one that is stale, cut short or damaged is rebuilt.
+    """
+    folder, limit = cache_folder(), _limit()
+    path = folder / stage / digest(__version__, stage, key)
+    _mark_used(path)  # Before it is read, so that another run does not evict it meanwhile.
+    # Building may need every process, so all of them build if any one must.
+    if all(workers.gathered(_is_intact(path))):
+        log.debug("Reusing the finished stage '%s'.", stage)
+        return load(path)
+    value = build()
+    if not (workers.is_first() and limit):
+        return value
+    try:
+        with staged(path) as draft:
+            save(value, draft)
+            write_text(_seal(path), _checksum(path.name, draft))
+        _mark_used(path)
+        _keep_within(folder, limit, path)
+    # safetensors and torch report a full disk in exceptions of their own.
+    except (OSError, SafetensorError, RuntimeError) as error:
+        if folder not in _unwritable:
+            log.warning("Could not write to the cache at %s (%s); going on without it.", folder, error)
+        _unwritable.add(folder)
+    return value
+
+
+def cached_json(stage: str, key: object, build: Callable[[], T]) -> T:
+    """`cached`, for values that JSON holds unchanged."""
+    return cached(
+        stage,
+        key,
+        build,
+        lambda value, path: path.write_text(json.dumps(value), encoding="utf-8"),
+        lambda path: json.loads(path.read_bytes()),
+    )
+
+
+def _seal(path: Path) -> Path:
+    return path.with_suffix(".sum")
+
+
+def _is_intact(path: Path) -> bool:
+    try:
+        intact = _seal(path).read_bytes() == _checksum(path.name, path).encode()
+    except OSError:
+        return False
+    if not intact:
+        log.warning("The cache entry %s is damaged; rebuilding it.", path)
+    return intact
+
+
+def _checksum(name: str, path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, lambda: hashlib.sha256(name.encode())).hexdigest()
+
+
+def _limit() -> float:
+    """In bytes."""
+    given = os.environ.get(_LIMIT_VARIABLE) or _DEFAULT_GB
+    try:
+        gigabytes = float(given)
+    except ValueError:
+        gigabytes = math.nan
+    if not gigabytes >= 0:
+        raise InputError(f"{_LIMIT_VARIABLE} must be a number of gigabytes, such as 2.5, not {given!r}.")
+    return gigabytes * 1e9
+
+
+def _mark_used(path: Path) -> None:
+    """In the time of modification, since many systems do not record reads."""
+    with suppress(OSError):
+        os.utime(path, ns=(time.time_ns(),) * 2)
+
+
+def _keep_within(folder: Path, limit: float, added: Path) -> None:
+    size = added.stat().st_size
+    if size > limit:
+        log.warning(
+            "The stage '%s' is larger than %s, so it is not kept.", added.parent.name, _LIMIT_VARIABLE
+        )
+        _delete(added)
+        return
+    room = _room.get((folder, limit), -1) - size
+    _room[folder, limit] = room if room >= 0 else _evict(folder, limit)
+
+
+def _evict(folder: Path, limit: float) -> float:
+    """Delete what killed runs left, and the least recently used entries. Returns the bytes left."""
+    entries = []
+    # Another run may delete any of these files at any moment.
+    for draft in folder.glob(f"*/.{_ENTRY}.*.partial"):
+        with suppress(FileNotFoundError):
+            if time.time() - draft.stat().st_mtime > _ABANDONED_SECONDS:
+                draft.unlink()
+    for entry in (seal.with_suffix("") for seal in folder.glob(f"*/{_ENTRY}.sum")):
+        with suppress(FileNotFoundError):
+            status = entry.stat()
+            entries.append((status.st_mtime_ns, status.st_size, entry))
+    room = limit - sum(size for _, size, _ in entries)
+    for _, size, entry in sorted(entries):
+        if room >= 0:
+            break
+        _delete(entry)
+        room += size
+    return room
+
+
+def _delete(entry: Path) -> None:
+    entry.unlink(missing_ok=True)
+    _seal(entry).unlink(missing_ok=True)
