@@ -3,17 +3,22 @@
 import json
 import os
 import re
+from collections.abc import Iterable
 from itertools import count
 from pathlib import Path
 from typing import Any
 
 from rasteer import workers
-from rasteer.errors import InputError
+from rasteer.errors import InputError, log
+from rasteer.patches.patch import TENSOR_FILE
 from rasteer.storage import parse_json, write_files
 from rasteer.tasks import read_text
 
 FORMAT = 1
 RESULTS, PATCH, REPORT, SCORES = "results.json", "patch.json", "report.html", "scores.safetensors"
+_NAMES = (RESULTS, PATCH, TENSOR_FILE, REPORT, SCORES)
+# In every page that any release has written.
+_REPORT_MARK = b'<body class="rasteer">'
 
 
 def new_folder(command: str, model: str, task: str) -> Path:
@@ -32,8 +37,11 @@ def new_folder(command: str, model: str, task: str) -> Path:
     return folder
 
 
-def check_free(folder: str | os.PathLike | None, force: bool) -> None:
-    """Refuse, before any work, a folder that cannot or must not be written."""
+def check_free(folder: str | os.PathLike | None, force: bool, *, makes_patch: bool = True) -> None:
+    """Refuse, before any work, a folder that cannot or must not be written.
+
+    A command that never makes a patch may not take the folder of one, even with `force`.
+    """
     if folder is None:
         return
     folder = Path(folder)
@@ -42,9 +50,26 @@ def check_free(folder: str | os.PathLike | None, force: bool) -> None:
         raise InputError(f"Cannot write into {folder}: {nearest} is a file.")
     if not os.access(nearest, os.W_OK | os.X_OK):
         raise InputError(f"Cannot write into {folder}: {nearest} is not writable.")
-    for name in (RESULTS, PATCH):
-        if (folder / name).exists() and not force:
-            raise InputError(f"{folder} already holds {name}. Choose another folder, or pass --force.")
+    held = [name for name in _NAMES if (folder / name).exists()]
+    _refuse_foreign(folder, held)
+    if PATCH in held and not makes_patch:
+        raise InputError(
+            f"{folder} holds a patch, which even --force does not give up. Choose another folder."
+        )
+    if held and not force:
+        raise InputError(f"{folder} already holds {held[0]}. Choose another folder, or pass --force.")
+
+
+def folder_for(folder: str | os.PathLike, force: bool, *, has_patch: bool) -> Path:
+    """Where a finished result goes. One without a patch leaves an earlier patch, and its result, in place."""
+    folder = Path(folder)
+    if has_patch or not force or not (folder / PATCH).exists():
+        return folder
+    aside = folder / _unused(folder, "no-patch")
+    log.warning(
+        "%s keeps its earlier patch and report. This result has no patch, and goes to %s.", folder, aside
+    )
+    return aside
 
 
 def write_folder(folder: Path, results: dict[str, Any], files: dict[str, str | bytes], force: bool) -> None:
@@ -52,10 +77,60 @@ def write_folder(folder: Path, results: dict[str, Any], files: dict[str, str | b
     if not workers.is_first():
         return
     check_free(folder, force)
-    contents = {RESULTS: json.dumps({"format": FORMAT, **results}, indent=1) + "\n", **files}
-    write_files(folder, contents)  # results.json, the mark of a finished result, arrives last.
-    for name in {PATCH, SCORES} - set(contents):
+    folder = folder_for(folder, force, has_patch=PATCH in files)
+    _refuse_foreign(folder, files)
+    fields = {"format": FORMAT, **results} | ({"folder": str(folder)} if "folder" in results else {})
+    contents = {RESULTS: json.dumps(fields, indent=1) + "\n", **files}
+    # The copies arrive first, and results.json, the mark of a finished result, last.
+    write_files(folder, contents | _earlier_repair(folder, contents))
+    for name in set(_NAMES) - set(contents):
         (folder / name).unlink(missing_ok=True)
+
+
+def _earlier_repair(folder: Path, contents: dict[str, str | bytes]) -> dict[str, str | bytes]:
+    """Copies, for a subfolder, of the patch that `contents` would replace and of its result."""
+    if not (folder / PATCH).exists() or _fields(folder / PATCH) == json.loads(contents[PATCH]):
+        return {}
+    aside = _unused(folder, "earlier")
+    log.info("The earlier patch is kept in %s.", folder / aside)
+    names = (name for name in sorted({*_NAMES, *contents}) if (folder / name).exists())
+    return {f"{aside}/{name}": (folder / name).read_bytes() for name in names}
+
+
+def _unused(folder: Path, stem: str) -> str:
+    return next(name for number in count(1) if not (folder / (name := f"{stem}-{number}")).exists())
+
+
+def _refuse_foreign(folder: Path, names: Iterable[str]) -> None:
+    for file in (folder / name for name in names):
+        if file.exists() and not _is_ours(file):
+            raise InputError(
+                f"{file} is not a file that rasteer wrote, so it is never replaced. "
+                "Choose another folder, or move the file."
+            )
+
+
+def _is_ours(file: Path) -> bool:
+    if not file.is_file():
+        return False
+    if file.name == RESULTS:
+        return {"format", "kind"} <= _fields(file).keys()
+    if file.name == PATCH:
+        return {"format", "model"} <= _fields(file).keys()
+    if file.name == REPORT:
+        return _REPORT_MARK in file.read_bytes()
+    if file.name == TENSOR_FILE:
+        return "update" in _fields(file.with_name(PATCH))
+    return _is_ours(file.with_name(RESULTS)) or _is_ours(file.with_name(REPORT))
+
+
+def _fields(file: Path) -> dict[str, Any]:
+    """Empty unless the file holds a JSON object."""
+    try:
+        fields = parse_json(read_text(file), str(file))
+    except InputError:
+        return {}
+    return fields if isinstance(fields, dict) else {}
 
 
 def read_results(path: str | os.PathLike) -> tuple[Path, dict[str, Any]]:
