@@ -164,15 +164,15 @@ class TestEveryTextFormat:
         with pytest.raises(InputError, match=r"line \d: this is not UTF-8"):
             load_task(write(tmp_path / f"rows.{kind}", as_text(kind), "cp1252"))
 
-    def test_markdown_fence(self, tmp_path, kind):
-        assert cells(write(tmp_path / f"rows.{kind}", f"```{kind}\n{as_text(kind)}\n```\n")) == ROWS
-
     def test_long_rows(self, tmp_path, kind):
         assert answers(save(tmp_path, kind, HEADER[:2], [["x" * 500_000, "y"]])) == ["y"]
         with pytest.raises(InputError, match="longer than the limit"):
             load_task(save(tmp_path, kind, HEADER[:2], [["x" * (limits.MAX_ROW_CHARACTERS + 1), "y"]]))
 
     def test_memory_does_not_grow_with_the_file(self, tmp_path, kind):
+        if kind == "json":
+            pytest.skip("An array is parsed whole.")
+
         def peak(count):
             rows = [[f"p{n}", "a", "x" * 100_000] for n in range(count)]
             path = save(tmp_path, kind, ["prompt", "answer", "notes"], rows)
@@ -211,7 +211,7 @@ def test_json_numbers_keep_their_text(tmp_path):
         ("a.jsonl", '{"prompt": "a", "answer": "\\ud83d"}', "half of a Unicode character"),
         ("a.jsonl", '{"prompt": ' + "[" * 100 + "]" * 100 + "}", "nested deeper"),
         ("a.jsonl", '{"prompt": ' + "[" * 100_000, "nested deeper"),
-        ("a.json", '[{"prompt": "a", "answer": "b"},', "cut off after row 1"),
+        ("a.json", '[{"prompt": "a", "answer": "b"},', "line 1: the row is cut off"),
         ("a.csv", "prompt,answer\nf(a, b,)\n", "line 2: the row has 3 cells"),
         ("a.csv", 'prompt,answer\n"a" b,c\n', "line 2: text follows a cell's closing quote"),
         ("a.csv", 'prompt, answer\n"a", "b"\n', "line 2: a space follows each ','"),

@@ -5,16 +5,19 @@ import os
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
 from rasteer.errors import InputError
 from rasteer.tasks.built_in.code_closers import code_closers
 from rasteer.tasks.built_in.generated import arithmetic, parens
+from rasteer.tasks.fields import PROMPT_FIELDS, ColumnOption, Columns, listed_names
 from rasteer.tasks.files import PathLike, read_lines, read_text
+from rasteer.tasks.layouts import Targets, in_own_fields
 from rasteer.tasks.readers.formats import Records, read_file, read_unless_plain_text
 from rasteer.tasks.readers.objects import read_object
-from rasteer.tasks.records import PROMPT_FIELDS, is_empty, read_example, read_fields, read_row
+from rasteer.tasks.records import as_chat, is_empty, read_example, read_fields, read_row
 from rasteer.tasks.review import review
 from rasteer.tasks.rows import Prompt, Row, Task
 from rasteer.tasks.splitting import assign_groups, assign_splits
@@ -25,34 +28,56 @@ BUILT_IN = ("parens", "arithmetic", "code-closers")
 T = TypeVar("T")
 
 
-def load_task(source: Any, *, seed: int = 0, source_folder: PathLike | None = None) -> Task:
+def load_task(
+    source: Any,
+    *,
+    seed: int = 0,
+    source_folder: PathLike | None = None,
+    chat: bool = False,
+    column: ColumnOption = None,
+) -> Task:
     """Read a file, a built-in's name, a list of dicts, a DataFrame, a Dataset or a DatasetDict.
 
-    `source_folder` holds the Python code that `code-closers` mines. Nothing is logged: doubts about
-    the rows are in `Task.warnings`.
+    `source_folder` holds the Python code that `code-closers` mines. `chat` makes each raw prompt a user
+    turn. `column` reads fields from columns of other names: {"prompt": "question"} or ["prompt=question"].
+    Nothing is logged: doubts about the rows are in `Task.warnings`.
     """
     if source_folder is not None and not (_is_built_in(source) and source == "code-closers"):
         raise InputError("A source folder applies only to the built-in task code-closers.")
+    columns = _columns(source, column)
     if isinstance(source, Task):
-        return source
-    columns: set[str] = set()
-    rows = _built_in(source, seed, source_folder) if _is_built_in(source) else _read_rows(source, columns)
-    rows = assign_splits(assign_groups(rows), seed)
-    return Task(_name(source), tuple(rows), tuple(review(rows, columns)))
+        return replace(source, rows=tuple(map(as_chat, source.rows))) if chat else source
+    names: set[str] = set()
+    targets = Targets()
+    if _is_built_in(source):
+        rows = _built_in(source, seed, source_folder)
+    else:
+        rows = _read_rows(source, columns, targets, names)
+    rows = assign_splits(assign_groups(list(map(as_chat, rows)) if chat else rows), seed)
+    return Task(_name(source), tuple(rows), (*targets.warnings(), *review(rows, names)))
 
 
-def load_prompts(source: Any) -> list[tuple[Prompt, str]]:
+def load_prompts(source: Any, column: ColumnOption = None) -> list[tuple[Prompt, str]]:
     """Prompts, each with where it is: from any source of a task, strings, or the lines of plain text."""
+    columns = _columns(source, column)
     if isinstance(source, Task) or _is_built_in(source):
         return [(row.prompt, row.where) for row in load_task(source).rows]
-    return _convert(source, _records_or_text(source, _lines), _prompt)
+    records = _records(source, columns) if columns.pairs else _records_or_text(source, _lines)
+    return _convert(source, records, partial(_prompt, columns, Targets()))
 
 
 def load_keep(source: Any) -> list[str | Row]:
     """Passages and task rows on which the model is to stay as it is. Blank lines part a file's passages."""
     if isinstance(source, Task) or _is_built_in(source):
         return list(load_task(source).rows)
-    return _convert(source, _records_or_text(source, _passages), _kept)
+    return _convert(source, _records_or_text(source, _passages), partial(_kept, Targets()))
+
+
+def _columns(source: object, column: ColumnOption) -> Columns:
+    columns = Columns.parse(column)
+    if columns.pairs and (isinstance(source, Task) or _is_built_in(source)):
+        raise InputError("--column applies to your own rows, not to a built-in or an already loaded task.")
+    return columns
 
 
 def _is_built_in(source: object) -> bool:
@@ -73,34 +98,50 @@ def _built_in(name: str, seed: int, source_folder: PathLike | None) -> list[Row]
     return parens(seed) if name == "parens" else arithmetic(seed)
 
 
-def _read_rows(source: Any, columns: set[str]) -> list[Row]:
-    """The source's rows; the names of their fields are added to `columns`."""
+def _read_rows(source: Any, columns: Columns, targets: Targets, names: set[str]) -> list[Row]:
+    """The source's rows; the names of their fields are added to `names`."""
+    unmatched = set(columns.pairs)
 
-    def read(record: object, where: str) -> Row:
-        fields = read_fields(record)
-        columns.update(fields)
-        return read_row(fields, where)
+    def read(record: object, where: str) -> list[Row]:
+        given = read_fields(record)
+        unmatched.intersection_update(columns.unmatched(given))
+        names.update(fields := columns.rename(given))
+        return [read_row(target, where) for target in targets.of(in_own_fields(fields), where)]
 
     if isinstance(source, str) and re.fullmatch(r"[\w-]{0,100}", source) and not Path(source).is_file():
         guess = "".join(f" Did you mean {name}?" for name in difflib.get_close_matches(source, BUILT_IN, 1))
         raise InputError(f"{source!r} is neither a file nor a built-in task ({', '.join(BUILT_IN)}).{guess}")
-    return _convert(source, read_file(Path(source)) if _is_path(source) else read_object(source), read)
+    rows = _convert(source, _records(source, columns), read)
+    if unmatched:
+        raise InputError(
+            f"--column {'='.join(min(unmatched))} names no column of {_name(source)}, "
+            f"whose others are {listed_names(sorted(names))}."
+        )
+    return rows
 
 
-def _convert(source: object, records: Records, read: Callable[[object, str], T]) -> list[T]:
-    items = []
+def _convert(source: object, records: Records, read: Callable[[object, str], list[T]]) -> list[T]:
+    items: list[T] = []
+    is_blank = True
     for record, where in records:
         if is_empty(record):
             continue
+        is_blank = False
         try:
-            items.append(read(record, where))
+            items += read(record, where)
         except InputError as error:
             raise InputError(f"{where}: {error}") from error
-    if not items:
+    if is_blank:
         raise InputError(
             f"{source} is empty: it holds no rows." if _is_path(source) else "There are no rows."
         )
+    if not items:
+        raise InputError(f"{_name(source)}: every reply has a thumbs down or a weight of 0, so none is left.")
     return items
+
+
+def _records(source: Any, columns: Columns) -> Records:
+    return read_file(Path(source), columns) if _is_path(source) else read_object(source)
 
 
 def _records_or_text(source: Any, read_plain_text: Callable[[Path], Records]) -> Records:
@@ -121,18 +162,20 @@ def _passages(path: Path) -> Iterator[tuple[object, str]]:
             yield passage.strip("\n"), f"{path}, passage {number}"
 
 
-def _prompt(record: object, where: str) -> tuple[Prompt, str]:
+def _prompt(columns: Columns, targets: Targets, record: object, where: str) -> list[tuple[Prompt, str]]:
     if isinstance(record, Prompt):
-        return record, where
-    prompt, _, _ = read_example(read_fields({"prompt": record} if isinstance(record, str) else record))
-    return prompt, where
+        return [(record, where)]
+    fields = columns.rename(read_fields({"prompt": record} if isinstance(record, str) else record))
+    # A prompt is worth asking however its reply was rated.
+    prompt, _, _ = read_example(targets.unrated(in_own_fields(fields))[0])
+    return [(prompt, where)]
 
 
-def _kept(record: object, where: str) -> str | Row:
+def _kept(targets: Targets, record: object, where: str) -> list[str | Row]:
     if isinstance(record, str):
-        return as_text(record, "passage")
+        return [as_text(record, "passage")]
     fields = read_fields(record)
     if "text" in fields and not any(name in fields for name in PROMPT_FIELDS):
-        return as_text(fields["text"], "text")
-    row = read_row(fields, where)
-    return replace(row, group=row.group or "all", split=row.split or "train")
+        return [as_text(fields["text"], "text")]
+    rows = [read_row(target, where) for target in targets.of(in_own_fields(fields), where)]
+    return [replace(row, group=row.group or "all", split=row.split or "train") for row in rows]

@@ -3,33 +3,22 @@
 import os
 import re
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 from rasteer.errors import InputError
 from rasteer.tasks import chat
-from rasteer.tasks.limits import check_row_size
+from rasteer.tasks.fields import ANSWER_FIELDS, FIELDS, HOW_TO_MAP, Fields, field_name, has, listed_names
+from rasteer.tasks.limits import MAX_DISTRACTORS, check_row_size
 from rasteer.tasks.rows import SPLITS, Message, Prompt, Row
-from rasteer.tasks.values import as_text, brief, is_blank, unpack
+from rasteer.tasks.values import as_flag, as_text, brief, is_blank, turns_in_cell, unpack
 
-PROMPT_FIELDS = ("prompt", "messages", "chosen")
-ANSWER_FIELDS = ("answer", "label", "completion", "target", "chosen")
-FIELDS = frozenset(
-    (*PROMPT_FIELDS, *ANSWER_FIELDS, "distractors", "rejected", "group", "split", "system", "tools")
-)
 SPLIT_NAMES = {name: name for name in SPLITS} | dict.fromkeys(("validation", "val", "valid"), "dev")
 
 # The group or split of a row that names none, until `splitting` fills it in.
 UNSET = ""
 
-Fields = dict[str, Any]
-
 _LIST_IN_CELL = re.compile(r"""\s*\[\s*(["'{].*\]|["'{].*["'],.*|[-\d][-+\d\s.,eE]*\]|\])\s*\Z""", re.DOTALL)
-_TURNS_IN_CELL = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:.*\}\s*\]\s*\Z""", re.DOTALL)
-
-
-def field_name(key: object) -> str:
-    """A key or header cell, without its letter case and padding."""
-    return str(key).replace("\ufeff", "").replace("\u200b", "").strip().lower()
 
 
 def read_fields(record: object) -> Fields:
@@ -68,19 +57,24 @@ def read_row(fields: Fields, where: str) -> Row:
         hint = "a last assistant turn, or " if prompt.messages else ""
         raise InputError(
             f"there is no answer. A row needs {hint}a field named answer, label, completion or target; "
-            f"this one has {_names(fields)}."
+            f"this one has {listed_names(fields)}. To read another, pass --column answer=NAME."
         )
     if not answer:
         raise InputError("the answer is empty.")
     if answer in distractors:
         raise InputError(f"the answer {brief(answer)} is also a distractor, so the row can never be right.")
-    group = as_text(fields["group"], "group") if _has(fields, "group") else UNSET
+    is_parallel = not isinstance(answer, str) and len(answer["tool_calls"]) > 1
+    if is_parallel and as_flag(fields.get("parallel_tool_calls")) is False:
+        raise InputError("the answer makes several tool calls, but parallel_tool_calls is false.")
+    group = as_text(fields["group"], "group") if has(fields, "group") else UNSET
     return Row(prompt, answer, distractors, group, read_split(fields.get("split")), where)
 
 
 def read_example(fields: Fields) -> tuple[Prompt, str | Message | None, tuple[str | Message, ...]]:
     """A record's prompt, its answer if it has one, and its distractors."""
-    fields = _with_shared_prompt(fields)
+    cells = {name: turns_in_cell(fields[name], name) for name in ("prompt", "completion") if name in fields}
+    # Only a prompt of turns shows that a completion of turns is not meant as text.
+    fields = _with_shared_prompt(fields | cells if isinstance(cells.get("prompt"), list) else fields)
     answer = _answer(fields)
     text, turns = _text_or_turns(fields)
     if answer is None and turns and turns[-1]["role"] == "assistant":
@@ -90,6 +84,13 @@ def read_example(fields: Fields) -> tuple[Prompt, str | Message | None, tuple[st
     if turns or _needs_chat(fields):
         return _chat_prompt(turns or [{"role": "user", "content": text}], fields), answer, _wrong(fields)
     return Prompt(text), answer, _wrong(fields)
+
+
+def as_chat(row: Row) -> Row:
+    """A raw prompt becomes a user turn, and so its answer a whole reply."""
+    if row.prompt.messages:
+        return row
+    return replace(row, prompt=Prompt(messages=({"role": "user", "content": row.prompt.text},)))
 
 
 def read_split(value: object) -> str:
@@ -115,31 +116,26 @@ def row_to_record(row: Row) -> dict[str, Any]:
     return record
 
 
-def _has(fields: Fields, name: str) -> bool:
-    return not is_blank(fields.get(name))
-
-
-def _names(fields: Fields) -> str:
-    return brief(list(fields))[1:-1] or "none"
-
-
 def _why_no_prompt(fields: Fields) -> str:
-    if _has(fields, "messages"):
+    if has(fields, "messages"):
         return "messages has no turn before the answer."
     if "prompt" in fields or "messages" in fields:
         return "the prompt is empty."
-    return f"there is no prompt. A row needs a field named prompt or messages; this one has {_names(fields)}."
+    return (
+        "there is no prompt. A row needs a field named prompt or messages; "
+        f"this one has {listed_names(fields)}. {HOW_TO_MAP}"
+    )
 
 
 def _with_shared_prompt(fields: Fields) -> Fields:
     """Preference pairs often repeat the prompt inside both `chosen` and `rejected`."""
-    if not _has(fields, "chosen"):
+    if not has(fields, "chosen"):
         return fields
-    fields = fields | {name: _turns_in_cell(fields.get(name), name) for name in ("chosen", "rejected")}
+    fields = fields | {name: turns_in_cell(fields.get(name), name) for name in ("chosen", "rejected")}
     chosen, rejected = fields["chosen"], fields["rejected"]
     if isinstance(chosen, list | tuple) and len(chosen) > 1:
         return fields | _split_conversations(chat.read_messages(chosen, "chosen"), rejected)
-    if _has(fields, "prompt") or _has(fields, "messages") or not rejected:
+    if has(fields, "prompt") or has(fields, "messages") or not rejected:
         return fields
     if not isinstance(chosen, str) or not isinstance(rejected, str):
         return fields
@@ -147,10 +143,6 @@ def _with_shared_prompt(fields: Fields) -> Fields:
     shared = os.path.commonprefix([chosen, rejected])  # noqa: RUF071 (these are not paths)
     cut = max(shared.rfind(" "), shared.rfind("\n"), 0)
     return fields | {"prompt": chosen[:cut], "chosen": chosen[cut:], "rejected": rejected[cut:]}
-
-
-def _turns_in_cell(value: object, name: str) -> Any:
-    return unpack(value, name) if isinstance(value, str) and _TURNS_IN_CELL.match(value) else value
 
 
 def _split_conversations(chosen: list[Message], rejected: object) -> Fields:
@@ -164,11 +156,11 @@ def _split_conversations(chosen: list[Message], rejected: object) -> Fields:
 
 
 def _text_or_turns(fields: Fields) -> tuple[str, list[Message]]:
-    prompt = fields["prompt"] if _has(fields, "prompt") else ""
-    if isinstance(prompt, list | tuple) and not _has(fields, "messages"):
+    prompt = fields["prompt"] if has(fields, "prompt") else ""
+    if isinstance(prompt, list | tuple) and not has(fields, "messages"):
         return "", chat.read_messages(prompt, "prompt")
     text = as_text(prompt, "prompt")
-    turns = chat.read_messages(fields["messages"]) if _has(fields, "messages") else []
+    turns = chat.read_messages(fields["messages"]) if has(fields, "messages") else []
     if text and turns and text not in [turn["content"] for turn in turns]:
         raise InputError("the row has both prompt and messages, and they disagree. Keep one.")
     return text, turns
@@ -179,22 +171,22 @@ def _needs_chat(fields: Fields) -> bool:
     replies_in_turns = any(
         isinstance(fields.get(name), list | tuple | Mapping) and fields[name] for name in ANSWER_FIELDS
     )
-    return replies_in_turns or _has(fields, "system") or _has(fields, "tools")
+    return replies_in_turns or has(fields, "system") or has(fields, "tools")
 
 
 def _chat_prompt(turns: list[Message], fields: Fields) -> Prompt:
-    if _has(fields, "system"):
+    if has(fields, "system"):
         system = chat.read_turn({"role": "system", "content": fields["system"]})
         if turns[0]["role"] != "system":
             turns = [system, *turns]
         elif turns[0]["content"] != system["content"]:
             raise InputError("the system field and the system turn disagree. Keep one.")
-    tools = chat.read_tools(fields["tools"]) if _has(fields, "tools") else ()
+    tools = chat.read_tools(fields["tools"]) if has(fields, "tools") else ()
     return Prompt(messages=tuple(turns), tools=tools)
 
 
 def _answer(fields: Fields) -> str | Message | None:
-    answers = {name: _reply(fields[name], name) for name in ANSWER_FIELDS if _has(fields, name)}
+    answers = {name: _reply(fields[name], name) for name in ANSWER_FIELDS if has(fields, name)}
     if not answers:
         return None
     first, *others = answers
@@ -211,18 +203,27 @@ def _reply(value: object, name: str) -> str | Message:
     """An answer or a distractor: text, an assistant turn, or a list of one such turn."""
     if isinstance(value, list | tuple) and len(value) == 1 and isinstance(value[0], Mapping):
         value = value[0]
-    if isinstance(value, Mapping) and ("role" in value or "tool_calls" in value):
-        return chat.as_answer(chat.read_turn({"role": "assistant", **value}))
+    if isinstance(value, Mapping):
+        keys = set(map(field_name, value))
+        if "role" in keys or {"from", "value"} <= keys:
+            return chat.as_answer(chat.read_turn(value))
+        if keys & {"tool_calls", "function_call"}:
+            return chat.as_answer(chat.read_turn({"role": "assistant", **value}))
     return as_text(value, name)
 
 
 def _wrong(fields: Fields) -> tuple[str | Message, ...]:
-    listed = fields["distractors"] if _has(fields, "distractors") else []
+    listed = fields["distractors"] if has(fields, "distractors") else []
     if isinstance(listed, str) and _LIST_IN_CELL.match(listed):
         listed = unpack(listed, "distractors")
     items = list(listed) if isinstance(listed, list | tuple) else [listed]
-    if _has(fields, "rejected"):
+    if has(fields, "rejected"):
         items.append(fields["rejected"])
+    if len(items) > MAX_DISTRACTORS:
+        raise InputError(
+            f"the row has {len(items):,} distractors, over the limit of {MAX_DISTRACTORS:,}. "
+            "Keep the likeliest, or give none, so that the model must write the answer."
+        )
     replies = ["" if is_blank(item) else _reply(item, "distractor") for item in items]
     if "" in replies:
         raise InputError("a distractor is empty.")

@@ -7,13 +7,12 @@ from collections.abc import Iterator, Sequence, Set
 from itertools import pairwise
 
 from rasteer.tasks.chat import answer_text
-from rasteer.tasks.records import FIELDS
+from rasteer.tasks.fields import FIELDS, OPTIONAL_FIELDS
 from rasteer.tasks.rows import Prompt, Row
 from rasteer.tasks.values import brief
 
 FEW_ROWS = 30
 
-_OPTIONAL_FIELDS = ("distractors", "group", "split", "system", "tools", "rejected")
 _WANTS_SPACE = re.compile(r"[A-Za-z0-9.,:;?!=]")
 _WORD = re.compile(r"\w+|\S")
 _NUMBER = re.compile(r"\d+")
@@ -32,7 +31,7 @@ def review(rows: Sequence[Row], columns: Set[str]) -> list[str]:
 
 
 def _misspelt_columns(columns: Set[str]) -> Iterator[str]:
-    absent = [name for name in _OPTIONAL_FIELDS if name not in columns]
+    absent = [name for name in OPTIONAL_FIELDS if name not in columns]
     for column in sorted(columns - FIELDS):
         for name in difflib.get_close_matches(column, absent, 1, cutoff=0.8):
             yield f"The column {brief(column)} is ignored. Did you mean {name}?"
@@ -54,6 +53,8 @@ def _contradict(first: Row, second: Row) -> bool:
         # Each answer has only its own distractors to beat.
         return first.answer in second.distractors or second.answer in first.distractors
     shorter, longer = sorted((answer_text(first.answer), answer_text(second.answer)), key=len)
+    if first.prompt.messages and first.prompt.messages[-1]["role"] != "assistant":
+        return shorter.strip() != longer.strip()
     return shorter != longer and not (longer.startswith(shorter) and longer[len(shorter)].isspace())
 
 

@@ -2,13 +2,17 @@
 
 import ast
 import datetime
+import io
 import json
 import math
+import re
 import reprlib
+import tokenize
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from decimal import Decimal
+from itertools import pairwise
 from typing import Any
 
 from rasteer.errors import InputError
@@ -16,6 +20,11 @@ from rasteer.tasks.limits import TOO_DEEP, check_row_size
 
 _BRIEF = reprlib.Repr()
 _BRIEF.maxstring = _BRIEF.maxother = 60
+_TURNS_IN_CELL = re.compile(
+    r"""\s*\[\s*\{\s*["'](role|content)["']\s*:.*\}\s*\]\s*\Z"""
+    r"""|\s*\[?\s*\{\s*["']from["']\s*:\s*["'](gpt|human|system)["'].*[}\]]\s*\Z""",
+    re.DOTALL,
+)
 
 
 class Numeral(str):
@@ -70,6 +79,13 @@ def as_text(value: object, name: str) -> str:
     return text
 
 
+def as_flag(value: object, digits: bool = True) -> bool | None:
+    """True or false as any format spells it, with `digits` also as 1 or 0; None for anything else."""
+    text = str(value).strip().lower() if isinstance(value, str | int | float) else ""
+    numbers = {"1": True, "1.0": True, "0": False, "0.0": False} if digits else {}
+    return {"true": True, "false": False, **numbers}.get(text)
+
+
 def as_data(value: object, name: str) -> Any:
     """Plain JSON data, in which numbers are numbers again."""
     if isinstance(value, Numeral):
@@ -93,6 +109,8 @@ def without_nulls(value: Any) -> Any:
 
 def unpack(value: object, name: str) -> Any:
     """Decode a list or an object that is held as text: as JSON, or as pandas writes it into a cell."""
+    if isinstance(value, Unreadable):
+        raise InputError(f"{name} {value.reason}")
     if not isinstance(value, str):
         return value
     try:
@@ -107,12 +125,18 @@ def unpack(value: object, name: str) -> Any:
     return decoded
 
 
+def turns_in_cell(value: object, name: str) -> Any:
+    """A table's cell may hold a list of turns where text is allowed too."""
+    return unpack(value, name) if isinstance(value, str) and _TURNS_IN_CELL.match(value) else value
+
+
 def _python_literal(text: str) -> Any:
-    # NumPy prints ['a' 'b'], which Python would silently read as ['ab'].
-    if "' '" in text.replace(", ' '", "").replace("[' '", "") or "'\n" in text:
-        return None
     try:
         with warnings.catch_warnings(action="ignore"):
-            return ast.literal_eval(text.strip())
+            value = ast.literal_eval(text.strip())
     except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
         return None
+    # NumPy prints ['a' 'b'], which Python silently reads as ['ab'].
+    tokens = tokenize.generate_tokens(io.StringIO(text.strip()).readline)
+    kinds = (token.type for token in tokens if token.type != tokenize.NL)
+    return None if (tokenize.STRING, tokenize.STRING) in pairwise(kinds) else value

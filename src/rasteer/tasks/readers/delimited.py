@@ -1,20 +1,22 @@
 """Reads CSV, TSV and their like, one row at a time."""
 
 import csv
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
 from rasteer.errors import InputError
+from rasteer.tasks.fields import Columns
 from rasteer.tasks.files import read_lines
 from rasteer.tasks.limits import MAX_ROW_CHARACTERS, TOO_LONG
 from rasteer.tasks.readers import grid
-from rasteer.tasks.records import FIELDS
 
 # The first never occurs, so a table of one column keeps the commas in its cells.
 _DELIMITERS = "\x1f,\t;|"
 _LONGEST_HEADER = 50_000
+_RULE = re.compile(r"\s*:?-+:?\s*")
 _HOW_TO_QUOTE = 'Put the cell in "quotes", and double any quote inside it.'
 
 
@@ -23,6 +25,7 @@ class Header:
     line: int
     delimiter: str
     cells: list[str]
+    columns: Columns
 
     @property
     def names(self) -> list[str]:
@@ -30,7 +33,7 @@ class Header:
 
     @property
     def known(self) -> int:
-        return len(FIELDS.intersection(self.names))
+        return len(self.columns.known.intersection(self.names))
 
     @property
     def is_unmistakable(self) -> bool:
@@ -38,15 +41,14 @@ class Header:
         return self.known > 1 or (self.line == 1 and not any(" " in name for name in self.names))
 
 
-def find_header(path: Path) -> Header | None:
+def find_header(path: Path, columns: Columns) -> Header | None:
     """The first line that names two known columns, or else the first that names the prompt's."""
     found = None
     for number, line in enumerate(islice(read_lines(path), grid.HEADER_ROWS), 1):
         for delimiter in _DELIMITERS:
-            header = Header(
-                number, delimiter, next(csv.reader([line[:_LONGEST_HEADER]], delimiter=delimiter))
-            )
-            if grid.is_header(header.names):
+            cells = next(csv.reader([line[:_LONGEST_HEADER]], delimiter=delimiter))
+            header = Header(number, delimiter, cells, columns)
+            if columns.is_header(header.names):
                 if header.known > 1:
                     return header
                 found = found or header
@@ -57,8 +59,10 @@ def read_delimited(path: Path, header: Header) -> Iterator[tuple[object, str]]:
     names = header.names
     short_rows, where, width = 0, "", len(names)
     for cells, line in _rows(path, header):
-        if grid.is_filler(cells, names) or (cells == ["```"] and len(names) > 1):
+        if grid.is_filler(cells, names):
             continue
+        if not where:
+            _refuse_drawn_table(cells, f"{path}, line {line}")
         where, width = f"{path}, line {line}", len(cells)
         if any(cell.strip() for cell in cells[len(names) :]):
             raise InputError(
@@ -73,6 +77,15 @@ def read_delimited(path: Path, header: Header) -> Iterator[tuple[object, str]]:
         raise InputError(
             f"{where}: the last row is cut off; it has {width} of {len(names)} cells. "
             f"If the rest are meant to be empty, end the row with a {header.delimiter!r} for each."
+        )
+
+
+def _refuse_drawn_table(cells: list[str], where: str) -> None:
+    filled = [cell for cell in cells if cell.strip()]
+    if all(map(_RULE.fullmatch, filled)) and (len(filled) > 1 or "---" in filled[0]):
+        raise InputError(
+            f"{where}: a line of dashes follows the header, as in a Markdown table, where spaces that pad "
+            "a cell cannot be told from spaces that belong to it. Save the rows as CSV or JSONL."
         )
 
 

@@ -1,14 +1,16 @@
 """Picks the reader for a file, by its content first and its name second."""
 
+import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from rasteer.errors import InputError
-from rasteer.tasks.files import first_bytes, read_lines
+from rasteer.tasks.fields import OWN_COLUMNS, Columns
+from rasteer.tasks.files import first_bytes, open_text, read_lines
 from rasteer.tasks.readers import grid
+from rasteer.tasks.readers.arrow import ARROW_FILE, ARROW_STREAM, read_arrow, read_parquet, read_saved_dataset
 from rasteer.tasks.readers.delimited import find_header, read_delimited
 from rasteer.tasks.readers.json_rows import read_json
-from rasteer.tasks.readers.parquet import read_parquet
 from rasteer.tasks.readers.workbook import read_workbook
 from rasteer.tasks.values import brief
 
@@ -23,52 +25,60 @@ _UNSUPPORTED = {
 }
 
 
-def read_file(path: Path) -> Records:
+def read_file(path: Path, columns: Columns) -> Records:
     """The records of a file that must hold rows."""
-    records = read_unless_plain_text(path)
+    records = read_unless_plain_text(path, columns)
     if records is not None:
         return records
     if _first_line(path).startswith(("{", "[")):
         return read_json(path)
-    if header := find_header(path):
+    if header := find_header(path, columns):
         return read_delimited(path, header)
-    raise _no_header(path)
+    raise _no_header(path, columns)
 
 
-def read_unless_plain_text(path: Path) -> Records | None:
+def read_unless_plain_text(path: Path, columns: Columns = OWN_COLUMNS) -> Records | None:
+    if os.path.isdir(folder := os.path.expanduser(path)):  # noqa: PTH111, PTH112 (these never raise)
+        return read_saved_dataset(Path(folder), columns)
     start = first_bytes(path)
+    if start in (ARROW_FILE, ARROW_STREAM):
+        return read_arrow(path, columns)
     if start == b"PAR1":
-        return read_parquet(path)
+        return read_parquet(path, columns)
     if start == b"PK\x03\x04":
-        return read_workbook(path)
+        return read_workbook(path, columns)
     for mark, problem in _UNSUPPORTED.items():
         if start.startswith(mark):
             raise InputError(f"{path} {problem}")
     suffix = path.suffix.lower()
-    if suffix in _JSON_SUFFIXES or _holds_json_rows(path):
+    if suffix in _JSON_SUFFIXES or _holds_json_rows(path, columns):
         return read_json(path)
     if not _first_line(path):
         raise InputError(f"{path} is empty.")
-    header = find_header(path)
+    header = find_header(path, columns)
     if header and (suffix in _TABLE_SUFFIXES or header.is_unmistakable):
         return read_delimited(path, header)
     if suffix in (*_TABLE_SUFFIXES, ".xlsx", ".parquet"):
-        raise _no_header(path)
+        raise _no_header(path, columns)
     return None
 
 
-def _holds_json_rows(path: Path) -> bool:
+def _holds_json_rows(path: Path, columns: Columns) -> bool:
     """Plain text may start with a brace too, as prompts for the `json` rule do."""
+    with open_text(path) as file:
+        if not file.read(4096).lstrip().startswith(("{", "[")):
+            return False
     try:
         first, _ = next(read_json(path), (None, ""))
     except InputError:
         return False
-    return isinstance(first, Mapping) and grid.is_header(first)
+    return isinstance(first, Mapping) and columns.is_header(first)
 
 
 def _first_line(path: Path) -> str:
     return next((line.strip() for line in read_lines(path) if line.strip()), "")
 
 
-def _no_header(path: Path) -> InputError:
-    return InputError(f"{path}: {grid.NO_HEADER}. The file starts with {brief(_first_line(path))}.")
+def _no_header(path: Path, columns: Columns) -> InputError:
+    details = f". The file starts with {brief(_first_line(path))}."
+    return InputError(f"{path}: {grid.no_header(columns, details)}")

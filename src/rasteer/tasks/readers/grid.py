@@ -1,35 +1,49 @@
 """What text tables and spreadsheets share: a header, and rows of cells under it."""
 
+import re
 from collections.abc import Iterable, Sequence
 
 from rasteer.errors import InputError
-from rasteer.tasks.records import PROMPT_FIELDS, Fields, field_name, merge_fields
-from rasteer.tasks.values import is_blank
+from rasteer.tasks.fields import HOW_TO_MAP, Columns, Fields, field_name
+from rasteer.tasks.records import merge_fields
+from rasteer.tasks.values import brief, is_blank
 
 # How far down a title and notes may push the header.
 HEADER_ROWS = 50
-NO_HEADER = f"none of the first {HEADER_ROWS} rows is a header with a column named prompt or messages"
+
+
+def no_header(columns: Columns, details: str) -> str:
+    names = [name for field, name in columns.pairs if field in ("prompt", "messages")]
+    return (
+        f"none of the first {HEADER_ROWS} rows is a header with a column named "
+        f"{' or '.join(names or ['prompt', 'messages'])}{details} {HOW_TO_MAP}"
+    )
 
 
 def column_names(cells: Iterable[object]) -> list[str]:
-    return ["" if cell is None else field_name(cell) for cell in cells]
+    """Blank for a column without a name, which pandas calls "Unnamed: 3"."""
+    return ["" if cell is None else re.sub(r"^unnamed: \d+$", "", field_name(cell)) for cell in cells]
 
 
-def is_header(cells: Iterable[object]) -> bool:
-    return any(name in PROMPT_FIELDS for name in column_names(cells))
+def _is_empty(cell: object) -> bool:
+    return is_blank(cell.strip() if isinstance(cell, str) else cell)
 
 
 def is_filler(cells: Sequence[object], names: list[str]) -> bool:
     """A blank row, or the header again, as where two files were joined."""
-    if all(is_blank(cell) or (isinstance(cell, str) and not cell.strip().strip("\x1a")) for cell in cells):
-        return True
-    return len(cells) == len(names) and all(
-        not name or name == field_name(cell) for name, cell in zip(names, cells, strict=True)
-    )
+    return all(map(_is_empty, cells)) or (len(cells) == len(names) and column_names(cells) == names)
 
 
 def as_record(names: list[str], cells: Sequence[object], where: str) -> Fields:
-    """Cells under their columns' names. A column without a name, such as pandas' index, is left out."""
+    """Cells under their columns' names. Unnamed columns at the left, such as pandas' index, are left out."""
+    first = next((at for at, name in enumerate(names) if name), 0)
+    for at, cell in enumerate(cells[first:], first):
+        if not any(names[at : at + 1]) and not _is_empty(cell):
+            raise InputError(
+                f"{where}: column {at + 1} holds {brief(cell)}, but has no name in the header. "
+                "Name the column, or put a cell that was split by mistake in quotes. "
+                'Several distractors go in one cell, as ["a", "b"].'
+            )
     padded = [*cells, *[None] * (len(names) - len(cells))]
     try:
         return merge_fields((name, cell) for name, cell in zip(names, padded, strict=False) if name)

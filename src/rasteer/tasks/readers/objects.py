@@ -7,16 +7,17 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from rasteer.errors import InputError
+from rasteer.tasks.fields import field_name
 from rasteer.tasks.limits import MAX_NESTING
 from rasteer.tasks.readers import grid
-from rasteer.tasks.records import SPLIT_NAMES, field_name, in_split, row_to_record
+from rasteer.tasks.records import SPLIT_NAMES, in_split, row_to_record
 from rasteer.tasks.rows import Row
-from rasteer.tasks.values import brief, without_nulls
+from rasteer.tasks.values import brief, is_blank, without_nulls
 
 
 def read_object(source: Any, name: str = "row") -> Iterator[tuple[object, str]]:
     if isinstance(source, Mapping):
-        yield from _read_splits(source)
+        yield from read_splits({key: read_object(rows, f"{key} row") for key, rows in source.items()})
     elif hasattr(source, "itertuples"):
         yield from _read_frame(source, name)
     elif hasattr(source, "with_format"):
@@ -28,14 +29,16 @@ def read_object(source: Any, name: str = "row") -> Iterator[tuple[object, str]]:
         raise InputError(f"Rows must be a path, a list, a DataFrame or a Dataset, not {brief(source)}.")
 
 
-def _read_splits(splits: Mapping[Any, Any]) -> Iterator[tuple[object, str]]:
+def read_splits(
+    splits: Mapping[Any, Iterator[tuple[object, str]]], owner: str = "A dict"
+) -> Iterator[tuple[object, str]]:
     if not all(field_name(split) in SPLIT_NAMES for split in splits):
         raise InputError(
-            f"A dict must map train, dev and test to their rows, but its keys are {brief(list(splits))}. "
+            f"{owner} must map train, dev and test to their rows, but its keys are {brief(list(splits))}. "
             "Pass one of its parts, or a list of rows."
         )
-    for split, rows in splits.items():
-        for record, where in read_object(rows, f"{split} row"):
+    for split, records in splits.items():
+        for record, where in records:
             # `datasets` calls everything train when it loads a file that has no splits.
             unsplit = len(splits) == 1 and field_name(split) == "train"
             yield record if unsplit else in_split(record, str(split)), where
@@ -53,8 +56,37 @@ def _frame_column(column: Any) -> Iterator[object]:
     # One blank cell makes pandas turn a column of whole numbers into floats.
     if column.dtype.kind == "f" and column.hasnans:
         column = column.convert_dtypes()
-    for cell, missing in zip(column.array, column.isna(), strict=True):
-        yield None if missing else _plain(cell)
+    pairs = zip(column.array, column.isna(), strict=True)
+    cells = [None if missing else _plain(cell) for cell, missing in pairs]
+    if hasattr(column.dtype, "pyarrow_dtype"):
+        return map(without_nulls, cells)
+    return iter(_without_padding(cells) if any(map(_holds_array, column.array)) else cells)
+
+
+def _holds_array(cell: object) -> bool:
+    """Lists become NumPy arrays when pandas takes a column from Arrow."""
+    items = cell.values() if isinstance(cell, Mapping) else [cell]
+    return any(_is_numpy(item) and item.ndim for item in items)
+
+
+def _without_padding(cells: list[Any]) -> list[Any]:
+    """Undo what Arrow and pandas do to a key that only some objects have: nulls, and floats for integers."""
+    leaves: dict[tuple[str, ...], list[tuple[dict[str, Any], str]]] = {}
+    pending: list[tuple[Any, tuple[str, ...]]] = [(cell, ()) for cell in cells]
+    while pending:
+        value, path = pending.pop()
+        if isinstance(value, list) and len(path) < MAX_NESTING:
+            pending += [(item, (*path, "")) for item in value]
+        elif isinstance(value, dict) and len(path) < MAX_NESTING:
+            for key, item in value.items():
+                leaves.setdefault((*path, key), []).append((value, key))
+                pending.append((item, (*path, key)))
+    for places in leaves.values():
+        given = [(owner, key) for owner, key in places if not is_blank(owner[key])]
+        whole = all(isinstance(owner[key], float) and owner[key].is_integer() for owner, key in given)
+        for owner, key in given if whole and len(given) < len(places) else ():
+            owner[key] = int(owner[key])
+    return [without_nulls(cell) for cell in cells]
 
 
 def _read_dataset(dataset: Any, name: str) -> Iterator[tuple[object, str]]:

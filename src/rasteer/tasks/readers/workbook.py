@@ -12,9 +12,10 @@ from pathlib import Path
 from typing import Any
 
 from rasteer.errors import InputError, require
+from rasteer.tasks.fields import Columns, field_name
 from rasteer.tasks.limits import check_file_size
 from rasteer.tasks.readers import grid
-from rasteer.tasks.records import SPLIT_NAMES, field_name, in_split
+from rasteer.tasks.records import SPLIT_NAMES, in_split
 from rasteer.tasks.values import Unreadable
 
 # What openpyxl and the modules under it raise for a damaged file. XML errors are SyntaxErrors.
@@ -33,7 +34,7 @@ _PLAIN_FORMAT = re.compile(r"(?P<commas>#,##)?(?P<whole>0+)(?:\.(?P<decimals>0+)
 _RETYPE = "Format the column as Text, and type it again."
 
 
-def read_workbook(path: Path) -> Iterator[tuple[object, str]]:
+def read_workbook(path: Path, columns: Columns) -> Iterator[tuple[object, str]]:
     openpyxl = require("openpyxl", "tables", "Reading an .xlsx file")
     try:
         with path.expanduser().open("rb") as file:
@@ -41,7 +42,8 @@ def read_workbook(path: Path) -> Iterator[tuple[object, str]]:
             # openpyxl warns of styles and extensions that it drops, which do not touch the cells.
             with warnings.catch_warnings(action="ignore"):
                 book = openpyxl.load_workbook(file, read_only=True, data_only=True)
-            yield from _read_book(path, book)
+                formulas = openpyxl.load_workbook(file, read_only=True)
+            yield from _read_book(path, book, formulas, columns)
     except InputError:
         raise
     except _DAMAGE as error:
@@ -50,11 +52,11 @@ def read_workbook(path: Path) -> Iterator[tuple[object, str]]:
         ) from error
 
 
-def _read_book(path: Path, book: Any) -> Iterator[tuple[object, str]]:
+def _read_book(path: Path, book: Any, formulas: Any, columns: Columns) -> Iterator[tuple[object, str]]:
     visible = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
-    tables = [(sheet, header) for sheet in visible if (header := _find_header(sheet))]
+    tables = [(sheet, header) for sheet in visible if (header := _find_header(sheet, formulas, columns))]
     if not tables:
-        raise InputError(f"{path}: {grid.NO_HEADER}, in any sheet.")
+        raise InputError(f"{path}: {grid.no_header(columns, ', in any sheet.')}")
     titles = [sheet.title for sheet, _ in tables]
     if len(tables) > 1 and not all(field_name(title) in SPLIT_NAMES for title in titles):
         raise InputError(
@@ -62,26 +64,36 @@ def _read_book(path: Path, book: Any) -> Iterator[tuple[object, str]]:
             "Keep one, or name them train, dev and test."
         )
     for sheet, (header_row, names) in tables:
-        for number, cells in islice(_rows(sheet), header_row, None):
+        for number, cells in islice(_rows(sheet, formulas), header_row, None):
             if not grid.is_filler(cells, names):
                 where = f"{path}, sheet {sheet.title}, row {number}"
                 record = grid.as_record(names, cells, where)
                 yield in_split(record, sheet.title) if len(tables) > 1 else record, where
 
 
-def _find_header(sheet: Any) -> tuple[int, list[str]] | None:
+def _find_header(sheet: Any, formulas: Any, columns: Columns) -> tuple[int, list[str]] | None:
+    rows = islice(_rows(sheet, formulas), grid.HEADER_ROWS)
+    return next(((at, grid.column_names(cells)) for at, cells in rows if columns.is_header(cells)), None)
+
+
+def _rows(sheet: Any, formulas: Any) -> Iterator[tuple[int, list[object]]]:
+    """openpyxl reads either a book's values or its formulas, so the sheet is read from both."""
+    typed = formulas[sheet.title]
     # Some programs record a wrong size for the sheet, and openpyxl would stop there.
     sheet.reset_dimensions()
-    rows = islice(_rows(sheet), grid.HEADER_ROWS)
-    return next(((number, grid.column_names(cells)) for number, cells in rows if grid.is_header(cells)), None)
+    typed.reset_dimensions()
+    rows = zip(sheet.iter_rows(), typed.iter_rows(), strict=True)
+    return enumerate((list(map(_shown, *row)) for row in rows), 1)
 
 
-def _rows(sheet: Any) -> Iterator[tuple[int, list[object]]]:
-    return enumerate(([_shown(cell) for cell in row] for row in sheet.iter_rows()), 1)
-
-
-def _shown(cell: Any) -> object:
+def _shown(cell: Any, typed: Any) -> object:
     value = cell.value
+    # A formula that was worked out, and gave empty text, has the type "str".
+    if typed.data_type == "f" and value is None and cell.data_type != "str":
+        return Unreadable(
+            f"is a formula with no saved value, in cell {typed.coordinate}. "
+            "Open the workbook in a spreadsheet program, and save it again."
+        )
     if cell.data_type == "e":
         return Unreadable(f"is the spreadsheet error {value}. {_RETYPE}")
     if isinstance(value, datetime.date | datetime.time | datetime.timedelta):
