@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from rasteer.commands.export import export
     from rasteer.commands.generate import generate
     from rasteer.commands.harvest import harvest
+    from rasteer.commands.preview import preview
     from rasteer.commands.repair import repair
     from rasteer.commands.sweep import sweep
     from rasteer.errors import InputError, RasteerError
@@ -37,6 +38,7 @@ __all__ = [
     "generate",
     "harvest",
     "load",
+    "preview",
     "repair",
     "sweep",
 ]

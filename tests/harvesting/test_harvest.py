@@ -3,9 +3,11 @@ import subprocess
 import sys
 
 import pytest
+from chat_shapes import MARKERS, SHAPES
 from tiny import tiny_model, tiny_tokenizer
 
 from rasteer import InputError, evaluate, harvest, workers
+from rasteer.tasks import Rule
 from rasteer.harvesting import writing
 from rasteer.tasks import load_task
 
@@ -198,3 +200,25 @@ def test_importing_the_commands_imports_no_torch():
         "import sys; from rasteer import check, harvest; import rasteer.report.check, rasteer.report.harvest"
     )
     assert subprocess.run([sys.executable, "-c", f"{code}; sys.exit('torch' in sys.modules)"]).returncode == 0
+
+
+@pytest.mark.parametrize("name", ["own end of turn", "space before", "open thought"])
+def test_chat_rows_are_never_taken_for_whole_replies_and_stop_as_the_template_does(name):
+    tokenizer = tiny_tokenizer(chat_template=SHAPES[name].source)
+    tokenizer.add_tokens(MARKERS, special_tokens=True)
+    model = tiny_model("llama", vocab_size=len(tokenizer)), tokenizer
+    result = harvest(model, WORDS, FirstCharacter(), chat=True, max_new_tokens=3)
+    assert result.mended > 0
+    assert all(row["messages"][-1]["role"] == "assistant" for row in result.rows)
+    assert all(row["answer"].endswith(SHAPES[name].end) for row in result.rows if row["group"] == "failing")
+    assert evaluate(model, result.rows, split="all").groups["failing"] == 0
+
+
+class FirstCharacter(Rule):
+    name = "one character"
+
+    def passes(self, prompt, output):
+        return len(output) == 1
+
+    def mend(self, prompt, output):
+        return output[:1]

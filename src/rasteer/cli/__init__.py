@@ -12,6 +12,7 @@ from rasteer.cli.running import prepare_process, run
 
 COMMANDS = {
     "repair": "Fix a task by rescaling heads and neurons; write a patch, results and a report.",
+    "preview": "Show a task's rows exactly as the model is fed and scored; load no weights.",
     "diagnose": "Show which heads and neurons are right on a task, and which outvote them.",
     "evaluate": "Measure accuracy on a task, with or without a patch.",
     "explain": "Show who pushes for the right answer to one prompt, and who for the wrong one.",

@@ -11,6 +11,7 @@ from rasteer.patches.change import Change
 from rasteer.patches.patch import Patch, as_patch
 from rasteer.results.simple import Generation
 from rasteer.tasks import Message, Prompt, Rule, load_rule
+from rasteer.tasks.chat import read_messages
 
 if TYPE_CHECKING:
     from rasteer.model.runner import Runner
@@ -54,7 +55,8 @@ def as_prompt(prompt: str | Sequence[Message], chat: bool, system: str | None) -
     turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
     if not turns or not all(isinstance(turn, dict) and "role" in turn for turn in turns):
         raise InputError('The prompt must be text, or a list of messages with "role" and "content".')
-    return Prompt(messages=(*([{"role": "system", "content": system}] if system else []), *turns))
+    first = [{"role": "system", "content": system}] if system else []
+    return Prompt(messages=tuple(read_messages([*first, *turns])))
 
 
 def _write(

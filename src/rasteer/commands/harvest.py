@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Unpack
@@ -26,6 +26,7 @@ def harvest(
     force: bool = False,
     chat: bool = False,
     system: str | None = None,
+    column: Mapping[str, str] | Sequence[str] | None = None,
     max_new_tokens: int = 48,
     samples: int = 8,
     temperature: float = 0.8,
@@ -48,7 +49,7 @@ def harvest(
     if file:
         _check_free(file, prompts, force)
     rule = load_rule(validate)
-    asked = _read_prompts(prompts, chat, system)
+    asked = _distinct(load_prompts(prompts, column), chat, system)
     from rasteer.harvesting.harvester import gather
     from rasteer.harvesting.writing import Writer
 
@@ -76,9 +77,8 @@ def _check_free(file: Path, prompts: Any, force: bool) -> None:
         raise InputError(f"Cannot write {file}: {nearest} is not a writable folder.")
 
 
-def _read_prompts(source: Any, chat: bool, system: str | None) -> list[tuple[Prompt, str]]:
+def _distinct(read: list[tuple[Prompt, str]], chat: bool, system: str | None) -> list[tuple[Prompt, str]]:
     """Each distinct prompt once, since a second copy would get the same output."""
-    read = load_prompts(source)
     distinct: dict[str, tuple[Prompt, str]] = {}
     for prompt, where in read:
         asked = (
@@ -95,7 +95,7 @@ def _read_prompts(source: Any, chat: bool, system: str | None) -> list[tuple[Pro
 def _with_system(prompt: Prompt, system: str | None, where: str) -> Prompt:
     if not system:
         return prompt
-    if prompt.messages[0]["role"] == "system":
+    if prompt.messages[0]["role"] in ("system", "developer"):
         raise InputError(f"{where} has a system turn of its own, so --system cannot add one.")
     return replace(prompt, messages=({"role": "system", "content": system}, *prompt.messages))
 

@@ -47,4 +47,4 @@ def _ending(writer: Writer, case: Case, text: str) -> str:
     opening, rule = case.prompt.opening, writer.rule
     going_on = f"{text}\nx"
     ends_line = not case.output.text.startswith(text + "\n") and rule.clip(opening, going_on) != going_on
-    return "\n" if ends_line else writer.end
+    return "\n" if ends_line else writer.end_of(case.prompt)

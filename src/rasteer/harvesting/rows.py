@@ -65,9 +65,8 @@ def _example(runner: Runner, cut: Cut) -> Example | None:
 
 
 def _continued(prompt: Prompt, text: str) -> Prompt:
-    if not prompt.messages or not text:
+    """A chat prompt ends with a begun turn, which `text` extends."""
+    if not prompt.messages:
         return replace(prompt, text=prompt.text + text)
     *earlier, last = prompt.messages
-    if last["role"] == "assistant":
-        return replace(prompt, messages=(*earlier, last | {"content": prompt.opening + text}))
-    return replace(prompt, messages=(*prompt.messages, {"role": "assistant", "content": text}))
+    return replace(prompt, messages=(*earlier, last | {"content": prompt.opening + text}))

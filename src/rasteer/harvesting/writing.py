@@ -1,7 +1,7 @@
 """The model's outputs, with the rule's verdict on each."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from rasteer.model.encoding import Encoder, Tokens, shared_length
@@ -78,19 +78,30 @@ def token_borders(encoder: Encoder, context: Tokens, tokens: Tokens) -> dict[int
     return borders
 
 
+def _begun(prompt: Prompt) -> Prompt:
+    """A row's answer is a stretch of an output. Only in a begun turn is it not taken for the whole reply.
+
+    The turn also holds what the template puts before a reply's content, which is not the rule's to judge.
+    """
+    if not prompt.wants_whole_reply:
+        return prompt
+    return replace(prompt, messages=(*prompt.messages, {"role": "assistant", "content": ""}))
+
+
 class Writer:
     def __init__(self, runner: Runner, rule: Rule, max_new_tokens: int, seed: int) -> None:
         self.runner, self.encoder, self.rule = runner, runner.encoder, rule
         self.max_new_tokens, self.seed = max_new_tokens, seed
-        # Generation does not say which end token came, and a chat model's own is the tokenizer's.
-        own = self.encoder.tokenizer.eos_token_id
-        end = own if own in self.encoder.ends else min(self.encoder.ends, default=None)
-        self.end = "" if end is None else self.encoder.decode([end])
+
+    def end_of(self, prompt: Prompt) -> str:
+        """The marker that ends an output. Generation does not say which end token came."""
+        end = self.encoder.turn_ends.reply if prompt.messages else self.encoder.end_of_text
+        return "" if end is None else self.encoder.decode([end])
 
     def cases(self, prompts: Sequence[tuple[Prompt, str]]) -> list[Case]:
         """Every prompt is encoded first, so that one past the context is refused before any work."""
         starts = [
-            Start(prompt, "", self.encoder.prompt_tokens(prompt, where), self.max_new_tokens)
+            Start(begun := _begun(prompt), "", self.encoder.prompt_tokens(begun, where), self.max_new_tokens)
             for prompt, where in prompts
         ]
         cases = []
@@ -143,4 +154,4 @@ class Writer:
         passes = self.rule.passes(start.prompt.opening, text)
         if text != whole:
             return Output(text, "", passes, False, tokens)
-        return Output(text, self.end if ended else "", passes, not ended, tokens)
+        return Output(text, self.end_of(start.prompt) if ended else "", passes, not ended, tokens)

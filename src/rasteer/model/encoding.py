@@ -1,12 +1,14 @@
 """The one path from text and messages to tokens, for fitting, scoring and generating alike."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
-import jinja2
-
 from rasteer.errors import InputError, log
+from rasteer.model.chat_template import ChatTemplate, function_names
+from rasteer.model.replies import Turn
+from rasteer.model.turn_ends import EndFinder, TurnEnds
 from rasteer.tasks import Message, Prompt
 
 Tokens = tuple[int, ...]
@@ -26,24 +28,60 @@ class Reply(NamedTuple):
     end: int | None
 
 
-class Encoder:
-    """`limit` is the model's context in tokens; `size` counts real tokens, without padding rows."""
+@dataclass(frozen=True)
+class ModelSpec:
+    """All that encoding needs of a model: its configs, and the `rows` of its embedding."""
 
-    def __init__(self, tokenizer: Any, model: Any, bos: bool) -> None:
+    config: Any
+    generation_config: Any
+    rows: int
+
+    @classmethod
+    def of(cls, model: Any) -> "ModelSpec":
+        rows = model.get_input_embeddings().weight.shape[0]
+        return cls(model.config.get_text_config(), getattr(model, "generation_config", None), rows)
+
+
+class Encoder:
+    """`limit` is the model's context in tokens; `size` counts real tokens, without padding rows.
+
+    `ends` holds every token that ends an output. `model` may be a `ModelSpec`, and `template_settings`
+    are those of an earlier run.
+    """
+
+    def __init__(
+        self, tokenizer: Any, model: Any, bos: bool, template_settings: Mapping[str, Any] | None = None
+    ) -> None:
         self.tokenizer = tokenizer
-        config = model.config.get_text_config()
-        limits = (getattr(config, name, None) for name in ("max_position_embeddings", "max_seq_len"))
+        spec = model if isinstance(model, ModelSpec) else ModelSpec.of(model)
+        limits = (getattr(spec.config, name, None) for name in ("max_position_embeddings", "max_seq_len"))
         self.limit: int = next((limit for limit in limits if limit and limit > 0), 10**9)
-        self._rows = model.get_input_embeddings().weight.shape[0]
-        self.size = min(len(tokenizer), self._rows, getattr(config, "vocab_size", self._rows))
-        ends = getattr(getattr(model, "generation_config", None), "eos_token_id", None)
+        self._rows = spec.rows
+        self.size = min(len(tokenizer), self._rows, getattr(spec.config, "vocab_size", self._rows))
+        self._template = ChatTemplate(tokenizer, template_settings)
+        self._last_turn: tuple[tuple[str, str], Turn] | None = None
+        self._warned: set[str] = set()
+        ends = getattr(spec.generation_config, "eos_token_id", None)
         ends = [*(ends if isinstance(ends, list) else [ends]), tokenizer.eos_token_id]
-        self.ends = frozenset(token for token in ends if token is not None and token < self._rows)
+        stops = frozenset(token for token in ends if token is not None and token < self._rows)
+        own = tokenizer.eos_token_id
+        self.end_of_text: int | None = own if own in stops else min(stops, default=None)
+        self.turn_ends = self._find_turn_ends(stops)
+        self.ends = stops | {token for token in self.turn_ends if token is not None}
         self.bos = bos
         self._bos_token = self._find_bos(bos)
         # What the tokenizer puts in front. What it appends would end the text before the answer.
         whole, bare = tokenizer.encode("a"), self._plain("a")
         self._opening = tuple(whole[: whole.index(bare[0])]) if bare and bare[0] in whole else ()
+
+    def _find_turn_ends(self, stops: frozenset[int]) -> TurnEnds:
+        if not self.is_chat:
+            return TurnEnds(self.end_of_text, self.end_of_text)
+        added = self.tokenizer.added_tokens_decoder
+        tokens = [token for token in (*added, *stops) if token < self._rows]
+        names = {name: token for token in tokens if (name := self.decode([token])).strip()}
+        special = {token for token in added if added[token].special}
+        return EndFinder(self._template, names, special, stops).find(self.end_of_text)
 
     def _find_bos(self, forced: bool) -> int | None:
         if not forced or self.tokenizer.bos_token_id is not None:
@@ -59,6 +97,11 @@ class Encoder:
     @property
     def is_chat(self) -> bool:
         return bool(getattr(self.tokenizer, "chat_template", None))
+
+    @property
+    def template_settings(self) -> dict[str, Any]:
+        """What a server must set to feed the model as it was measured, such as thinking off and the date."""
+        return dict(self._template.settings) if self.is_chat else {}
 
     def encode(self, text: str, templated: bool = False, where: str = "The text") -> Tokens:
         """A chat template writes its own special tokens, so `templated` text gets none added."""
@@ -79,52 +122,83 @@ class Encoder:
         """The text that the model continues."""
         if not prompt.messages:
             return prompt.text
-        *earlier, last = prompt.messages
-        if last["role"] == "assistant":
-            # Templates trim a turn's whitespace, which is data here.
-            return self._template(earlier, prompt, True, where) + (last.get("content") or "")
-        return self._template(list(prompt.messages), prompt, True, where)
+        turn = self._turn(prompt, where)
+        return turn.opening if prompt.wants_whole_reply else turn.begun(prompt.opening)
 
-    def _template(self, messages: list[Message], prompt: Prompt, opening: bool, where: str) -> str:
+    def _turn(self, prompt: Prompt, where: str) -> Turn:
+        """The last one is kept, since a row asks for it for its answer and for each distractor."""
         if not self.is_chat:
             raise InputError(
                 f"{where}: chat messages need a chat template, and this model has none. "
                 "Use an instruction-tuned model, or raw text as `prompt`."
             )
-        try:
-            return self.tokenizer.apply_chat_template(
-                messages,
-                tools=list(prompt.tools) or None,
-                tokenize=False,
-                add_generation_prompt=opening,
-                enable_thinking=False,
-                thinking=False,
-            )
-        except (jinja2.TemplateError, TypeError, ValueError, IndexError) as error:
-            raise InputError(f"{where}: the model's chat template refuses these messages: {error}") from error
+        if not prompt.wants_whole_reply:
+            if prompt.messages[-1].get("tool_calls"):
+                raise InputError(
+                    f"{where}: the prompt ends with a tool call. Add the tool's result after it."
+                )
+            prompt = replace(prompt, messages=prompt.messages[:-1])
+        if not prompt.messages:
+            raise InputError(f"{where}: the chat has no turn before the assistant's.")
+        # The order of keys shows in a rendering, so `Prompt.key`, which ignores it, will not do.
+        key = repr(prompt), where
+        if self._last_turn is None or self._last_turn[0] != key:
+            self._last_turn = key, Turn(self._template, prompt, where, self._warned)
+        return self._last_turn[1]
 
-    def reply(self, prompt: Prompt, answer: str | Message, where: str) -> Reply:
-        """No end is due after raw text, or in a turn that the prompt has begun, unless the answer has one."""
-        text = self._answer_text(prompt, answer, where)
-        for end in sorted(self.ends):
-            if prompt.messages and text.endswith(marker := self.decode([end])):
-                return Reply(text.removesuffix(marker), end)
-        is_whole = bool(prompt.messages) and prompt.messages[-1]["role"] != "assistant"
-        return Reply(text, self.tokenizer.eos_token_id if is_whole else None)
+    def reply(self, prompt: Prompt, answer: str | Message, where: str, whole: bool = True) -> Reply:
+        """What the served model must write after `render(prompt)`.
 
-    def _answer_text(self, prompt: Prompt, answer: str | Message, where: str) -> str:
-        """An answer as text. Only the chat template knows how a tool call is written."""
+        No end is due after raw text, or in a turn that the prompt has begun, unless the answer ends with
+        one. Without `whole`, neither is it due after a chat reply, which then only has to start so.
+        """
         if isinstance(answer, str):
-            return answer
-        before = self.render(prompt, where)
-        whole = self._template([*prompt.messages, answer], prompt, False, where)
-        text = whole[shared_length(before, whole) :]
-        for end in self.ends:
-            text = text.partition(self.decode([end]))[0]
-        names = [call.get("function", call).get("name", "") for call in answer.get("tool_calls", [])]
-        if not text.strip() or not all(name in text for name in names):
-            raise InputError(f"{where}: the answer is a tool call, which this chat template does not write.")
-        return text
+            answer, end = self._without_end(answer)
+            if not prompt.wants_whole_reply:
+                return Reply(answer, end)
+            whole, answer = whole or end is not None, {"role": "assistant", "content": answer}
+        elif not prompt.wants_whole_reply:
+            raise InputError(f"{where}: a tool call is a whole turn, so it must follow a user or tool turn.")
+        return self._whole_turn(prompt, answer, where, whole)
+
+    def _whole_turn(self, prompt: Prompt, answer: Message, where: str, whole: bool) -> Reply:
+        content = answer.get("content") or ""
+        if early := [marker for marker in self._end_markers if marker in content]:
+            raise InputError(f"{where}: the reply holds {early[0]}, where the model would stop. Remove it.")
+        turn = self._turn(prompt, where)
+        text, end = self._up_to_end(turn.written(answer))
+        if calls := answer.get("tool_calls"):
+            if not all(name in text for name in function_names(calls)):
+                raise InputError(f"{where}: the chat template ends the turn before it writes the tool call.")
+            text, end = (text.rstrip(), self.turn_ends.call) if end is None else (text, end)
+            return Reply(text, end if whole else None)
+        trail = self._up_to_end(turn.trail).text
+        if not whole:
+            return Reply(text.removesuffix(trail), None)
+        if end is None:
+            # Without an end token of the template's, its last line break only parts this turn from the next.
+            return Reply(text.removesuffix(trail) + trail.rstrip(), self.turn_ends.reply)
+        return Reply(text, end)
+
+    @cached_property
+    def _end_markers(self) -> dict[str, int]:
+        return {marker: end for end in sorted(self.ends) if (marker := self.decode([end])).strip()}
+
+    def _without_end(self, text: str) -> Reply:
+        for marker, end in self._end_markers.items():
+            if text.endswith(marker):
+                return Reply(text.removesuffix(marker), end)
+        return Reply(text, None)
+
+    def _up_to_end(self, text: str) -> Reply:
+        places = [(text.index(marker), end) for marker, end in self._end_markers.items() if marker in text]
+        place, end = min(places, default=(len(text), None))
+        return Reply(text[:place], end)
+
+    def fed_text(self, prompt: Prompt, where: str = "The prompt") -> str:
+        """`render`, after the special tokens that encoding puts in front."""
+        text, tokens = self.render(prompt, where), self.prompt_tokens(prompt, where)
+        return self.decode(tokens[: max(0, len(tokens) - len(self._plain(text)))]) + text
 
     def prompt_tokens(self, prompt: Prompt, where: str = "The prompt", room: int = 1) -> Tokens:
         """Refuses a prompt that leaves no `room` for that many more tokens."""
@@ -144,24 +218,31 @@ class Encoder:
         """A context, and each answer's tokens after it.
 
         Prompt and answer are encoded jointly. Where one token spans the border, the context ends
-        before that token, for all the answers alike.
+        before that token, for all the answers alike. But a server feeds a chat's header whole, so a
+        whole reply always starts after it.
         """
         text, templated = self.render(prompt, where), bool(prompt.messages)
         alone = self.prompt_tokens(prompt, where)
         joint = [self.encode(text + answer, templated, where) for answer in answers]
+        # Nothing could predict a spanning token that is the very first.
+        if prompt.wants_whole_reply or shared_length(alone, *joint) == 0:
+            joint = [
+                tokens if tokens[: len(alone)] == alone else alone + self.after_break(answer)
+                for tokens, answer in zip(joint, answers, strict=True)
+            ]
         shared = shared_length(alone, *joint)
-        if shared == 0:
-            # The spanning token is the very first, and nothing could predict it.
-            joint, shared = [alone + self.after_break(answer) for answer in answers], len(alone)
-        if any(len(tokens) == shared for tokens in joint):
+        if any(answer and len(tokens) == shared for tokens, answer in zip(joint, answers, strict=True)):
             raise InputError(f"{where}: the tokenizer drops this answer entirely, so it cannot be scored.")
         self.check_length(max(map(len, joint)), where)
         return alone[:shared], [tokens[shared:] for tokens in joint]
 
     def after_break(self, text: str) -> Tokens:
         """Tokens for `text` without the leading space that SentencePiece invents."""
-        anchor, tokens = self._plain("\n"), self._plain("\n" + text)
-        return tokens[len(anchor) :] if tokens[: len(anchor)] == anchor else self._plain(text)
+        for before in "\n0":
+            anchor, tokens = self._plain(before), self._plain(before + text)
+            if tokens[: len(anchor)] == anchor:
+                return tokens[len(anchor) :]
+        return self._plain(text)
 
     def decode(self, tokens: Sequence[int]) -> str:
         real = (

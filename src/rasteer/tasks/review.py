@@ -53,7 +53,7 @@ def _contradict(first: Row, second: Row) -> bool:
         # Each answer has only its own distractors to beat.
         return first.answer in second.distractors or second.answer in first.distractors
     shorter, longer = sorted((answer_text(first.answer), answer_text(second.answer)), key=len)
-    if first.prompt.messages and first.prompt.messages[-1]["role"] != "assistant":
+    if first.prompt.wants_whole_reply:
         return shorter.strip() != longer.strip()
     return shorter != longer and not (longer.startswith(shorter) and longer[len(shorter)].isspace())
 

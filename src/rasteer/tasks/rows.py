@@ -26,6 +26,11 @@ class Prompt:
         return digest(self.text, self.messages, self.tools)
 
     @property
+    def wants_whole_reply(self) -> bool:
+        """Whether this is a chat in which the assistant's turn has yet to begin."""
+        return bool(self.messages) and self.messages[-1]["role"] != "assistant"
+
+    @property
     def opening(self) -> str:
         """The text that an output directly continues: none, for a fresh chat reply."""
         if not self.messages:

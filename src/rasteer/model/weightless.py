@@ -1,0 +1,48 @@
+"""An encoder for a model whose weights are not loaded, and need not even be there."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import transformers
+
+from rasteer.errors import InputError
+from rasteer.model.encoding import Encoder, ModelSpec
+from rasteer.model.loading import explained_failures, load_tokenizer
+
+
+def load_encoder(model: Any, tokenizer: Any, bos: bool, trust_remote_code: bool) -> Encoder:
+    """`model` is a hub id, a folder, a loaded model, or a (model, tokenizer) pair."""
+    if isinstance(model, tuple):
+        model, tokenizer = model
+    is_named = isinstance(model, str | os.PathLike)
+    if not is_named and not hasattr(model, "config"):
+        raise InputError(f"The model must be a hub id, a folder or a transformers model, not {model!r:.60}.")
+    name = str(model) if is_named else model.name_or_path
+    if is_named and Path(name, "tokenizer_config.json").is_file() and not Path(name, "config.json").exists():
+        return _from_tokenizer_alone(name, bos, trust_remote_code)
+    if tokenizer is None:
+        if not name:
+            raise InputError("This model was not loaded from a hub id or folder, so pass tokenizer= as well.")
+        tokenizer = load_tokenizer(name, trust_remote_code=trust_remote_code)
+    return Encoder(tokenizer, _spec(name, len(tokenizer), trust_remote_code) if is_named else model, bos)
+
+
+def _spec(name: str, tokens: int, trust_remote_code: bool) -> ModelSpec:
+    with explained_failures(name):
+        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
+    try:
+        generation = transformers.GenerationConfig.from_pretrained(name)
+    except OSError:
+        # The file is optional, and a loaded model falls back in the same way.
+        generation = transformers.GenerationConfig.from_model_config(config)
+    text = config.get_text_config()
+    return ModelSpec(text, generation, max(tokens, getattr(text, "vocab_size", 0)))
+
+
+def _from_tokenizer_alone(folder: str, bos: bool, trust_remote_code: bool) -> Encoder:
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+    except (OSError, ValueError) as error:
+        raise InputError(f"Cannot load the tokenizer in {folder}: {error}") from error
+    return Encoder(tokenizer, ModelSpec(None, None, len(tokenizer)), bos)
