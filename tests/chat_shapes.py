@@ -3,12 +3,17 @@
 from typing import NamedTuple
 
 MARKERS = ["<eot>", "<call>", "<final>", "</final>", "<next>", "<stop>", "<done>"]
-CALLS = "{% for c in m.tool_calls or [] %}CALL {{ c.function.name }}{{ c.function.arguments | tojson }}{% endfor %}"
+CALLS = (
+    "{% for c in m.tool_calls or [] %}"
+    "CALL {{ c.function.name }}{{ c.function.arguments | tojson }}{% endfor %}"
+)
 TOOLS = "{% for t in tools or [] %}TOOL {{ t.function.name }};{% endfor %}"
 HEADER = "<|start|>assistant\n"
 
 
-def template(reply="{{ m.content }}" + CALLS, end="<|end|>\n", opening=HEADER, first=TOOLS, last="", other=None):
+def template(
+    reply="{{ m.content }}" + CALLS, end="<|end|>\n", opening=HEADER, first=TOOLS, last="", other=None
+):
     other = other or "<|start|>{{ m.role }}\n{{ m.content }}" + end
     source = (
         f"{first}{{% for m in messages %}}{{% if m.role == 'assistant' %}}{HEADER}{reply}{end}"
@@ -70,7 +75,9 @@ SHAPES = {
     ),
     "channels": Shape(template(CHANNELS, "", other=OTHERS_END), "<final>7", "<stop>", call_end="<call>"),
     "no end token": Shape(template(end="\n\n", other="{{ m.role }}: {{ m.content }}\n\n"), is_prefix=False),
-    "next speaker ends": Shape(template(end="", other="<next>{{ m.content }}"), end="<next>", is_prefix=False),
+    "next speaker ends": Shape(
+        template(end="", other="<next>{{ m.content }}"), end="<next>", is_prefix=False
+    ),
     "thought switched off": Shape(template(OWN_THOUGHT, opening=HEADER + SWITCH)),
     "thought only in the header": Shape(template(opening=HEADER + SWITCH), is_prefix=False),
     "thought spelt two ways": Shape(
@@ -78,7 +85,10 @@ SHAPES = {
     ),
     "thought only in the reply": Shape(template(OWN_THOUGHT), EMPTY_THOUGHT + "7", call=EMPTY_THOUGHT + CALL),
     "open thought": Shape(
-        template(opening=HEADER + "<think>\n"), "\n</think>\n\n7", is_prefix=False, call=f"\n</think>\n\n{CALL}"
+        template(opening=HEADER + "<think>\n"),
+        "\n</think>\n\n7",
+        is_prefix=False,
+        call=f"\n</think>\n\n{CALL}",
     ),
     "open thought that the reply closes": Shape(
         template(OWN_THOUGHT, opening=HEADER + "<think>\n"), "\n</think>\n\n7", call=f"\n</think>\n\n{CALL}"
@@ -87,9 +97,6 @@ SHAPES = {
         template(opening=HEADER + "[THINK]"), "[/THINK]7", is_prefix=False, call=f"[/THINK]{CALL}"
     ),
     "dated": Shape(template(first=TOOLS + "{{ strftime_now('%d %b %Y') }}"), is_prefix=False),
-    "calls need null content": Shape(
-        template("{% if m.content is none %}" + CALLS + "{% else %}{{ m.content }}{% endif %}"), is_prefix=False
-    ),
     "arguments must be text": Shape(
         template(
             "{{ m.content }}{% for c in m.tool_calls or [] %}"

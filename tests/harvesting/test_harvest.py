@@ -7,9 +7,8 @@ from chat_shapes import MARKERS, SHAPES
 from tiny import tiny_model, tiny_tokenizer
 
 from rasteer import InputError, evaluate, harvest, workers
-from rasteer.tasks import Rule
 from rasteer.harvesting import writing
-from rasteer.tasks import load_task
+from rasteer.tasks import Rule, load_task
 
 CALLS = [f"print({'str(' * depth}{name}" for depth in range(3) for name in "abcd"]
 WORDS = [f"{word} {number}" for word in ("red", "blue", "yes", "New") for number in range(6)]

@@ -4,9 +4,9 @@ import re
 from types import SimpleNamespace
 
 import pytest
+from chat_shapes import CALLS, HEADER, MARKERS, SHAPES, template
 from tiny import tiny_tokenizer
 
-from chat_shapes import CALLS, HEADER, MARKERS, SHAPES, template
 from rasteer import InputError
 from rasteer.model.encoding import Encoder, ModelSpec
 from rasteer.tasks import Prompt
@@ -63,7 +63,12 @@ def test_a_reply_follows_the_very_tokens_that_a_server_feeds(shape, sentencepiec
 @pytest.mark.parametrize("name", [name for name in SHAPES if "thought" in name and "brackets" not in name])
 def test_there_is_one_thought_and_it_is_closed(name, caplog):
     encoder = encoder_for(SHAPES[name].source)
-    answers = ["7", "<think>\nCount.\n</think>\n\n7", "Count.</think>7", CALL | {"reasoning_content": "Count."}]
+    answers = [
+        "7",
+        "<think>\nCount.\n</think>\n\n7",
+        "Count.</think>7",
+        CALL | {"reasoning_content": "Count."},
+    ]
     for answer in answers:
         whole = encoder.render(CHAT) + encoder.reply(CHAT, answer, WHERE).text
         assert re.findall("</?think>|Count", whole) == ["<think>", "</think>"]
@@ -132,7 +137,12 @@ EITHER = template("{% if m.tool_calls %}" + CALLS + "{% else %}{{ m.content }}{%
         (EITHER, [USER], CALL | {"content": "Sure."}, "the text beside the tool call"),
         (template(other=only(["user"])), [USER, CALL, RESULT], "7", r"the tool's result \(turn 3\)"),
         (template(other=only(["user"])), [SYSTEM, USER], "7", r"the system turn \(turn 1\)"),
-        (template(other=only(["user"])), [SYSTEM | {"content": USER["content"]}, USER], "7", "the system turn"),
+        (
+            template(other=only(["user"])),
+            [SYSTEM | {"content": USER["content"]}, USER],
+            "7",
+            "the system turn",
+        ),
         (template(""), [USER], "7", "the assistant turn"),
     ],
     ids=range(10),

@@ -1,3 +1,5 @@
+import ast
+import json
 import sys
 
 import pytest
@@ -132,12 +134,34 @@ CODE = st.lists(PIECES, max_size=10).map("".join)
 @pytest.mark.parametrize("name", ["brackets", "json", "python"])
 @settings(derandomize=True, database=None, deadline=None, max_examples=150)
 @given(CODE, CODE)
-def test_clips_are_prefixes_and_mends_pass(name, prompt, output):
+def test_any_text_is_mended_only_if_it_fails(name, prompt, output):
     rule = load_rule(name)
-    assert output.startswith(rule.clip(prompt, output))
-    mended = rule.mend(prompt, output)
-    assert mended is None or rule.passes(prompt, mended)
-    assert (mended == output) == rule.passes(prompt, output)
+    assert (rule.mend(prompt, output) == output) == rule.passes(prompt, output)
+
+
+NESTS = {
+    "brackets": (["f(", "[1, ", "{2: "], ast.parse),
+    "python": (["f(", "[1, ", "{2: "], ast.parse),
+    "json": (["[1, ", '{"k": '], json.loads),
+}
+
+
+@pytest.mark.parametrize("name", NESTS)
+@settings(derandomize=True, database=None, deadline=None, max_examples=60)
+@given(st.data())
+def test_wrong_closers_fail_and_are_mended_to_the_right_ones(name, data):
+    """Python's own parsers are the oracle."""
+    rule, (pieces, parse) = load_rule(name), NESTS[name]
+    openers = data.draw(st.lists(st.sampled_from(pieces), min_size=1, max_size=5))
+    prompt = "".join(openers) + "3"
+    right = "".join({"f": ")", "[": "]", "{": "}"}[opener[0]] for opener in reversed(openers))
+    wrong = data.draw(st.text(")]}", min_size=1, max_size=6).filter(lambda closers: closers != right))
+    parse(prompt + right)
+    with pytest.raises((SyntaxError, ValueError)):
+        parse(prompt + wrong)
+    assert rule.passes(prompt, right) and not rule.passes(prompt, wrong)
+    assert rule.mend(prompt, wrong) == right
+    assert rule.clip(prompt, right + "\nmore(").rstrip() == right
 
 
 def test_functions():

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import product
-from typing import Any
+from typing import Any, Literal
 
 import jinja2
 
@@ -115,7 +115,9 @@ class ChatTemplate:
     def _as_template_takes(self, turn: Message) -> Message:
         if turn["role"] == "developer" and not self._knows_developer:
             return turn | {"role": "system"}
-        return _styled(turn, *self._call_style) if turn.get("tool_calls") and self._call_style else turn
+        if not turn.get("tool_calls"):
+            return turn
+        return {"content": ""} | (_quoted(turn) if self._call_style == "quoted" else turn)
 
     @cached_property
     def _knows_developer(self) -> bool:
@@ -124,12 +126,13 @@ class ChatTemplate:
         return bool(re.search("""["']developer["']""", self._source(()))) and MARK in (shown or "")
 
     @cached_property
-    def _call_style(self) -> tuple[str | None, bool] | None:
-        """The empty content, and whether arguments are quoted, with which the template writes a call."""
-        for quoted, empty in product((False, True), ("", None)):
-            if MARK in (self._attempt([QUESTION, _styled(CALL, empty, quoted)], [TOOL], False, {}) or ""):
-                return empty, quoted
-        return None
+    def _call_style(self) -> Literal["plain", "quoted", None]:
+        """Whether the template writes a call with its arguments as an object, as JSON text, or not at all."""
+        if MARK in (self._attempt([QUESTION, CALL], [TOOL], False, {}) or ""):
+            return "plain"
+        return (
+            "quoted" if MARK in (self._attempt([QUESTION, _quoted(CALL)], [TOOL], False, {}) or "") else None
+        )
 
     @property
     def writes_calls(self) -> bool:
@@ -193,14 +196,12 @@ def _with_function(item: dict[str, Any], **changes: Any) -> dict[str, Any]:
     return item | changes
 
 
-def _styled(turn: Message, empty: str | None, quoted: bool) -> Message:
-    calls = turn["tool_calls"]
-    if quoted:
-        texts = (
-            json.dumps(call.get("function", call).get("arguments"), ensure_ascii=False) for call in calls
-        )
-        calls = [_with_function(call, arguments=text) for call, text in zip(calls, texts, strict=True)]
-    return turn | {"content": turn.get("content") or empty, "tool_calls": calls}
+def _quoted(turn: Message) -> Message:
+    def quoted(call: dict[str, Any]) -> dict[str, Any]:
+        arguments = call.get("function", call).get("arguments")
+        return _with_function(call, arguments=json.dumps(arguments, ensure_ascii=False))
+
+    return turn | {"tool_calls": list(map(quoted, turn["tool_calls"]))}
 
 
 def _with_empty_thought(turn: Message) -> Message:
