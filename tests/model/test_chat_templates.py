@@ -158,10 +158,11 @@ def test_a_call_is_scored_with_a_warning_if_only_the_list_of_tools_is_left_out(c
     assert "never shows the model the row's `tools`" in caplog.text
 
 
-def test_a_call_after_the_end_of_the_turn_is_refused():
-    source = template("{{ m.content }}{% if m.tool_calls %}<|end|>" + HEADER + CALLS + "{% endif %}")
+@pytest.mark.parametrize("answer", ["7", CALL])
+def test_a_reply_after_the_end_of_the_turn_is_refused(answer):
+    source = template("<|end|>" + HEADER + "{{ m.content }}" + CALLS)
     with pytest.raises(InputError, match="ends the turn before"):
-        encoder_for(source).reply(CHAT, CALL, WHERE)
+        encoder_for(source).reply(CHAT, answer, WHERE)
 
 
 @pytest.mark.parametrize(

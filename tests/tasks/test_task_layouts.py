@@ -207,11 +207,12 @@ def test_bad_columns(column, message):
         ("a.csv", "prompt,answer,\nThe key, is,\nWell, the keys, are\n", "line 3: column 3 holds"),
         ("a.csv", 'prompt,answer,distractors\na,x,"["" isn\'t"" "" are""]"\n', "line 2: distractors is not"),
         ("a.csv", "prompt,answer,distractors\na,x,\"['a'\n 'b']\"\n", "line 2: distractors is not"),
+        ("a.csv", "instruction, output\nAdd., 7\n", "line 2: a space follows"),
         ("a.md", "prompt | answer\n--- | ---\nThe keys | are\n", "line 2: .*Markdown"),
         ("a.md", "|prompt|answer|\n|:-|-:|\n|a|b|\n", "line 2: .*Markdown"),
         ("a.csv", "question,__expected\na,b\n", "--column prompt=NAME"),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_tables_that_could_be_misread_are_refused(tmp_path, name, text, message):
     with pytest.raises(InputError, match=f"{name}.*{message}"):
@@ -242,7 +243,9 @@ MIXED = [
 @pytest.mark.parametrize("options", [{}, {"dtype_backend": "pyarrow"}])
 def test_pandas_does_not_give_a_call_the_arguments_of_others(tmp_path, options):
     pq.write_table(pa.Table.from_pylist(MIXED), tmp_path / "a.parquet")
-    task = load_task(pd.read_parquet(tmp_path / "a.parquet", **options))
+    frame = pd.read_parquet(tmp_path / "a.parquet", **options)
+    task = load_task(frame)
+    assert options or load_task(frame.to_dict("records")).hash == task.hash
     assert task.groups == ['dim({"level": 3})', 'off({"room": "hall"})', 'fade({"seconds": 0.5})']
 
 

@@ -164,6 +164,9 @@ class TestEveryTextFormat:
         with pytest.raises(InputError, match=r"line \d: this is not UTF-8"):
             load_task(write(tmp_path / f"rows.{kind}", as_text(kind), "cp1252"))
 
+    def test_markdown_fence(self, tmp_path, kind):
+        assert cells(write(tmp_path / f"rows.{kind}", f"```{kind}\n{as_text(kind)}\n```\n")) == ROWS
+
     def test_long_rows(self, tmp_path, kind):
         assert answers(save(tmp_path, kind, HEADER[:2], [["x" * 500_000, "y"]])) == ["y"]
         with pytest.raises(InputError, match="longer than the limit"):
@@ -246,7 +249,10 @@ def test_tables_may_leave_out_empty_last_cells(tmp_path):
 
 def test_workbook_with_title_and_notes_sheet(tmp_path):
     shifted = [[None, *row] for row in [HEADER, *ROWS]]
-    assert cells(save_book(tmp_path / "a.xlsx", Notes=[["Read me"]], Data=[["Title"], [], *shifted])) == ROWS
+    assert (
+        cells(save_book(tmp_path / "a.xlsx", Notes=[["Instruction"]], Data=[["Conversations"], [], *shifted]))
+        == ROWS
+    )
 
 
 def test_workbook_sheets_as_splits(tmp_path):

@@ -171,6 +171,11 @@ def test_good_rows_get_no_warning(caplog):
         (varied(split="dev") + varied(split="test", answer=" x y")[:1], "in two splits"),
         (varied()[:12], "Too few rows (12)"),
         (varied(answer="x"), "write the answer as ' x'"),
+        (varied(system="Be brief."), "40 of 40 chat replies start with a space"),
+        (
+            [{"messages": [{"role": "Usre", "content": row["prompt"]}, reply("x")]} for row in varied()],
+            "The role 'usre', at row 1",
+        ),
         (varied(distractor=" y"), "'distractor' is ignored. Did you mean distractors?"),
         (varied(group="Code")[:20] + varied(group="code ")[20:], "differ only in letter case"),
         ([{"prompt": f"The capital of {'x' * n}a is", "answer": " y"} for n in range(40)], "one template"),

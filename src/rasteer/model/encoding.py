@@ -166,10 +166,11 @@ class Encoder:
         if early := [marker for marker in self._end_markers if marker in content]:
             raise InputError(f"{where}: the reply holds {early[0]}, where the model would stop. Remove it.")
         turn = self._turn(prompt, where)
-        text, end = self._up_to_end(turn.written(answer))
-        if calls := answer.get("tool_calls"):
-            if not all(name in text for name in function_names(calls)):
-                raise InputError(f"{where}: the chat template ends the turn before it writes the tool call.")
+        written, calls = turn.written(answer), answer.get("tool_calls") or ()
+        text, end = self._up_to_end(written)
+        if any(part in written and part not in text for part in (content.strip(), *function_names(calls))):
+            raise InputError(f"{where}: the chat template ends the turn before it has written the reply.")
+        if calls:
             text, end = (text.rstrip(), self.turn_ends.call) if end is None else (text, end)
             return Reply(text, end if whole else None)
         trail = self._up_to_end(turn.trail).text

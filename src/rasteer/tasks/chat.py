@@ -14,7 +14,7 @@ _TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
 _KEYS = {"from": "role", "value": "content"}
 _ROLES = (
     {"human": "user"}
-    | dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "function_call"), "assistant")
+    | dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "bot", "ai", "model", "function_call"), "assistant")
     | dict.fromkeys(("function", "observation", "function_response"), "tool")
 )
 # Templates know nothing of these, which are read here or in `layouts`.

@@ -59,7 +59,7 @@ def _alpaca(fields: Fields) -> Fields:
 
 
 def _functions(fields: Fields) -> Fields:
-    if not has(fields, "functions") or not has(fields, "messages"):
+    if not has(fields, "functions") or isinstance(fields.get("prompt") or None, str):
         return fields
     tools = chat.read_tools(fields["tools"]) if has(fields, "tools") else ()
     return fields | {"tools": [*tools, *chat.read_functions(fields["functions"], "functions")]}

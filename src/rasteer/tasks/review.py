@@ -13,6 +13,7 @@ from rasteer.tasks.values import brief
 
 FEW_ROWS = 30
 
+_ROLES = ("system", "developer", "user", "assistant", "tool", "ipython")
 _WANTS_SPACE = re.compile(r"[A-Za-z0-9.,:;?!=]")
 _WORD = re.compile(r"\w+|\S")
 _NUMBER = re.compile(r"\d+")
@@ -26,6 +27,8 @@ def review(rows: Sequence[Row], columns: Set[str]) -> list[str]:
         *_too_few(rows),
         *_similar_groups(rows),
         *_missing_space(rows),
+        *_spaced_replies(rows),
+        *_unknown_roles(rows),
         *_one_template(rows),
     ]
 
@@ -94,6 +97,25 @@ def _missing_space(rows: Sequence[Row]) -> Iterator[str]:
             f"reads {brief(row.prompt.text[-20:] + answer[:20])}. "
             f"If a space belongs there, write the answer as {brief(' ' + answer)}."
         )
+
+
+def _spaced_replies(rows: Sequence[Row]) -> Iterator[str]:
+    """Pairs that were written as raw text keep the space that joined them."""
+    whole = [row for row in rows if row.prompt.wants_whole_reply]
+    spaced = [row for row in whole if re.match(r" \S", answer_text(row.answer))]
+    if 2 * len(spaced) > len(whole):
+        yield (
+            f"{len(spaced):,} of {len(whole):,} chat replies start with a space, as at {spaced[0].where}. "
+            "Unless the chat template trims it, the model must write that space too."
+        )
+
+
+def _unknown_roles(rows: Sequence[Row]) -> Iterator[str]:
+    """Many templates print any role that they are given, though the model has never seen it."""
+    for row in rows:
+        if roles := [turn["role"] for turn in row.prompt.messages if turn["role"] not in _ROLES]:
+            yield f"The role {brief(roles[0])}, at {row.where}, is not system, user, assistant or tool."
+            return
 
 
 def _one_template(rows: Sequence[Row]) -> Iterator[str]:

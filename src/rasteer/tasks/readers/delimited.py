@@ -8,7 +8,7 @@ from itertools import islice
 from pathlib import Path
 
 from rasteer.errors import InputError
-from rasteer.tasks.fields import Columns
+from rasteer.tasks.fields import ANSWER_FIELDS, FIELDS, Columns
 from rasteer.tasks.files import read_lines
 from rasteer.tasks.limits import MAX_ROW_CHARACTERS, TOO_LONG
 from rasteer.tasks.readers import grid
@@ -17,6 +17,7 @@ from rasteer.tasks.readers import grid
 _DELIMITERS = "\x1f,\t;|"
 _LONGEST_HEADER = 50_000
 _RULE = re.compile(r"\s*:?-+:?\s*")
+_NEVER_PADDED = FIELDS - {*ANSWER_FIELDS, "distractors", "rejected"}
 _HOW_TO_QUOTE = 'Put the cell in "quotes", and double any quote inside it.'
 
 
@@ -59,7 +60,7 @@ def read_delimited(path: Path, header: Header) -> Iterator[tuple[object, str]]:
     names = header.names
     short_rows, where, width = 0, "", len(names)
     for cells, line in _rows(path, header):
-        if grid.is_filler(cells, names):
+        if grid.is_filler(cells, names) or (cells == ["```"] and len(names) > 1):
             continue
         if not where:
             _refuse_drawn_table(cells, f"{path}, line {line}")
@@ -94,7 +95,7 @@ def _refuse_padding(header: Header, names: list[str], cells: list[str], where: s
     if len(cells) < 2 or not all(cell.startswith(" ") for cell in header.cells[1:] + cells[1:] if cell):
         return
     for name, cell in zip(names[1:], cells[1:], strict=False):
-        if cell and (name in ("prompt", "group", "split") or cell.startswith(' "')):
+        if cell and (name in _NEVER_PADDED or cell.startswith(' "')):
             raise InputError(
                 f"{where}: a space follows each {header.delimiter!r}, and would be read as part of the cell. "
                 "Remove the spaces that only line up the columns."

@@ -10,8 +10,8 @@ from rasteer.tasks.files import open_text, read_lines, read_text
 from rasteer.tasks.limits import MAX_ROW_CHARACTERS, TOO_DEEP
 from rasteer.tasks.values import DECODER
 
-# Files that were joined end to end keep their BOMs.
-_GAP = re.compile(r"[\s\ufeff]*")
+# Files that were joined end to end keep their BOMs, and rows copied from a chat come in a Markdown fence.
+_GAP = re.compile(r"(?:[\s\ufeff]+|```\w*)*+")
 _UNFINISHED_VALUE = re.compile(r"[\w.+\\-]*\s*\Z")
 
 

@@ -23,6 +23,8 @@ def read_object(source: Any, name: str = "row") -> Iterator[tuple[object, str]]:
     elif hasattr(source, "with_format"):
         yield from _read_dataset(source, name)
     elif isinstance(source, Iterable) and not isinstance(source, str | bytes):
+        if isinstance(source, list) and any(map(_holds_array, source)):
+            source = _without_padding([_plain(item) for item in source])
         for number, item in enumerate(source, 1):
             yield row_to_record(item) if isinstance(item, Row) else _plain(item), f"{name} {number}"
     else:
@@ -63,7 +65,7 @@ def _frame_column(column: Any) -> Iterator[object]:
     return iter(_without_padding(cells) if any(map(_holds_array, column.array)) else cells)
 
 
-def _holds_array(cell: object) -> bool:
+def _holds_array(cell: Any) -> bool:
     """Lists become NumPy arrays when pandas takes a column from Arrow."""
     items = cell.values() if isinstance(cell, Mapping) else [cell]
     return any(_is_numpy(item) and item.ndim for item in items)
