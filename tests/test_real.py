@@ -57,7 +57,9 @@ def test_gpt2s_three_paren_failures_are_respellings(gpt2):
 
 def test_the_papers_heads_are_found_and_fix_three_parens(gpt2):
     rows = parens(train=60, dev=1, test=25)
-    names = [head["name"] for head in rasteer.diagnose(gpt2, rows, components="heads", bos=True).heads]
+    diagnosis = rasteer.diagnose(gpt2, rows, components="heads", bos=True)
+    names = [head["name"] for head in diagnosis.heads]
+    assert set(names[:4]) <= {entry["name"] for entry in diagnosis.sound}
     assert set(names[:4]) == {"L9H10", "L10H5", "L7H0", "L10H3"}
     patch = rasteer.Patch({"name": "gpt2"}, dict.fromkeys(names[:5], 2.0))
     before, after = (

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
+from rasteer.diagnosis.records import Culprits, Description, Excerpt
 from rasteer.diagnosis.scores import Ranking, Scores
 from rasteer.model.shape import Shape
 from rasteer.patches.patch import Patch
@@ -39,6 +40,9 @@ def diagnosis(shape=SMALL, groups=GROUPS, components="both", word="x", **changes
         near_top=np.ones(size, bool),
         failed=np.arange(ROWS * len(groups)) % 3 == 0,
         gap=np.array([-1.5]),
+        sound=np.arange(size) % 50 == 1,
+        above_chance=generator.random(size, dtype=np.float32),
+        tested=np.array([ROWS]),
     )
     rows = dict.fromkeys(("train", "dev", "test"), ROWS * len(groups))
     return Diagnosis(
@@ -50,6 +54,11 @@ def diagnosis(shape=SMALL, groups=GROUPS, components="both", word="x", **changes
         top=20,
         promotes={scores.name(index): [word, " )", "\n"] for index in range(min(size, 200))},
         command="rasteer diagnose org/x x.jsonl --dtype bfloat16",
+        descriptions={
+            scores.name(index): Description([word], [" )"], [Excerpt(word, word)])
+            for index in range(min(size, 200))
+        },
+        culprits=Culprits([scores.name(0)], False, 100, 40, 30, 2, 0.3, 1.0),
     )
 
 
@@ -158,6 +167,9 @@ def explanation(word="x", parts=12):
         rest = {"other_heads": 0.3, "other_neurons": -0.2, "remainder": 0.05}
         total = sum(part["contribution"] for part in listed) + sum(rest.values())
         said = {"says": word, "correct": False, "respelled": False}
+        causes = [{"name": "L0H1", "effect": -2.0}, {"name": "L0N7", "effect": 0.5}]
+        tokens = [{"text": "a b\n", "effect": 0.2, "span": 1}, {"text": word, "effect": -1.0, "span": 1}]
+        said |= {"causes": causes, "head_causes": causes[:1], "tokens": tokens}
         return {"parts": listed, "logit_difference": total, **rest, **said}
 
     return Explanation(word, f"a b\n{word}", word, word, word, " no", account(1.0), account(0.5))

@@ -36,6 +36,7 @@ def test_the_printed_waterfall_adds_up_to_the_models_logit_difference():
     with patch.applied(model):
         after = difference()
     for printed, real in zip(report.text(result).split("With the patch"), (before, after), strict=True):
+        printed = printed.partition("Direct pushes")[2]
         *parts, total = (float(push.replace("−", "-")) for push in re.findall(r" ([+−]\d+\.\d\d) ", printed))
         assert len(parts) == 9
         assert total == pytest.approx(real, abs=0.006)

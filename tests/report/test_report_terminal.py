@@ -1,10 +1,12 @@
 import io
+import re
 import shutil
 import subprocess
 import sys
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pytest
 from report import made_up
 from report.made_up import HOSTILE, LONG_GROUPS
@@ -43,8 +45,23 @@ def test_a_repair_gives_every_figure():
 
 def test_a_repair_names_the_top_sound_and_faulty_components():
     result = made_up.repair()
-    assert f"sound {result.diagnosis.heads[0]['name']} " in flowing(result)
+    called_sound = set(re.findall(r"sound (L\w+) ", flowing(result)))
+    assert "L0H1" in called_sound
+    assert called_sound <= {entry["name"] for entry in result.diagnosis.sound}
     assert f"faulty {result.diagnosis.faulty[0]['name']} " in flowing(result)
+
+
+def test_a_repair_calls_nothing_sound_that_did_not_beat_chance():
+    diagnosis = made_up.diagnosis(sound=np.zeros(made_up.SMALL.size, bool))
+    assert diagnosis.heads[0]["generality"]
+    said = flowing(replace(made_up.repair(), diagnosis=diagnosis))
+    assert "No component is sound" in said
+    assert not re.search(r"sound L\d", said)
+
+
+def test_an_explanation_shows_its_measurements_before_the_lens():
+    said = flowing(made_up.explanation())
+    assert said.index("L0H1 −2.00") < said.index("wrong token: x (−1.00)") < said.index("Direct pushes")
 
 
 def test_respellings_are_shown_beside_the_figures_by_tokens():
@@ -137,7 +154,8 @@ def test_a_waterfall_adds_up_when_parts_are_left_out():
 
 
 def test_waterfall_bars_share_one_axis():
-    lines = report.text(made_up.explanation()).splitlines()
+    sides = report.text(made_up.explanation()).split("Direct pushes")[1:]
+    lines = [line for side in sides for line in side.partition("Causes")[0].splitlines()]
     assert len({line.index("┆") for line in lines if "┆" in line}) == 1
 
 

@@ -1,6 +1,7 @@
 """`rasteer diagnose`"""
 
 import os
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Unpack
 
 from rasteer.commands.opening import ModelOptions, check_choice, check_range, opened, plain_numbers
@@ -44,7 +45,10 @@ def diagnose(
     source_folder: str | os.PathLike | None = None,
     **options: Unpack[ModelOptions],
 ) -> Diagnosis:
-    """Score every head and neuron on a task's train rows. With `output`, also save the result there."""
+    """Score every head and neuron on a task's train rows, and look for the failure's culprits.
+
+    With `output`, also save the result there.
+    """
     settings = keywords(diagnose, locals())
     check_choice("components", components, COMPONENTS)
     check_range("top", top, 0)
@@ -56,8 +60,11 @@ def diagnose(
     with opened(model, options) as runner:
         check_components(runner, components)
         command = command_line(diagnose, [runner.name, rows.name], settings)
-        train = encode_splits(runner, rows)["train"]
-        result = diagnosis_of(runner, rows, train, components, ranking, promotion_threshold, top, command)
+        splits = encode_splits(runner, rows)
+        result = diagnosis_of(
+            runner, rows, splits["train"], components, ranking, promotion_threshold, top, command
+        )
+        result = _with_culprits(runner, result, splits["train"], splits["dev"], seed)
     return result if output is None else result.save(output, force=force)
 
 
@@ -72,7 +79,7 @@ def diagnosis_of(
     command: str,
 ) -> Diagnosis:
     from rasteer.diagnosis.scan import diagnose_components
-    from rasteer.diagnosis.tokens import promoted_tokens
+    from rasteer.diagnosis.tokens import describe
 
     scores = diagnose_components(runner, train, components, promotion)
     names = [
@@ -80,8 +87,31 @@ def diagnosis_of(
         for kind in ("heads", "neurons")
         for index in scores.ranked(kind, ranking)[:TOP].tolist()
     ]
-    names += [entry["name"] for sign in (1, -1) for entry in scores.pushing(sign, TOP)]
-    promotes = promoted_tokens(runner, train, list(dict.fromkeys(names)))
+    sound = [entry["name"] for entry in scores.sound_entries() or ()]
+    names += [name for letter in "HN" for name in [own for own in sound if letter in own][:TOP]]
+    pushing = [entry["name"] for sign in (1, -1) for entry in scores.pushing(sign, TOP)]
+    at_mistakes = set(pushing) - set(sound)
+    descriptions, promotes = describe(runner, train, list(dict.fromkeys(names + pushing)), at_mistakes)
+    model, about = describe_model(runner), describe_task(task)
     return Diagnosis(
-        describe_model(runner), describe_task(task), scores, ranking, promotion, top, promotes, command
+        model, about, scores, ranking, promotion, top, promotes, command, descriptions=descriptions
+    )
+
+
+def _with_culprits(
+    runner: "Runner", result: Diagnosis, train: "list[Example]", dev: "list[Example]", seed: int
+) -> Diagnosis:
+    from rasteer.diagnosis.culprits import find_culprits
+    from rasteer.diagnosis.tokens import describe
+
+    culprits = find_culprits(
+        runner, train, result.scores.failed.tolist(), dev, result.scores.components, seed
+    )
+    new = [name for name in culprits.components if name not in result.descriptions]
+    descriptions, promotes = describe(runner, train, new, at_mistakes=new)
+    return replace(
+        result,
+        culprits=culprits,
+        descriptions=result.descriptions | descriptions,
+        promotes=result.promotes | promotes,
     )

@@ -28,9 +28,11 @@ def explain(
     max_new_tokens: int = 12,
     **options: Unpack[ModelOptions],
 ) -> Explanation:
-    """Which heads and neurons push for `answer`, and which for the model's wrong choice, or for `against`.
+    """Which heads, neurons and prompt tokens push for `answer`, and which for the model's wrong choice.
 
-    `top` parts are listed on each side; 0 lists all.
+    `against` names the wrong answer in its place. `top` components are listed on each side; 0 lists every
+    direct push, and every cause that was measured. A chat reply is followed past `max_new_tokens` if it takes
+    that to see whether it ends.
     """
     check_choice("match", match, MATCHES)
     check_range("top", top, 0)
@@ -44,7 +46,7 @@ def explain(
 
     with opened(model, options, steering) as runner:
         encoder = runner.encoder
-        (example,) = encode_rows(encoder, [row])
+        (example,) = encode_rows(encoder, [row], match)
         pair, fails = find_token_pair(runner, example, Change())
         if steering and not fails:
             # A row that the patch breaks is best explained where it breaks.

@@ -1,14 +1,15 @@
-"""One prompt's logit difference, split among the heads and neurons that write it."""
+"""One prompt's logit difference, its measured causes, and its split among the components that write it."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
-from torch import Tensor
 
+from rasteer.diagnosis.causes import measure_causes
 from rasteer.diagnosis.decisions import Decider, Decision, mistake
 from rasteer.diagnosis.lens import Lens, directions_of
-from rasteer.diagnosis.tokens import locate, top_tokens
+from rasteer.diagnosis.prompt_tokens import token_effects
+from rasteer.diagnosis.tokens import standing_out, writes_of
 from rasteer.errors import RasteerError
 from rasteer.measure.accuracy import score
 from rasteer.measure.examples import Example
@@ -17,7 +18,14 @@ from rasteer.model.batching import Span, lay_out
 from rasteer.model.capture import capture
 from rasteer.model.generation import generate_tokens
 from rasteer.model.runner import Runner
+from rasteer.model.silencing import locate
 from rasteer.patches.change import Change
+
+T = TypeVar("T")
+# With `top` at 0, the causes are shortlisted as for this many, and all that were measured are listed.
+_ALL_CAUSES = 20
+# A chat reply is followed this far past its answer's length, to show whether it ends.
+_PAST_THE_END = 8
 
 
 @dataclass(frozen=True)
@@ -53,15 +61,28 @@ def find_token_pair(runner: Runner, example: Example, change: Change) -> tuple[T
 def account(
     runner: Runner, example: Example, change: Change, pair: TokenPair, top: int, match: str, new_tokens: int
 ) -> dict[str, Any]:
-    """What the model says under `change`, whether that is right, and the attribution."""
+    """What the model says under `change`, whether that is right, its causes, and the attribution."""
+    direct = attribute(runner, example, pair, change, top)
+    prefix = example.answer.tokens[: pair.position]
+    if example.answer.ends_turn:
+        new_tokens = max(new_tokens, len(example.answer.tokens) + _PAST_THE_END)
     with change.steer(runner)():
         (outcome,) = score(runner, [example])
         (written,) = generate_tokens(runner, [example.context], new_tokens)
+        tokens = token_effects(runner, example.context, prefix, pair.right, pair.wrong)
+    effects = measure_causes(
+        runner, example.context + prefix, pair.right, pair.wrong, change, top or _ALL_CAUSES
+    )
+    causes = [{"name": name, "effect": effect} for name, effect in effects.items()]
     return {
         "says": runner.encoder.continuation(example.context, written.tokens),
+        "ended": written.ended,
         "correct": outcome.correct(match),
         "respelled": outcome.by_text and not outcome.by_tokens,
-        **attribute(runner, example, pair, change, top),
+        "causes": _ends(causes, top),
+        "head_causes": _ends([cause for cause in causes if "H" in cause["name"]], top),
+        "tokens": tokens,
+        **direct,
     }
 
 
@@ -86,14 +107,14 @@ def attribute(runner: Runner, example: Example, pair: TokenPair, change: Change,
         parts[site.place] = effects.view(site.count, -1).sum(1).cpu()
     if not parts.isfinite().all():
         raise RasteerError("The model's activations are not finite in this dtype. Use --dtype float32.")
-    shown = _extremes(parts, top)
+    shown = _ends(parts.argsort(descending=True, stable=True).tolist(), top)
     names = [runner.shape.name(position) for position in shown]
     leading = list(dict.fromkeys(names[:20] + names[-20:]))
-    homes = [locate(runner, name) for name in leading]
-    tops = top_tokens(
-        runner, lens, homes, [seen.activations[site.path][slot, at] for site, at in homes], change.update
+    homes = [locate(runner, runner.shape.position(name)) for name in leading]
+    writes = writes_of(
+        lens, homes, [seen.activations[site.path][slot, at] for site, at in homes], change.update
     )
-    promotes = dict(zip(leading, tops, strict=True))
+    promotes = dict(zip(leading, standing_out(runner, lens, torch.stack(writes)), strict=True))
     rest = parts.index_fill(0, torch.tensor(shown), 0).double()
     return {
         "logit_difference": difference,
@@ -112,7 +133,6 @@ def attribute(runner: Runner, example: Example, pair: TokenPair, change: Change,
     }
 
 
-def _extremes(parts: Tensor, top: int) -> list[int]:
-    """From the strongest for the right token to the strongest for the wrong one."""
-    order = parts.argsort(descending=True, stable=True).tolist()
-    return order[:top] + order[-top:] if 0 < 2 * top < len(order) else order
+def _ends(ordered: list[T], top: int) -> list[T]:
+    """The first `top` and the last `top`; 0 keeps all."""
+    return ordered[:top] + ordered[-top:] if 0 < 2 * top < len(ordered) else ordered

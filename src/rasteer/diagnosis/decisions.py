@@ -1,6 +1,6 @@
 """Where each row is diagnosed: one position, its right token, and that token's rivals."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -10,6 +10,8 @@ from rasteer.model.encoding import Tokens, shared_length
 
 _MOST_ANSWER_RIVALS = 20
 _LIKELIEST_RIVALS = 10
+# A token that this share of the rows have in common says nearly nothing, whatever a few odd rows do.
+_NEARLY_ALL = 0.9
 
 
 @dataclass(frozen=True)
@@ -21,34 +23,61 @@ class Decision:
     rivals: tuple[int, ...]
 
 
+@dataclass(frozen=True)
+class Choice:
+    """Where a row's answer is one of several, found without the model.
+
+    Rows of one `stratum` have the same answer up to `position`, and the same candidates there.
+    """
+
+    position: int
+    token: int
+    stratum: tuple[int, ...]
+
+
 class Decider:
     def __init__(self, examples: Sequence[Example], vocabulary: int) -> None:
-        self._vocabulary = vocabulary
-        self._answers = sorted({example.answer.tokens for example in examples})
+        self._vocabulary, self._examples = vocabulary, examples
         # Keyed by hash, so that long answers do not cost their length squared.
-        self._following: dict[int, set[int]] = defaultdict(set)
-        for tokens in self._answers:
+        self._following: dict[int, Counter[int]] = defaultdict(Counter)
+        answers = Counter(example.answer.tokens for example in examples)
+        for tokens, rows in answers.items():
             for position, token in enumerate(tokens):
-                self._following[hash(tokens[:position])].add(token)
+                self._following[hash(tokens[:position])][token] += rows
+        self._differs_at = {tokens: self._first_difference(tokens) for tokens in answers}
+
+    def _first_difference(self, tokens: Tokens) -> int | None:
+        """Where the task's answers that begin alike first differ, if they ever do."""
+        following = (self._following[hash(tokens[:at])] for at in range(len(tokens)))
+        shares = [max(own.values()) / own.total() for own in following]
+        return next((at for bar in (_NEARLY_ALL, 1) for at, share in enumerate(shares) if share < bar), None)
 
     @property
     def tokens(self) -> list[int]:
         """Every token that a decision can have as its right one."""
-        return sorted({token for tokens in self._answers for token in tokens})
+        return sorted({e.answer.tokens[at] for e in self._examples for at in self._positions(e)})
+
+    def _positions(self, example: Example) -> Sequence[int]:
+        tokens = example.answer.tokens
+        if example.has_distractors:
+            return [_parts_at(tokens, option.tokens) for option in example.options[1:]]
+        position = self._differs_at[tokens]
+        return range(len(tokens)) if position is None else [position]
+
+    def choice(self, example: Example) -> Choice:
+        tokens, position = example.answer.tokens, min(self._positions(example))
+        candidates = {token for option in example.options for token in option.tokens[position : position + 1]}
+        stratum = hash(tokens[:position]), *sorted(candidates if example.has_distractors else ())
+        return Choice(position, tokens[position], stratum)
 
     def decide(self, readings: Sequence[Reading]) -> Decision:
         answer = readings[0]
         tokens = answer.option.tokens
         if len(readings) > 1:
-            # An answer that is a prefix of its distractor never parts from it: its last token stands in.
-            parting = shared_length(tokens, strongest_distractor(readings).option.tokens)
-            position = min(parting, len(tokens) - 1)
+            position = _parts_at(tokens, strongest_distractor(readings).option.tokens)
         else:
-            position = self._first_choice(tokens) if (wrong := answer.first_wrong) is None else wrong
+            position = (answer.first_wrong or 0) if (at := self._differs_at[tokens]) is None else at
         return Decision(answer.slots[position], tokens[position], self._rivals(readings, position))
-
-    def _first_choice(self, tokens: Tokens) -> int:
-        return next((at for at in range(len(tokens)) if len(self._following[hash(tokens[:at])]) > 1), 0)
 
     def _rivals(self, readings: Sequence[Reading], position: int) -> tuple[int, ...]:
         before, right = readings[0].option.tokens[:position], readings[0].option.tokens[position]
@@ -57,11 +86,16 @@ class Decider:
             right
         }
         if not rivals and len(self._following[hash(before)]) <= _MOST_ANSWER_RIVALS + 1:
-            rivals = self._following[hash(before)] - {right}
+            rivals = set(self._following[hash(before)]) - {right}
         if not rivals:
             likeliest = [token for token in readings[0].wrong_tokens(position) if token < self._vocabulary]
             rivals = set(likeliest[:_LIKELIEST_RIVALS]) or {(right + 1) % self._vocabulary}
         return tuple(sorted(rivals))
+
+
+def _parts_at(answer: Tokens, distractor: Tokens) -> int:
+    """An answer that is a prefix of its distractor never parts from it: its last token stands in."""
+    return min(shared_length(answer, distractor), len(answer) - 1)
 
 
 def mistake(readings: Sequence[Reading]) -> Decision | None:

@@ -1,4 +1,6 @@
-"""Lens logits: what a component writes, read through the unembedding. docs/method.md defines them."""
+"""Lens logits: what a component writes, read through the unembedding. docs/diagnosis.md defines them."""
+
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -20,10 +22,12 @@ class Lens:
         self._norm = runner.anatomy.final_norm
         self._scale = runner.anatomy.logit_scale
         self.device = self._vectors.device
+
+    @cached_property
+    def chunks(self) -> list[Tensor]:
+        """The vocabulary, the longest vectors first: they win most maxima, so a scan can stop early."""
         lengths = [self.columns(part).norm(dim=0) for part in torch.arange(self.size).split(_LARGEST_CHUNK)]
-        # Long vectors win most maxima, so a scan that starts with them can drop components early.
-        self._order = torch.cat(lengths).argsort(descending=True)
-        self.chunks = list(self._order.tensor_split(_borders(self.size)))
+        return list(torch.cat(lengths).argsort(descending=True).tensor_split(_borders(self.size)))
 
     def columns(self, tokens: Tensor | list[int]) -> Tensor:
         """[hidden, tokens]: a write to the stream, times this, gives those tokens' lens logits."""

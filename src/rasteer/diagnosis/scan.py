@@ -13,6 +13,7 @@ from rasteer import workers
 from rasteer.diagnosis.decisions import Decider, Decision, mistake
 from rasteer.diagnosis.lens import Lens
 from rasteer.diagnosis.scores import ARRAYS, Scores
+from rasteer.diagnosis.soundness import Design, Votes, find_sound
 from rasteer.diagnosis.tally import NeuronTally, Tally, new_tallies
 from rasteer.errors import RasteerError
 from rasteer.measure.examples import Example, hash_examples
@@ -48,10 +49,11 @@ def diagnose_components(
 
 @dataclass(frozen=True)
 class _Findings:
-    """One batch. The values are by site path, each [decisions or mistakes, inputs]."""
+    """One batch. The values are by site path, each [rows or mistakes, inputs]."""
 
     decisions: list[Decision]
     values: dict[str, Tensor]
+    choice_values: dict[str, Tensor]
     mistake_values: dict[str, Tensor]
     contrasts: Tensor  # [mistakes, hidden]
     gap: float
@@ -62,7 +64,7 @@ class _Findings:
 class _Buffer:
     """Holds activations until there are enough rows to be worth reading the weights for."""
 
-    def __init__(self, tallies: list[Tally], room: int, empty: Callable[[Tally, Tensor, list], None]) -> None:
+    def __init__(self, tallies: Sequence[Tally | Votes], room: int, empty: Callable[..., None]) -> None:
         self._tallies, self._room, self._empty = tallies, room, empty
         self._values: list[list[Tensor]] = []
         self._notes: list = []
@@ -105,6 +107,8 @@ class _Scan:
         ordered = sorted(runner.anatomy.sites, key=lambda site: site.place.start)
         self.sites = [site for site in ordered if components in (site.kind, "both")]
         self.tallies = new_tallies(self.sites, self.lens, self.answers, len(groups), promotion)
+        self.design = Design(examples, [self.decider.choice(example) for example in examples])
+        self.votes = [Votes(site, self.lens, self.design) for site in self.sites]
         self.rows = torch.zeros(len(groups), len(self.answers))
         self.mistakes = torch.zeros(2, dtype=torch.float64)  # Their count, and their summed logit gap.
 
@@ -113,8 +117,9 @@ class _Scan:
         by_kind = [[t for t in self.tallies if t.site.kind == kind] for kind in ("heads", "neurons")]
         decided = [_Buffer(by_kind[0], room, _add_decisions), _Buffer(by_kind[1], room // 4, _add_decisions)]
         mistaken = _Buffer(self.tallies, room // 4, _add_mistakes)
+        voted = _Buffer(self.votes, room // 4, Votes.add)
         column = {token: index for index, token in enumerate(self.answers)}
-        mine = workers.share(self.examples)
+        mine, numbers = workers.share(self.examples), workers.share(range(len(self.examples)))
         failed, margins = torch.zeros(len(mine), dtype=torch.bool), torch.zeros(len(mine))
         for indices, found in self.runner.batches(mine, Example.spans, self._look, "Diagnosing"):
             notes = list(zip(found.decisions, (self.groups[mine[i].row.group] for i in indices), strict=True))
@@ -123,9 +128,10 @@ class _Scan:
             for buffer in decided:
                 buffer.add(found.values, notes)
             mistaken.add(found.mistake_values, list(found.contrasts))
+            self._add_tested(voted, found, [numbers[index] for index in indices])
             self.mistakes += torch.tensor([len(found.contrasts), found.gap])
             failed[indices], margins[indices] = torch.tensor(found.failed), found.margins
-        for buffer in (*decided, mistaken):
+        for buffer in (*decided, mistaken, voted):
             buffer.flush()
         groups = [example.row.group for example in self.examples]
         return self._scores() | {
@@ -133,12 +139,20 @@ class _Scan:
             "spread": np.array([spread_within(workers.joined(margins.tolist()), groups)], np.float32),
         }
 
+    def _add_tested(self, buffer: _Buffer, found: _Findings, numbers: list[int]) -> None:
+        tested = {at: self.design.row_of[n] for at, n in enumerate(numbers) if n in self.design.row_of}
+        values = {path: own[list(tested)] for path, own in found.choice_values.items()}
+        buffer.add(values, list(tested.values()))
+
     def _look(self, examples: list[Example], batch: Batch) -> _Findings:
         seen = capture(self.runner, batch, self.sites)
         if not seen.logits.amax(-1).isfinite().all():
             raise RasteerError("The model's logits are not finite in this dtype. Use --dtype float32.")
         readings = read(self.runner.encoder, examples, batch, seen.logits)
         decisions = [self.decider.decide(own) for own in readings]
+        choices = [
+            own[0].slots[self.decider.choice(e).position] for e, own in zip(examples, readings, strict=True)
+        ]
         found = [mistake(own) for own in readings]
         mistakes = [m for m in found if m and max(m.token, *m.rivals) < self.lens.size]
         slots, right, wrong = (
@@ -150,6 +164,7 @@ class _Scan:
         return _Findings(
             decisions,
             {path: values[[d.slot for d in decisions]] for path, values in seen.activations.items()},
+            {path: values[choices] for path, values in seen.activations.items()},
             {path: values[slots] for path, values in seen.activations.items()},
             contrasts / seen.spread[slots].to(contrasts.device),
             float((seen.logits[slots, right] - seen.logits[slots, wrong]).sum()),
@@ -187,5 +202,6 @@ class _Scan:
             "contribution": total("contribution") / max(failing, 1),
             "near_top": torch.cat(near_top),
             "gap": torch.tensor([gap / max(failing, 1)]),
+            **find_sound(self.votes, self.design),
         }
         return {name: tensor.numpy() for name, tensor in tensors.items()}

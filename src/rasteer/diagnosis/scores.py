@@ -48,6 +48,11 @@ class Scores:
     gap: np.ndarray  # [1]: the failing rows' mean (right logit - wrong logit)
     # [1]: how far the rows' margins scatter within a group, in logits. Zero in a file that lacks it.
     spread: np.ndarray = field(default_factory=lambda: np.zeros(1, np.float32))
+    # The test against chance. These are empty in a file that lacks them.
+    sound: np.ndarray = field(default_factory=lambda: np.zeros(0, bool))
+    # The share of the tested rows that a component votes right, less the share by chance.
+    above_chance: np.ndarray = field(default_factory=lambda: np.zeros(0, np.float32))
+    tested: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))  # [1]: how many rows
 
     @property
     def accuracy(self) -> np.ndarray:
@@ -98,6 +103,15 @@ class Scores:
             {"name": self.name(index), "contribution": float(self.contribution[index])}
             for index in order.tolist()
             if sign * self.contribution[index] > 0
+        ]
+
+    def sound_entries(self) -> list[dict[str, Any]] | None:
+        """The components that beat chance, the furthest above it first. None if that was never tested."""
+        if not len(self.tested):
+            return None
+        indices = sorted(np.flatnonzero(self.sound).tolist(), key=lambda index: -self.above_chance[index])
+        return [
+            {"name": self.name(index), "above_chance": float(self.above_chance[index])} for index in indices
         ]
 
     def to_bytes(self) -> bytes:

@@ -1,67 +1,147 @@
-"""The tokens that a component promotes on a task, to tell a reader what it is for."""
+"""Telling a reader what a component is for: by the task's own tokens, by examples, and by the vocabulary."""
 
-from collections.abc import Sequence
+import math
+from collections import Counter
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from rasteer.diagnosis.decisions import Decider
+from rasteer.diagnosis.decisions import Decider, mistake
+from rasteer.diagnosis.excerpts import beginning, ending, own_text
 from rasteer.diagnosis.lens import Lens, directions_of
+from rasteer.diagnosis.margins import sample
+from rasteer.diagnosis.records import Description, Excerpt
 from rasteer.measure.examples import Example
 from rasteer.measure.readout import read
-from rasteer.measure.side_effects import spread_out
 from rasteer.model.anatomy import Site
 from rasteer.model.batching import Batch
 from rasteer.model.capture import capture
 from rasteer.model.runner import Runner
+from rasteer.model.silencing import locate
 from rasteer.patches.low_rank import LowRank
 
 _ROWS = 32
 _TOKENS = 5
+_EXAMPLES = 3
+# A token describes a component that puts it first, or last, on this share of the rows.
+_OFTEN = 0.15
+# In standard deviations. Rare tokens have long vectors, so the tails are heavier than normal ones.
+_CLEAR_OF_NOISE = 2
+
+
+@dataclass(frozen=True)
+class _Row:
+    """`values` holds each component's activation [width], and `tokens` the task's tokens in play."""
+
+    values: list[Tensor]
+    tokens: list[int]
+
+
+def describe(
+    runner: Runner, examples: Sequence[Example], names: Sequence[str], at_mistakes: Collection[str] = ()
+) -> tuple[dict[str, Description], dict[str, list[str]]]:
+    """For each name, its description, and the vocabulary's tokens that its mean write promotes.
+
+    A few rows are read where the task's answers differ. The names `at_mistakes` are read where the model
+    goes wrong instead, if it does so earlier.
+    """
+    if not names:
+        return {}, {}
+    lens, decider = Lens(runner), Decider(examples, runner.encoder.size)
+    homes = [locate(runner, runner.shape.position(name)) for name in names]
+    drawn = sample(examples, _ROWS)
+    rows = _read(runner, decider, drawn, homes, [name in at_mistakes for name in names])
+    tokens = sorted({token for row in rows for token in row.tokens if token < lens.size})
+    values = [torch.stack(own) for own in zip(*(row.values for row in rows), strict=True)]
+    writes = writes_of(lens, homes, values)
+    pieces = [runner.encoder.pieces[token] for token in tokens]
+    descriptions = [
+        _description(lens.logits(own, torch.tensor(tokens)), pieces, own.norm(dim=1), drawn) for own in writes
+    ]
+    promotes = standing_out(runner, lens, torch.stack([own.mean(0) for own in writes]))
+    return dict(zip(names, descriptions, strict=True)), dict(zip(names, promotes, strict=True))
 
 
 def promoted_tokens(
     runner: Runner, examples: Sequence[Example], names: Sequence[str]
 ) -> dict[str, list[str]]:
-    """For each name, the top tokens of its mean write at the decision positions of a few rows."""
-    if not names:
-        return {}
-    lens, decider = Lens(runner), Decider(examples, runner.encoder.size)
-    homes = [locate(runner, name) for name in names]
+    return describe(runner, examples, names)[1]
+
+
+def _read(
+    runner: Runner,
+    decider: Decider,
+    examples: list[Example],
+    homes: list[tuple[Site, slice]],
+    early: list[bool],
+) -> list[_Row]:
     sites = list({site.path: site for site, _ in homes}.values())
 
-    def work(own: list[Example], batch: Batch) -> list[list[Tensor]]:
-        seen = capture(runner, batch, sites)
-        slots = [decider.decide(readings).slot for readings in read(runner.encoder, own, batch, seen.logits)]
-        columns = [seen.activations[site.path][slots, inputs].cpu() for site, inputs in homes]
-        return [[column[row] for column in columns] for row in range(len(own))]
+    def work(own: list[Example], batch: Batch) -> list[_Row]:
+        seen, rows = capture(runner, batch, sites), []
+        for example, readings in zip(own, read(runner.encoder, own, batch, seen.logits), strict=True):
+            position = positions[id(example)]
+            slot, tokens = readings[0].slots[position], [o.tokens[position:][:1] for o in example.options]
+            wrong = mistake(readings)
+            slots = [wrong.slot if wrong and is_early else slot for is_early in early]
+            pairs = zip(homes, slots, strict=True)
+            values = [seen.activations[site.path][at, inputs].cpu().clone() for (site, inputs), at in pairs]
+            rows.append(_Row(values, [*sum(tokens, ()), *((wrong.token, *wrong.rivals) if wrong else ())]))
+        return rows
 
-    rows = runner.map(spread_out(examples, _ROWS), Example.spans, work, "Reading components")
-    means = [torch.stack(values).mean(0) for values in zip(*rows, strict=True)]
-    return dict(zip(names, top_tokens(runner, lens, homes, means), strict=True))
+    shortened = [_up_to(example, decider.choice(example).position) for example in examples]
+    positions = {
+        id(own): decider.choice(whole).position for own, whole in zip(shortened, examples, strict=True)
+    }
+    return runner.map(shortened, Example.spans, work, "Reading components")
 
 
-def locate(runner: Runner, name: str) -> tuple[Site, slice]:
-    """A component's site, and its inputs there."""
-    position = runner.shape.position(name)
-    site = next(site for site in runner.anatomy.sites if site.place.start <= position < site.place.stop)
-    start = (position - site.place.start) * site.width
-    return site, slice(start, start + site.width)
+def _up_to(example: Example, position: int) -> Example:
+    """Without the rest of a long answer, which would be most of the work."""
+    tokens = example.answer.tokens
+    if example.has_distractors or position == len(tokens) - 1:
+        return example
+    return replace(example, options=(replace(example.answer, tokens=tokens[: position + 1], ending=None),))
 
 
-def top_tokens(
-    runner: Runner,
-    lens: Lens,
-    homes: Sequence[tuple[Site, slice]],
-    values: Sequence[Tensor],
-    update: LowRank | None = None,
-) -> list[list[str]]:
-    """`values` holds each component's activation: [width]."""
+def _description(logits: Tensor, pieces: list[str], lengths: Tensor, examples: list[Example]) -> Description:
+    """`logits` is [rows, pieces], and `lengths` [rows] are those of the writes."""
+
+    def often_first(values: Tensor) -> list[str]:
+        best = values.max(1)
+        counts = Counter(best.indices[best.values > 0].tolist())
+        return [pieces[at] for at, count in counts.most_common(_TOKENS) if count >= _OFTEN * len(values)]
+
+    strongest = [examples[at] for at in lengths.argsort(descending=True).tolist() if lengths[at] > 0]
+    excerpts = [Excerpt(ending(own_text(e.row.prompt), 100), beginning(e.answer.text, 60)) for e in strongest]
+    return Description(often_first(logits), often_first(-logits), list(dict.fromkeys(excerpts))[:_EXAMPLES])
+
+
+def writes_of(
+    lens: Lens, homes: Sequence[tuple[Site, slice]], values: Sequence[Tensor], update: LowRank | None = None
+) -> list[Tensor]:
+    """Each component's activations [..., width] as its writes [..., hidden], folded for `lens.logits`."""
     writes: dict[int, Tensor] = {}
     for site in {site.path: site for site, _ in homes}.values():
         directions = directions_of(site, update)
         for index, (home, inputs) in enumerate(homes):
             if home is site:
                 writes[index] = lens.fold(values[index].to(directions.device) @ directions[inputs])
-    logits = lens.logits(torch.stack([writes[index] for index in range(len(homes))]))
-    return [[runner.encoder.pieces[token] for token in row] for row in logits.topk(_TOKENS).indices.tolist()]
+    return [writes[index] for index in range(len(homes))]
+
+
+def standing_out(runner: Runner, lens: Lens, writes: Tensor) -> list[list[str]]:
+    """For writes [components, hidden], the top tokens whose lens logits are too high to be noise.
+
+    The largest of n normal values is near sqrt(2 ln n) deviations. And a write that mainly holds tokens down
+    lifts whatever lies opposite them, so a token must also stand further out than the lowest one does.
+    """
+    logits = lens.logits(writes)
+    noise = (math.sqrt(2 * math.log(lens.size)) + _CLEAR_OF_NOISE) * logits.std(1)
+    top, bars = logits.topk(_TOKENS), noise.maximum(-logits.amin(1))
+    return [
+        [runner.encoder.pieces[token] for token in tokens[values > bar].tolist()]
+        for tokens, values, bar in zip(top.indices, top.values, bars, strict=True)
+    ]

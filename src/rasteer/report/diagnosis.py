@@ -3,13 +3,14 @@
 from typing import TYPE_CHECKING, Any
 
 from rich.console import RenderableType
+from rich.text import Text
 
 from rasteer.report import diagnosis_findings as findings
 from rasteer.report import next_steps
 from rasteer.report.printing import QUIET, RIGHT, WRONG, bullets, section, stacked, table, tokens
-from rasteer.report.safety import literal
+from rasteer.report.safety import literal, shortened, visible
 from rasteer.report.shell import to_try
-from rasteer.report.words import count, decimal, percent, signed
+from rasteer.report.words import decimal, percent, signed
 from rasteer.results.diagnosis import Diagnosis
 from rasteer.results.folder import REPORT, RESULTS, SCORES
 
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
     from rasteer.report.chart import Chart
 
 _MOST_LISTED = 200
+_SOUND_LISTED = 5
 
 
 def terminal(result: Diagnosis) -> RenderableType:
@@ -26,10 +28,14 @@ def terminal(result: Diagnosis) -> RenderableType:
     key = (
         f"groups: those in which its accuracy is at least {bar}. accuracy: how often it favours the right "
         "token over its rivals, averaged over groups. recall: how often it strongly promotes the right "
-        "token. precision: whether it does so only where that token is due."
+        "token. precision: whether it does so only where that token is due. favours: the task's tokens that "
+        "it most often puts first. promotes: the vocabulary's, where they stand out from noise."
     )
     return stacked(
         section(f"Diagnosis of {result.model['name']} on {result.task['name']}", findings.soundness(result)),
+        _sound(result),
+        _culprits(result),
+        literal(findings.reach(result)),
         _ranked("Most reliable heads", listed.heads, result),
         _ranked("Most reliable neurons", listed.neurons, result),
         literal(key, QUIET),
@@ -43,6 +49,36 @@ def terminal(result: Diagnosis) -> RenderableType:
     )
 
 
+def _favours(result: Diagnosis, name: str, room: int) -> Text:
+    return tokens(result.descriptions[name].favours if name in result.descriptions else (), room)
+
+
+def _sound(result: Diagnosis) -> RenderableType | None:
+    rows: list[list[RenderableType]] = [
+        [
+            literal(entry["name"], RIGHT),
+            findings.above_chance(entry),
+            _favours(result, entry["name"], 22),
+            _exciting(result, entry["name"]),
+        ]
+        for entry in findings.leading_sound(result, _SOUND_LISTED, _SOUND_LISTED)
+    ]
+    headers = ["Name", "above chance", "favours", "writes most on"]
+    return section("The leading sound components", table(headers, rows, left=(0, 2, 3))) if rows else None
+
+
+def _exciting(result: Diagnosis, name: str) -> str:
+    examples = result.descriptions[name].examples if name in result.descriptions else []
+    return shortened(visible(examples[0].prompt), 30) if examples else ""
+
+
+def _culprits(result: Diagnosis) -> RenderableType | None:
+    if result.culprits is None or not result.scores.failed.any():
+        return None
+    named = None if result.culprits.diffuse else literal(", ".join(result.culprits.components), WRONG)
+    return section("Culprits", findings.culprits(result.culprits), named)
+
+
 def _ranked(title: str, entries: list[dict[str, Any]], result: Diagnosis) -> RenderableType | None:
     rows: list[list[RenderableType]] = [
         [
@@ -50,11 +86,11 @@ def _ranked(title: str, entries: list[dict[str, Any]], result: Diagnosis) -> Ren
             f"{entry['generality']}/{len(entry['accuracy'])}",
             percent(findings.mean_accuracy(entry), 0),
             *(decimal(entry[metric]) for metric in ("precision", "recall", "f1")),
-            tokens(result.promotes.get(entry["name"], ()), 22),
+            _favours(result, entry["name"], 22),
         ]
         for entry in entries
     ]
-    headers = ["Name", "groups", "accuracy", "precision", "recall", "F1", "promotes"]
+    headers = ["Name", "groups", "accuracy", "precision", "recall", "F1", "favours"]
     return section(title, table(headers, rows, left=(0, 6))) if rows else None
 
 
@@ -63,29 +99,30 @@ def _faulty(result: Diagnosis) -> RenderableType | None:
         [
             literal(entry["name"], WRONG),
             signed(entry["contribution"]),
-            tokens(result.promotes.get(entry["name"], ()), 50),
+            _favours(result, entry["name"], 26),
+            tokens(result.promotes.get(entry["name"], ()), 30),
         ]
         for entry in result.faulty
     ]
-    return table(["Name", "push", "promotes"], rows, left=(0, 2)) if rows else None
+    return table(["Name", "push", "favours", "promotes"], rows, left=(0, 2, 3)) if rows else None
 
 
 def in_brief(result: Diagnosis) -> RenderableType:
     """The few components that a repair's summary names."""
-    leading = result.rerank(top=3)
-    rows = []
-    for entry in leading.heads + leading.neurons[:2]:
-        reach = f"right in {entry['generality']} of {count(len(entry['accuracy']), 'group')}"
-        rows.append(("sound" if entry["generality"] else "best", RIGHT, entry["name"], reach))
+    rows = [
+        ("sound", RIGHT, entry["name"], f"{findings.above_chance(entry)} above chance")
+        for entry in findings.leading_sound(result, 3, 2)
+    ]
     for entry in result.rerank(top=4).faulty:
         rows.append(("faulty", WRONG, entry["name"], f"pushes {signed(entry['contribution'])} logits"))
     cells: list[list[RenderableType]] = [
-        [literal(role, style), literal(name, style), what, tokens(result.promotes.get(name, ()), 30)]
+        [literal(role, style), literal(name, style), what, _favours(result, name, 30)]
         for role, style, name, what in rows
     ]
     return section(
         "Sound and faulty components, on train rows",
-        table(["Role", "name", "by itself", "promotes"], cells, left=range(4)),
+        None if result.sound else findings.soundness(result),
+        table(["Role", "name", "by itself", "favours"], cells, left=range(4)) if cells else None,
     )
 
 

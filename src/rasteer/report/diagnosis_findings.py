@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from rasteer.diagnosis.records import Culprits
 from rasteer.report.words import count, percent, signed
 from rasteer.results.diagnosis import Diagnosis
 
@@ -11,16 +12,62 @@ def mean_accuracy(entry: dict[str, Any]) -> float:
 
 
 def soundness(diagnosis: Diagnosis) -> str:
+    """How many components beat chance."""
+    if diagnosis.sound is None:
+        return "This result was saved without a test against chance, so no component is called sound."
+    rows = int(diagnosis.scores.tested[0])
+    if not rows:
+        return "No component is called sound: that takes rows that face the same choice and differ in answer."
+    if not diagnosis.sound:
+        return f"No component is sound: none follows the answers of {count(rows, 'train row')} beyond chance."
+    numbers = {kind: len(sound_of_kind(diagnosis, kind)) for kind in ("head", "neuron")}
+    who = " and ".join(count(number, kind) for kind, number in numbers.items() if number)
+    claim = "is sound: its vote follows" if len(diagnosis.sound) == 1 else "are sound: their votes follow"
+    return f"{who} {claim} the answers of {count(rows, 'train row')} beyond chance."
+
+
+def sound_of_kind(diagnosis: Diagnosis, kind: str) -> list[dict[str, Any]]:
+    """`kind` is "head" or "neuron"."""
+    return [entry for entry in diagnosis.sound or () if kind[0].upper() in entry["name"]]
+
+
+def leading_sound(diagnosis: Diagnosis, heads: int, neurons: int) -> list[dict[str, Any]]:
+    return sound_of_kind(diagnosis, "head")[:heads] + sound_of_kind(diagnosis, "neuron")[:neurons]
+
+
+def above_chance(entry: dict[str, Any]) -> str:
+    return f"{signed(100 * entry['above_chance'], 0)} points"
+
+
+def culprits(found: Culprits) -> str:
+    if not found.components:
+        if found.diffuse:
+            return "The failure is diffuse: silencing up to 20 components gains no train row."
+        return "There is no failing row to find culprits on."
+    chosen = count(len(found.components), "component")
+    if found.diffuse is None:
+        return f"Silencing {chosen} gains train rows, but no held-out row fails, so that is not confirmed."
+    figures = (
+        f"flips {found.flipped} of {count(found.failing, 'failing held-out row')}, and breaks {found.broken} "
+        f"of the {found.rows - found.failing} others. As many random components flip "
+        f"{found.random_flipped:.1f} and break {found.random_broken:.1f}."
+    )
+    if found.diffuse:
+        return f"The failure is diffuse: no small set explains it. The best found, of {chosen}, {figures}"
+    return f"Silencing {chosen} {figures}"
+
+
+def reach(diagnosis: Diagnosis) -> str:
     """How far the best heads and neurons get, each read by itself."""
     counts = {kind: own for kind, own in diagnosis.generality_counts.items() if sum(own)}
     groups, bar = len(diagnosis.scores.groups), percent(diagnosis.ranking.accuracy_threshold, 0)
-    reach = max(level for own in counts.values() for level, number in enumerate(own) if number)
-    if not reach:
+    most = max(level for own in counts.values() for level, number in enumerate(own) if number)
+    if not most:
         return f"No component prefers the right token to its rivals on {bar} of any group's rows."
-    best = {kind: own[reach] for kind, own in counts.items() if own[reach]}
+    best = {kind: own[most] for kind, own in counts.items() if own[most]}
     who = " and ".join(count(number, kind[:-1]) for kind, number in best.items())
     verb = "prefers" if sum(best.values()) == 1 else "each prefer"
-    where = "" if groups == 1 else f" in {'all' if reach == groups else f'{reach} of the'} {groups} groups"
+    where = "" if groups == 1 else f" in {'all' if most == groups else f'{most} of the'} {groups} groups"
     return f"{who} {verb} the right token to its rivals on at least {bar} of the rows{where}."
 
 

@@ -11,6 +11,7 @@ from rasteer.results.diagnosis import Diagnosis
 
 # The limit keeps a page under 3 MB. The files beside it hold everything.
 _MOST_RANKED = 100
+_SOUND_LISTED = 5
 
 
 def diagnosis_fragment(result: Diagnosis) -> str:
@@ -25,6 +26,10 @@ def why_values(diagnosis: Diagnosis) -> dict[str, Any]:
         "diagnosis_findings": diagnosis_findings,
         "diagnosis": diagnosis,
         "from_python": next_steps.is_from_python(diagnosis),
+        "sound": {
+            entry["name"]: diagnosis_findings.above_chance(entry)
+            for entry in diagnosis_findings.leading_sound(diagnosis, _SOUND_LISTED, _SOUND_LISTED)
+        },
         "maps": head_maps(diagnosis),
         "overview": components.overview(diagnosis),
         "tug": steps,

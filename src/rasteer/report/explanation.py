@@ -8,7 +8,7 @@ from rich.text import Text
 
 from rasteer.report.printing import QUIET, RIGHT, WRONG, facts, section, stacked, table, tokens
 from rasteer.report.safety import literal, visible
-from rasteer.report.waterfall import Step, extent, of_account
+from rasteer.report.waterfall import Step, extent, of_account, of_causes
 from rasteer.report.words import signed
 from rasteer.results.explanation import Explanation
 
@@ -19,11 +19,25 @@ _EACH_SIDE = 100
 _BAR = 28
 _PROMPT_END = 400
 _STYLES = {"right": RIGHT, "wrong": WRONG, "rest": QUIET, "total": "bold"}
+_TOKENS_SHOWN = 400
+_NAMED = 4
+# In the terminal, a token is coloured from this share of the strongest effect.
+_MARKED = 0.2
 KEY = (
-    "Each push is a direct effect on the logit of the right token less that of the wrong one, and they add "
-    "up to the total. L9H10 is head 10 of layer 9, and L9N10 is a neuron. The remainder is the embedding, "
-    "the biases and whatever else is no head or neuron."
+    "All figures are in logits of the right token less the wrong one. An effect is that difference, less the "
+    "same with the component silenced or the token removed; a negative one helps the wrong token. A push "
+    "counts the direct path alone, and the pushes add up to the total. L9H10 is head 10 of layer 9, and "
+    "L9N10 is a neuron. The remainder is the embedding, the biases and whatever else is no head or neuron."
 )
+
+
+@dataclass(frozen=True)
+class Token:
+    """`strength` is the size of its effect, as a share of the largest."""
+
+    text: str
+    effect: float
+    strength: float
 
 
 @dataclass(frozen=True)
@@ -34,12 +48,31 @@ class Side:
     title: str
     account: dict[str, Any]
     steps: list[Step]
+    causes: list[Step]
+
+    @property
+    def tokens(self) -> list[Token]:
+        listed = self.account.get("tokens", [])
+        largest = max((abs(token["effect"]) for token in listed), default=0) or 1
+        return [Token(token["text"], token["effect"], abs(token["effect"]) / largest) for token in listed]
+
+    @property
+    def worst_tokens(self) -> str:
+        alone = [token for token in self.account["tokens"] if token["span"] == 1]
+        worst = _worst([(visible(token["text"]), token["effect"]) for token in alone])
+        return f"Most for the wrong token: {worst}." if worst else "No one token helps the wrong one."
+
+    @property
+    def worst_heads(self) -> str:
+        worst = _worst([(cause["name"], cause["effect"]) for cause in self.account["head_causes"]])
+        return f"The worst heads: {worst}." if worst else "No head helps the wrong token."
 
     @property
     def verdict(self) -> str:
         if self.account["respelled"]:
             return "the right text in other tokens: a respelling, not a real failure"
-        return "right" if self.account["correct"] else "wrong"
+        ending = "; it ends there" if self.account.get("ended") else ""
+        return ("right" if self.account["correct"] else "wrong") + ending
 
     @property
     def outcome(self) -> str:
@@ -47,9 +80,18 @@ class Side:
         return f"the right token {'wins' if lead > 0 else 'loses'} by {abs(lead):.2f} logits"
 
 
+def _worst(effects: list[tuple[str, float]]) -> str:
+    harmful = sorted((pair for pair in effects if pair[1] < 0), key=lambda pair: pair[1])
+    return ", ".join(f"{name} ({signed(effect)})" for name, effect in harmful[:_NAMED])
+
+
 def sides(result: Explanation, each_side: int = _EACH_SIDE) -> list[Side]:
     accounts = ("before", "Base model", result.before), ("after", "With the patch", result.after)
-    return [Side(name, title, own, of_account(own, each_side)) for name, title, own in accounts if own]
+    return [
+        Side(name, title, own, of_account(own, each_side), of_causes(own, each_side))
+        for name, title, own in accounts
+        if own
+    ]
 
 
 def terminal(result: Explanation) -> RenderableType:
@@ -65,11 +107,17 @@ def terminal(result: Explanation) -> RenderableType:
     contest.append(f", after {visible(result.prefix)}" if result.prefix else "")
     given = [("Model", result.model), ("Prompt", visible(prompt)), ("Answer", visible(result.answer))]
     return stacked(
-        facts([*given, ("Tokens", contest)]), *(_account(side, scale) for side in both), literal(KEY, QUIET)
+        facts([*given, ("Tokens", contest)]),
+        *(_account(side, scale, _cause_scale(both)) for side in both),
+        literal(KEY, QUIET),
     )
 
 
-def _account(side: Side, scale: tuple[float, float]) -> RenderableType:
+def _cause_scale(both: list[Side]) -> tuple[float, float]:
+    return extent(step for side in both for step in side.causes)
+
+
+def _account(side: Side, scale: tuple[float, float], cause_scale: tuple[float, float]) -> RenderableType:
     is_right = side.account["correct"] or side.account["respelled"]
     says = Text.assemble(
         "It writes ",
@@ -85,8 +133,42 @@ def _account(side: Side, scale: tuple[float, float]) -> RenderableType:
         ]
         for step in side.steps
     ]
-    headers = ["Part", "push", "← wrong".ljust(_BAR - 7) + "right →", "promotes"]
-    return section(f"{side.title}: {side.outcome}", says, table(headers, rows, left=(0, 3)))
+    poles = "← wrong".ljust(_BAR - 7) + "right →"
+    causes = [
+        [
+            Text(step.name.ljust(13), _STYLES[step.role]),
+            Text(signed(step.value), _STYLES[step.role]),
+            _bar(step, cause_scale),
+        ]
+        for step in side.causes
+    ]
+    return stacked(
+        section(f"{side.title}: {side.outcome}", says),
+        section(
+            "Causes, measured by silencing each component",
+            table(["Component", "effect", poles], causes),
+            side.worst_heads,
+        )
+        if causes
+        else None,
+        section(
+            "The prompt's tokens, measured by removing each", _highlighted(side.tokens), side.worst_tokens
+        )
+        if side.tokens
+        else None,
+        section(
+            "Direct pushes, read through the lens",
+            table(["Part", "push", poles, "promotes"], rows, left=(0, 3)),
+        ),
+    )
+
+
+def _highlighted(listed: list[Token]) -> Text:
+    text = Text("…" if len(listed) > _TOKENS_SHOWN else "", overflow="fold")
+    for token in listed[-_TOKENS_SHOWN:]:
+        colour = RIGHT if token.effect > 0 else WRONG
+        text.append(visible(token.text), f"reverse {colour}" if token.strength >= _MARKED else "")
+    return text
 
 
 def _bar(step: Step, scale: tuple[float, float]) -> Text:
@@ -115,4 +197,6 @@ def fragment(result: Explanation) -> str:
 
     both = sides(result)
     scale = extent(step for side in both for step in side.steps)
-    return render("explanation.html", result=result, sides=both, scale=scale, key=KEY)
+    return render(
+        "explanation.html", result=result, sides=both, scale=scale, cause_scale=_cause_scale(both), key=KEY
+    )

@@ -42,6 +42,13 @@ def of_account(account: dict[str, Any], each_side: int) -> list[Step]:
     return _chained(shown, rest | {"remainder": account["remainder"]}, account["logit_difference"])
 
 
+def of_causes(account: dict[str, Any], each_side: int) -> list[Step]:
+    """Measured effects do not add up, so each starts from 0. The worst comes first."""
+    causes = account.get("causes", [])
+    shown = causes if len(causes) <= 2 * each_side else causes[:each_side] + causes[-each_side:]
+    return [Step(own["name"], 0.0, own["effect"], "right" if own["effect"] > 0 else "wrong") for own in shown]
+
+
 def of_diagnosis(diagnosis: Diagnosis, each_side: int = 6) -> list[Step]:
     """The mean over the failing rows; empty if there are none."""
     tug = diagnosis.tug_of_war

@@ -1,12 +1,13 @@
 """A diagnosis: every component's scores, which can be ranked again without the model."""
 
 import os
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from rasteer.diagnosis.records import Culprits, Description
 from rasteer.diagnosis.scores import Ranking, Scores
 from rasteer.errors import InputError, require
 from rasteer.model.shape import Shape, parse_name
@@ -18,7 +19,9 @@ from rasteer.results.folder import REPORT, SCORES, write_folder
 class Diagnosis(Result):
     """`model` has `name`, `shape` and `skipped`; `task` has `name`, `hash`, `rows`, `groups` and `warnings`.
 
-    `promotes` gives the top tokens of the leading components. `top` limits each list; 0 means all.
+    For the leading components, `descriptions` says what they do on the task, and `promotes` gives the
+    vocabulary's tokens that stand out. `top` limits each list but `sound`; 0 means all. `culprits` is None
+    where they were not looked for, as within a repair.
     """
 
     kind = "diagnosis"
@@ -32,6 +35,13 @@ class Diagnosis(Result):
     promotes: dict[str, list[str]]
     command: str
     folder: Path | None = None
+    descriptions: dict[str, Description] = field(default_factory=dict)
+    culprits: Culprits | None = None
+
+    @property
+    def sound(self) -> list[dict[str, Any]] | None:
+        """All that beat chance, best first, with `name` and `above_chance`. None in an older file."""
+        return self.scores.sound_entries()
 
     @property
     def heads(self) -> list[dict[str, Any]]:
@@ -111,13 +121,33 @@ class Diagnosis(Result):
                 for name in ("precision", "recall", "f1", "contribution", "near_top")
             },
         }
+        if len(scores.tested):
+            arrays |= {"sound": scores.sound, "above_chance": scores.above_chance}
         return require("pandas", "tables", "to_frame").DataFrame(
             columns | {k: v[order] for k, v in arrays.items()}
         )
 
     def to_dict(self) -> dict[str, Any]:
-        names = "heads", "neurons", "faulty", "helpful", "tug_of_war", "generality_counts", "promotes"
-        names += "model", "task", "promotion_threshold", "top", "command", "folder"  # type: ignore[assignment]
+        names = [
+            "sound",
+            "culprits",
+            "heads",
+            "neurons",
+            "faulty",
+            "helpful",
+            "tug_of_war",
+            "generality_counts",
+        ]
+        names += [
+            "descriptions",
+            "promotes",
+            "model",
+            "task",
+            "promotion_threshold",
+            "top",
+            "command",
+            "folder",
+        ]
         settings = {
             "ranking": asdict(self.ranking),
             "components": self.scores.components,
@@ -142,4 +172,11 @@ class Diagnosis(Result):
             (folder / SCORES).read_bytes(), shape, fields["components"], fields["groups"]
         )
         ranking = Ranking(**known_fields(Ranking, fields["ranking"]))
-        return cls(**known_fields(cls, fields) | {"scores": scores, "ranking": ranking, "folder": folder})
+        described, culprits = dict(fields.get("descriptions", {})), fields.get("culprits")
+        typed = {
+            "descriptions": {name: Description.from_dict(own) for name, own in described.items()},
+            "culprits": Culprits.from_dict(culprits) if culprits else None,
+        }
+        return cls(
+            **known_fields(cls, fields) | typed | {"scores": scores, "ranking": ranking, "folder": folder}
+        )

@@ -4,17 +4,21 @@ from dataclasses import dataclass
 from typing import Any
 
 from rasteer.errors import require
-from rasteer.results.base import Result
+from rasteer.results.base import Result, plain
 
 
 @dataclass(frozen=True, repr=False)
 class Explanation(Result):
     """Why the model prefers `wrong_token` or `right_token`, after `prompt` and then `prefix`.
 
-    `before` is the base model, and `after` the patched one. Each holds `says`, `correct`, `respelled`
-    and `logit_difference` (right - wrong), which is the sum of `other_heads`, `other_neurons`,
-    `remainder` and the `contribution` of each of `parts`. A part has `name`, `contribution`,
-    `promotes` and `gain`.
+    `before` is the base model, and `after` the patched one. Each holds `says`, `ended`, `correct`,
+    `respelled` and `logit_difference` (right - wrong), and explains that difference in three ways.
+
+    `causes`, and `head_causes` among the heads alone, have `name` and `effect`: the difference, less the
+    same with that component silenced. The worst comes first. `tokens` are the prompt's, with `text`, the
+    `effect` of removing each, and the `span` of tokens removed together. `parts` are direct pushes, with
+    `name`, `contribution`, `promotes` and `gain`; they add up to the difference with `other_heads`,
+    `other_neurons` and `remainder`.
     """
 
     kind = "explanation"
@@ -27,6 +31,14 @@ class Explanation(Result):
     wrong_token: str
     before: dict[str, Any]
     after: dict[str, Any] | None
+
+    @property
+    def tokens(self) -> list[dict[str, Any]]:
+        """The prompt's tokens, with their effects on the base model."""
+        return self.before.get("tokens", [])
+
+    def to_dict(self) -> dict[str, Any]:
+        return super().to_dict() | {"tokens": plain(self.tokens)}
 
     def to_frame(self) -> Any:
         """A pandas DataFrame of the parts."""

@@ -1,0 +1,130 @@
+"""What a diagnosis finds, as records that JSON can hold. No torch, so that a saved one opens at once."""
+
+from dataclasses import asdict, dataclass
+from typing import Any, Self
+
+
+@dataclass(frozen=True)
+class Record:
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @classmethod
+    def from_dict(cls, fields: dict[str, Any]) -> Self:
+        from pydantic import TypeAdapter
+
+        return TypeAdapter(cls).validate_python(fields)
+
+
+@dataclass(frozen=True)
+class Excerpt(Record):
+    """The end of a row's prompt, and the start of its answer."""
+
+    prompt: str
+    answer: str
+
+
+@dataclass(frozen=True)
+class Description(Record):
+    """What one component does on a task.
+
+    `favours` and `opposes` are the task's own tokens that it most often puts first, and last.
+    `examples` are the rows on which it writes most strongly.
+    """
+
+    favours: list[str]
+    opposes: list[str]
+    examples: list[Excerpt]
+
+
+@dataclass(frozen=True)
+class Culprits(Record):
+    """The components whose silencing together flips the most failing rows, judged on held-out `rows`.
+
+    The random counts are means over sets of as many components from the same layers. `diffuse` says that
+    no small set flips enough rows; it is None where there was no failing row to choose or to judge on.
+    """
+
+    components: list[str]
+    diffuse: bool | None
+    rows: int = 0
+    failing: int = 0
+    flipped: int = 0
+    broken: int = 0
+    random_flipped: float = 0.0
+    random_broken: float = 0.0
+
+
+@dataclass(frozen=True)
+class Sample(Record):
+    """A row that fails, and the model's whole reply to it."""
+
+    where: str
+    prompt: str
+    answer: str
+    reply: str
+    ended: bool
+
+
+@dataclass(frozen=True)
+class FailureKind(Record):
+    """`kind` is "wrong format", "ran on", "wrong label", "wrong argument" or "other"."""
+
+    kind: str
+    rows: int
+    samples: list[Sample]
+
+
+@dataclass(frozen=True)
+class Confusion(Record):
+    """`counts[i][j]` rows have label i, and a reply with label j. A last column counts replies with none."""
+
+    labels: list[str]
+    counts: list[list[int]]
+
+
+@dataclass(frozen=True)
+class Suspect(Record):
+    """A row whose own answer looks wrong, the answer that looks `likelier`, and why."""
+
+    where: str
+    prompt: str
+    answer: str
+    likelier: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Failures(Record):
+    """How one model fails on some rows. The commonest of `kinds` comes first."""
+
+    rows: int
+    failing: int
+    kinds: list[FailureKind]
+    confusion: Confusion | None
+    suspects: list[Suspect]
+
+
+@dataclass(frozen=True)
+class Undoing(Record):
+    """How many rows are `right` with the first `parts` parts of a patch undone."""
+
+    parts: int
+    right: int
+
+
+@dataclass(frozen=True)
+class PatchParts(Record):
+    """Which of a patch's `total` parts carry its repair, on `rows` rows.
+
+    `parts` are the shortlisted ones, strongest first. Undoing the first `carrying` of them loses at least
+    half of the rows gained; `carrying` is None if none of the `undoings` does.
+    """
+
+    total: int
+    rows: int
+    right_before: int
+    right_after: int
+    parts: list[str]
+    undoings: list[Undoing]
+    carrying: int | None

@@ -1,0 +1,134 @@
+import json
+
+import pytest
+from report.made_up import HOSTILE
+from rich.console import Console
+
+from rasteer.diagnosis.failures import Reply, find_failures
+from rasteer.diagnosis.records import Failures, PatchParts, Undoing
+from rasteer.measure.examples import Example, Option
+from rasteer.report import failures, patch_parts
+from rasteer.report.markup import render
+from rasteer.tasks import Prompt, Row
+
+
+def examples(*pairs):
+    return [
+        Example(Row(Prompt(prompt), answer, where=f"line {n}"), (), (Option(answer, (), None),))
+        for n, (prompt, answer) in enumerate(pairs, 1)
+    ]
+
+
+def call(name="play", **arguments):
+    return json.dumps({"name": name, "arguments": arguments})
+
+
+LABELS = ["No", "Yes", "Yes please"] * 2
+PARENS = ["))", ")", ")))"] * 2
+CALLS = [call(name, n=n) for n in (1, 2) for name in ("play", "stop")]
+WRAPPED = [f"<tool_call>\n{own}\n</tool_call>" for own in CALLS]
+NAMED = [f'CALL {name}{{"n": {n}}}' for n in (1, 2) for name in ("play", "stop")]
+PROSE = ["Where is Rome?", "Who won?", "When was it?"]
+
+
+@pytest.mark.parametrize(
+    ("answers", "reply", "kind"),
+    [
+        (LABELS, "No, it is not.", "ran on"),
+        (LABELS, "Nothing", "wrong format"),
+        (LABELS, "no", "wrong format"),
+        (LABELS, " No", "wrong format"),
+        (LABELS, "", "wrong format"),
+        (LABELS, "Yes. It is.", "wrong label"),
+        (PARENS, ")))\n", "wrong label"),
+        (PARENS, ")\n\n", "wrong label"),
+        (CALLS, "I cannot play music.", "wrong format"),
+        (CALLS, call(n=1)[:-1], "wrong format"),
+        (CALLS, "Sure: " + call(n=1), "wrong format"),
+        (CALLS, '{"tool": "play"}', "wrong format"),
+        (CALLS, '{"arguments":{"n":1},"name":"play"}', "wrong format"),
+        (CALLS, call(n=1) + "\nAnything else?", "ran on"),
+        (CALLS, call("stop", n=1), "wrong label"),
+        (CALLS, call("invented", n=1), "wrong label"),
+        (CALLS, call(n=7), "wrong argument"),
+        (WRAPPED, call(n=1), "wrong format"),
+        (WRAPPED, WRAPPED[2], "wrong argument"),
+        (NAMED, NAMED[1], "wrong label"),
+        (NAMED, NAMED[2], "wrong argument"),
+        (PROSE, "where is rome", "wrong format"),
+        (PROSE, "Where is Rome? In Italy.", "ran on"),
+        (PROSE, "Where is Paris?", "other"),
+    ],
+)
+def test_the_kind_of_a_reply_to_the_first_row(answers, reply, kind):
+    rows = examples(*((f"{n}", answer) for n, answer in enumerate(answers)))
+    found = find_failures(rows[:1], [Reply(reply, True, False)], rows[1:])
+    assert [(own.kind, own.rows, own.samples[0].reply) for own in found.kinds] == [(kind, 1, reply)]
+    assert (found.confusion is None) == (answers is PROSE)
+
+
+def test_the_confusion_matrix_counts_every_row():
+    rows = examples(*((f"{n}", answer) for n, answer in enumerate(LABELS)))
+    said = ["No", "Yes please", "Yes please", "Hm", "No!", "Yes"]
+    found = find_failures(rows, [Reply(a, True, a == b) for a, b in zip(said, LABELS, strict=True)])
+    assert found.confusion.labels == ["No", "Yes", "Yes please"]
+    assert found.confusion.counts == [[1, 0, 0, 1], [1, 0, 1, 0], [0, 1, 1, 0]]
+    assert (found.rows, found.failing, found.kinds[0].kind, found.kinds[0].rows) == (6, 4, "wrong label", 3)
+    assert Failures.from_dict(json.loads(json.dumps(found.to_dict()))) == found
+
+
+def test_mislabelled_rows_are_suspected_and_a_models_own_mistake_is_not():
+    clean = [(f"send money to {n}", "transfer") for n in range(6)]
+    clean += [(f"what is my balance {n}x", "balance") for n in range(6)]
+    odd = [
+        ("send money to mum", "balance"),
+        ("wire it", "tranfer"),
+        ("hello", "balance"),
+        ("hello", "transfer"),
+    ]
+    said = ["balance"] + [answer for _, answer in clean[1:]] + ["transfer"] * 4
+    rows = examples(*clean, *odd)
+    found = find_failures(rows, [Reply(a, True, a == e.answer.text) for a, e in zip(said, rows, strict=True)])
+    suspects = [(own.where, own.likelier) for own in found.suspects]
+    assert suspects == [
+        ("line 13", "transfer"),
+        ("line 14", "transfer"),
+        ("line 15", "transfer"),
+        ("line 16", "balance"),
+    ]
+
+
+def printed(renderable):
+    console = Console(width=80)
+    with console.capture() as captured:
+        console.print(renderable)
+    return " ".join(captured.get().split())
+
+
+def test_failures_display_before_and_after_and_text_stays_text():
+    label = "[red]<script>\x1b[2J"
+    rows = examples(*((HOSTILE, answer) for answer in (label, "b", label, "b")))
+    before = find_failures(rows, [Reply(HOSTILE, False, False)] * 4)
+    after = find_failures(rows, [Reply(label, True, n % 2 == 0) for n in range(4)])
+    said = printed(failures.terminal(before, after))
+    html = render("sections/failures.html", failures=failures.overview(before, after))
+    assert all(part in said for part in ("wrong format 4 0", "wrong label 0 2", "b → [red]", "looks wrong"))
+    assert html.count('class="confusion"') == 2
+    assert "<script" not in html
+    assert "\x1b" not in said + html
+
+
+@pytest.mark.parametrize(
+    ("undoings", "carrying", "words"),
+    [
+        ([Undoing(1, 25), Undoing(2, 9)], 2, "Undoing 2 of 60 parts (L3.mlp, L9H1) leaves 9 of 32"),
+        ([Undoing(2, 28)], None, "spread out"),
+        ([], None, "Not measured"),
+    ],
+)
+def test_a_patchs_parts_display(undoings, carrying, words):
+    found = PatchParts(60, 32, 1, 30, ["L3.mlp", "L9H1"], undoings, carrying)
+    assert words in printed(patch_parts.terminal(found))
+    assert words in render(
+        "sections/patch_parts.html", patch_parts=found, patch_finding=patch_parts.finding(found)
+    )
