@@ -124,9 +124,10 @@ def test_a_task_that_runs_code_needs_consent(
     with monkeypatch.context() as patcher:
         patcher.setattr(harness_tasks, "_load", lambda *_: pytest.fail("the task was loaded"))
         for name in (file, "coding", "tagged", "all"):
-            with pytest.raises(InputError, match="--allow-code-execution"):
-                check(patch, benchmark=name)
-    result = check(patch, model=model, benchmark=file, limit=1, allow_code_execution=True)
+            for consent in ({}, {"allow_code_execution": True}, {"no_sandbox": True}):
+                with pytest.raises(InputError, match="--allow-code-execution and --no-sandbox"):
+                    check(patch, benchmark=name, **consent)
+    result = check(patch, model=model, benchmark=file, limit=1, allow_code_execution=True, no_sandbox=True)
     assert "outside rasteer's sandbox" in result.benchmarks[0].notes[0]
     assert "HF_ALLOW_CODE_EVAL" not in os.environ
 

@@ -1,4 +1,5 @@
 import json
+import shutil
 from dataclasses import replace
 
 import pytest
@@ -18,6 +19,8 @@ DOUBLE = Problem(
     "def check(candidate):\n    assert candidate(4) == 8",
     "    return 2 * x\n",
 )
+# Bubblewrap is still used where it works.
+CONSENT = {"allow_code_execution": True, "no_sandbox": True}
 WHOLE = "def double(x):\n    return math.floor(2 * x)\n"
 
 
@@ -68,12 +71,18 @@ def test_consent_comes_before_any_work(monkeypatch):
         check("missing.json", benchmark=["gsm8k", "HumanEval"])
 
 
+def test_consent_alone_runs_nothing_without_bubblewrap(patch, monkeypatch):
+    monkeypatch.setattr(shutil, "which", lambda name: None)
+    monkeypatch.setattr(humaneval, "load_problems", lambda limit: [DOUBLE])
+    monkeypatch.setattr(Sandbox, "run", lambda *_: pytest.fail("code ran"))
+    with pytest.raises(InputError, match="--no-sandbox"):
+        check(patch, benchmark="humaneval", allow_code_execution=True)
+
+
 def test_real_references_pass_and_a_random_model_is_inconclusive(patch):
     pytest.importorskip("human_eval")
     model = tiny_model("llama", max_position_embeddings=1024), tiny_tokenizer()
-    result = check(
-        patch, model=model, benchmark="humaneval", limit=2, allow_code_execution=True, max_new_tokens=4
-    )
+    result = check(patch, model=model, benchmark="humaneval", limit=2, max_new_tokens=4, **CONSENT)
     (benchmark,) = json.loads(json.dumps(result.to_dict()))["benchmarks"]
     assert benchmark["details"]["references"] == {"passed": 2, "left_out": {}}
     assert benchmark["metrics"][0]["verdict"] == "inconclusive"
@@ -91,7 +100,7 @@ def test_time_outs_faults_and_broken_references_are_counted_apart(model, patch, 
     )
     monkeypatch.setattr(completing, "complete", lambda *_: [Completion(text, False) for text in next(sides)])
     monkeypatch.setattr(Sandbox, "run", lambda self, code: Run(FAULT) if "fault" in code else run(self, code))
-    result = check(patch, model=model, benchmark="humaneval", allow_code_execution=True, time_limit=1)
+    result = check(patch, model=model, benchmark="humaneval", time_limit=1, **CONSENT)
     (benchmark,) = result.benchmarks
     assert benchmark.details["outcomes"]["after"] == {
         "passed": 5,
@@ -113,4 +122,4 @@ def test_failing_references_stop_the_check_before_the_model_loads(patch, monkeyp
         humaneval, "load_problems", lambda limit: [replace(DOUBLE, reference="    while x: pass")]
     )
     with pytest.raises(InputError, match=r"reference solutions .*timed_out.*--time-limit"):
-        check(patch, benchmark="humaneval", allow_code_execution=True, time_limit=0.1)
+        check(patch, benchmark="humaneval", time_limit=0.1, **CONSENT)

@@ -9,13 +9,6 @@ import os
 import sys
 
 _LARGEST_FILE = 2**24
-_REFUSED = (
-    "socket.",
-    "subprocess.",
-    "shutil.",
-    *(f"os.{name}" for name in ("system", "exec", "fork", "posix_spawn", "spawn", "kill", "chmod", "chown")),
-    *(f"os.{name}" for name in ("remove", "rename", "rmdir", "truncate", "link", "symlink")),
-)
 
 
 def _limit(seconds: float, memory: int) -> bool:
@@ -34,18 +27,6 @@ def _limit(seconds: float, memory: int) -> bool:
     return True
 
 
-def _refuse_accidents(event: str, arguments: tuple) -> None:
-    """Without a sandbox, this stops careless code. It cannot stop hostile code."""
-    if event.startswith(_REFUSED) or (event == "open" and _writes_elsewhere(*arguments)):
-        raise PermissionError(f"{event} is not allowed here")
-
-
-def _writes_elsewhere(path: str | bytes | int, mode: object, flags: int) -> bool:
-    if isinstance(path, int) or not flags & (os.O_WRONLY | os.O_RDWR):
-        return False
-    return not os.path.realpath(os.fsdecode(path)).startswith(os.path.realpath(os.environ["HOME"]) + os.sep)
-
-
 def main() -> None:
     job = json.load(sys.stdin)
     report, write, leave = os.dup(1), os.write, os._exit
@@ -53,8 +34,6 @@ def main() -> None:
     nowhere = os.open(os.devnull, os.O_RDWR)
     for stream in (0, 1, 2):
         os.dup2(nowhere, stream)
-    if not job["isolated"]:
-        sys.addaudithook(_refuse_accidents)
     write(report, b"S" if limited else b"U")
     letter = b"F"
     try:

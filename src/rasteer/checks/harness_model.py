@@ -119,6 +119,6 @@ class HarnessModel(LM):
             hidden.split(_POSITIONS_AT_ONCE), targets.split(_POSITIONS_AT_ONCE), strict=True
         ):
             logits = self._runner.anatomy.logits(states)
-            total += float(logits.log_softmax(-1).gather(1, due[:, None]).double().sum())
+            total += float(logits.log_softmax(-1).gather(1, due[:, None]).cpu().double().sum())
             greedy &= bool((logits.argmax(-1) == due).all())
         return total, greedy

@@ -16,9 +16,10 @@ _TASK_FILES = (".yaml", ".yml")
 _CODE_SWITCH = "HF_ALLOW_CODE_EVAL"
 
 
-def no_consent(name: str) -> InputError:
+def _no_consent(name: str) -> InputError:
     return InputError(
-        f"The benchmark {name} runs code that the model writes. To allow that, pass --allow-code-execution."
+        f"The benchmark {name} runs code that the model writes. lm-eval does that itself, outside any "
+        "sandbox and with all your rights. To allow it, pass both --allow-code-execution and --no-sandbox."
     )
 
 
@@ -36,11 +37,11 @@ def load_tasks(name: str, allow_code: bool, seed: int) -> dict[str, Any]:
         _check_known(name, manager.all_tasks)
     # Merely loading such a task may run code, so its files are asked first.
     if not allow_code and _runs_code(config, manager.task_index, set()):
-        raise no_consent(name)
+        raise _no_consent(name)
     with harness_state(seed, allow_code):
         tasks = _load(manager, spec)
     if not allow_code and any(getattr(task, "UNSAFE_CODE", False) for task in tasks.values()):
-        raise no_consent(name)
+        raise _no_consent(name)
     if not tasks or any(getattr(task, "MULTIMODAL", False) for task in tasks.values()):
         raise InputError(f"The benchmark {name} has no tasks, or needs images or sound. Choose another.")
     return tasks

@@ -1,6 +1,7 @@
 """Whether a measure changed, from its value on the same items before and after."""
 
 import math
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ from scipy import stats
 from rasteer.checks.findings import Change
 
 _RESAMPLES = 1000
+_RESAMPLES_AT_ONCE = 50
 _FEWEST_ITEMS = 5
 _NEAR_ZERO = 0.05
 # With fewer items right, even losing them all would not pass a two-sided sign test.
@@ -66,10 +68,19 @@ def bootstrap(
     """A 95% percentile interval; None if the items are too few, or the statistic is not finite."""
     if len(items) < _FEWEST_ITEMS:
         return None
-    chance = np.random.default_rng(seed)
-    draws = (chance.integers(len(items), size=len(items)).tolist() for _ in range(resamples))
-    values = [statistic([items[index] for index in drawn]) for drawn in draws]
-    return np.quantile(values, [0.025, 0.975]).tolist() if np.isfinite(values).all() else None
+    # Items are tuples or text, so their indices are resampled.
+    with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # Values that are not finite.
+        found = stats.bootstrap(
+            (np.arange(len(items)),),
+            lambda drawn: statistic([items[index] for index in drawn]),
+            n_resamples=resamples,
+            batch=_RESAMPLES_AT_ONCE,
+            vectorized=False,
+            method="percentile",
+            random_state=np.random.default_rng(seed),
+        )
+    is_finite = np.isfinite(found.bootstrap_distribution).all()
+    return [float(bound) for bound in found.confidence_interval] if is_finite else None
 
 
 def _rate_interval(fixed: int, broken: int, items: int) -> list[float]:

@@ -1,4 +1,4 @@
-"""Runs generated code in a separate process, with limits, and inside bubblewrap where that works."""
+"""Runs generated code in a separate process, with limits, inside bubblewrap unless the user does without."""
 
 import json
 import os
@@ -45,8 +45,7 @@ class Sandbox:
 
     def run(self, program: str) -> Run:
         """A program passes only by running to its end, so an early exit fails whatever its status."""
-        limits = {"seconds": self.seconds, "memory": int(self.megabytes * 2**20)}
-        job = {"program": program, "isolated": bool(self.bubblewrap), **limits}
+        job = {"program": program, "seconds": self.seconds, "memory": int(self.megabytes * 2**20)}
         with (
             tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder,
             tempfile.TemporaryFile() as given,
@@ -103,29 +102,30 @@ class Sandbox:
         return FAULT if status in (-signal.SIGKILL, 128 + signal.SIGKILL) else FAILED
 
 
-def open_sandbox(seconds: float, megabytes: int) -> Sandbox:
-    """The safest sandbox that can run a trivial program here."""
+def open_sandbox(seconds: float, megabytes: int, no_sandbox: bool = False) -> Sandbox:
+    """Bubblewrap, if it can run a trivial program here. `no_sandbox` accepts a bare process if it cannot."""
     if sys.platform == "win32":
         raise InputError("Running generated code needs Linux or macOS. On Windows, use WSL.")
     bubblewrap, notes = shutil.which("bwrap"), []
-    trial = Sandbox(seconds, megabytes, bubblewrap).run("")
-    if bubblewrap is None:
-        notes.append(_unisolated("is not installed"))
-    elif trial.outcome == FAULT:
-        notes.append(_unisolated(f"does not work here ({trial.complaint})"))
+    trial = Sandbox(seconds, megabytes, bubblewrap).run("") if bubblewrap else Run(FAULT)
+    if trial.outcome == FAULT:
+        problem = f"does not work here ({trial.complaint})" if bubblewrap else "is not installed"
+        if not no_sandbox:
+            raise InputError(
+                f"Generated code runs inside bubblewrap (bwrap), which {problem}. On Linux, install the "
+                "package bubblewrap. Or pass --no-sandbox to run the code with all your rights and no "
+                "isolation, which is best done in a container."
+            )
+        notes.append(
+            f"bubblewrap (bwrap) {problem}, so generated code is not isolated: it can change your files "
+            "and use the network. It has only time and memory limits."
+        )
         bubblewrap, trial = None, Sandbox(seconds, megabytes).run("")
     if trial.outcome == FAULT:
         raise RasteerError(f"A process for running code could not be started: {trial.complaint}")
     if not trial.memory_limited:
         notes.append("This system does not let rasteer limit the memory of generated code.")
     return Sandbox(seconds, megabytes, bubblewrap, tuple(notes))
-
-
-def _unisolated(problem: str) -> str:
-    return (
-        f"bubblewrap (bwrap) {problem}, so generated code is not isolated from your files or the network. "
-        "It has only time and memory limits, and a guard against accidents."
-    )
 
 
 def _isolation(folder: str) -> list[str]:

@@ -70,7 +70,7 @@ def _measure(runner: "Runner", windows: "list[Passage]", about: dict, steer: "St
     moved = drift(runner, windows, steer)
     # Tokens of one passage are not independent, so intervals resample whole windows.
     kl, before, after = (
-        [(float(values.double().sum()), len(values)) for values in by_window]
+        [(float(values.cpu().double().sum()), len(values)) for values in by_window]
         for by_window in (moved.by_token, moved.base_loss, moved.loss)
     )
     interval = bootstrap(kl, per_token, seed)

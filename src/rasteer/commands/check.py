@@ -6,7 +6,6 @@ from typing import Any, Unpack
 
 from rasteer.checks import humaneval
 from rasteer.checks.harness import Harness
-from rasteer.checks.harness_tasks import no_consent
 from rasteer.checks.sandbox import open_sandbox
 from rasteer.checks.text import measure_guard, measure_text, read_passages
 from rasteer.commands.opening import ModelOptions, check_range, opened, plain_numbers
@@ -24,6 +23,7 @@ def check(
     benchmark: str | Sequence[str] = (),
     limit: int | None = None,
     allow_code_execution: bool = False,
+    no_sandbox: bool = False,
     max_new_tokens: int | None = None,
     chat: bool = False,
     time_limit: float = 10.0,
@@ -35,23 +35,27 @@ def check(
 
     `text` is a file or a list of passages. A `benchmark` is "humaneval", or an lm-eval task's name or
     file, and `limit` takes the first so many items of each task. Each generated HumanEval program gets
-    `time_limit` seconds and `memory_limit` megabytes.
+    `time_limit` seconds and `memory_limit` megabytes, inside bubblewrap. Code runs without isolation only
+    with `no_sandbox`: HumanEval's where bubblewrap does not work, and that of any lm-eval task.
     """
     names = _names(benchmark)
     _check_numbers(limit, max_new_tokens, time_limit, memory_limit, seed)
     if not names and (limit or max_new_tokens or chat):
         raise InputError("--limit, --max-new-tokens and --chat apply only to a --benchmark.")
     if humaneval.NAME in names and not allow_code_execution:
-        raise no_consent(humaneval.NAME)
+        raise InputError(
+            "HumanEval runs code that the model writes. To allow that, pass --allow-code-execution."
+        )
     steering = as_patch(patch)
     passages = None if text is None else read_passages(text)
     suites: dict[str, Harness | humaneval.HumanEval] = {
-        name: Harness(name, limit, chat, max_new_tokens, allow_code_execution, seed)
+        name: Harness(name, limit, chat, max_new_tokens, allow_code_execution and no_sandbox, seed)
         for name in names
         if name != humaneval.NAME
     }
     if humaneval.NAME in names:
-        problems, sandbox = humaneval.load_problems(limit), open_sandbox(time_limit, memory_limit)
+        problems = humaneval.load_problems(limit)
+        sandbox = open_sandbox(time_limit, memory_limit, no_sandbox)
         suites[humaneval.NAME] = humaneval.HumanEval(problems, sandbox, chat, max_new_tokens)
     with opened(steering.model["name"] if model is None else model, options, steering) as runner:
         if chat and not runner.encoder.is_chat:
