@@ -3,12 +3,15 @@
 import json
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import torch
+from plain import low_rank_patch
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
+from rasteer.patches.low_rank import LowRank
 from rasteer.patches.patch import Patch
 
 TOKENS = torch.arange(5, 365, 18)[None]
@@ -37,6 +40,17 @@ def typed_patch(model, heads=None, neurons=None, **details):
     if heads is not None or neurons is not None:
         gains = {"heads": heads or {}, "neurons": neurons or {}}
     return Patch.from_dict({"format": 1, "model": {"name": str(model)}, **gains, **details})
+
+
+def update_for(source, **gains):
+    """An update of rank 3 on the first projection, 1 on the next two, and none on any other."""
+    model = load(source)
+    high, low = (
+        low_rank_patch(model, rank, sites, **gains) for rank, sites in ((3, slice(0, 1)), (1, slice(1, 3)))
+    )
+    return replace(
+        high, model={"name": str(source)}, update=LowRank(high.update.factors | low.update.factors)
+    )
 
 
 def load(folder):

@@ -57,7 +57,8 @@ def test_lora_rank_counts_scaled_inputs_up_to_the_hidden_size(source, tmp_path, 
     )
     result, config = adapter(patch, "lora", tmp_path / "out")
     assert result.rank == config["r"] == config["lora_alpha"] == rank
-    assert {len(tensor) for name, tensor in tensors_in(result.path).items() if "lora_A" in name} == {rank}
+    ranks = {len(tensor) for name, tensor in tensors_in(result.path).items() if "lora_A" in name}
+    assert ranks == {min(16 * heads, 32), min(neurons, 32)} - {0}
     assert_exact(result, source, patch)
 
 

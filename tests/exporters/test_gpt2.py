@@ -1,39 +1,27 @@
 """A real repair of GPT-2, in transformers, peft and llama.cpp."""
 
-import os
 import subprocess
 
 import pytest
-from exporters.exporting import PARENS_PATCH, assert_holds_patch, load, logits, logits_in_fresh_process
+from exporters.exporting import PARENS_PATCH, assert_holds_patch, load, logits
 from transformers import AutoTokenizer
 
 from rasteer.commands.export import export
 from rasteer.errors import InputError
-from rasteer.exporters.llama_cpp import VARIABLE, find_llama_cpp
 from rasteer.patches.patch import Patch
 
 pytestmark = pytest.mark.real
 GPT2 = "openai-community/gpt2"
 
 
-@pytest.fixture(scope="module")
-def tools():
-    # Whoever names an installation wants these tests to run, so a broken one fails them.
-    if os.environ.get(VARIABLE):
-        return find_llama_cpp()
-    pytest.skip(f"needs llama.cpp: run .ci/install-llama-cpp DIR, and set {VARIABLE}=DIR")
-
-
 def test_exports_give_the_patched_logits(tmp_path):
-    patch, jobs = Patch.load(PARENS_PATCH), {}
+    """test_families.py shows that they load without rasteer."""
+    model = load(GPT2)
+    base, patched = logits(model), logits(model, Patch.load(PARENS_PATCH))
     for format in ("checkpoint", "ia3", "lora"):
         result = export(PARENS_PATCH, format, tmp_path / format, verify=False)
         assert not any("differ from" in note for note in result.notes)
-        jobs[format] = (result.path, None) if format == "checkpoint" else (GPT2, result.path)
-    model = load(GPT2)
-    base, patched = logits(model), logits(model, patch)
-    for exported in logits_in_fresh_process(jobs, tmp_path).values():
-        assert_holds_patch(exported, patched, base, tolerance=2e-3)
+        assert_holds_patch(logits(load(result.path)), patched, base, tolerance=2e-3)
 
 
 def test_llama_cpp_closes_four_parentheses_only_with_the_repair(tools, tmp_path):

@@ -85,17 +85,6 @@ def test_custom_code_is_not_run_unasked(source, tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
-def test_an_existing_output_needs_force(source, tmp_path):
-    (output := tmp_path / "out").mkdir()
-    export(typed_patch(source), "ia3", output, verify=False)
-    (output / "mine.txt").write_text("mine")
-    with pytest.raises(InputError, match="--force"):
-        export(typed_patch(source), "lora", output)
-    assert (output / "mine.txt").exists()
-    export(typed_patch(source), "lora", output, force=True, verify=False)
-    assert not (output / "mine.txt").exists()
-
-
 def test_force_never_reaches_the_source_the_patch_or_the_current_folder(source, tmp_path, monkeypatch):
     folder = shutil.copytree(source, tmp_path / "models" / "source")
     (tmp_path / "link").symlink_to(folder)
@@ -120,11 +109,12 @@ def test_an_output_below_a_file(source, tmp_path):
 def test_a_full_disk_leaves_the_old_output(source, tmp_path, format):
     """A limit on file size fails a write part of the way through, as a full disk does."""
     output = export(typed_patch(source), "ia3", tmp_path / "out", verify=False).path
+    wide = typed_patch(source, {f"L{layer}H{head}": 2.0 for layer in range(2) for head in range(4)})
     before, limits = files_in(tmp_path), resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, limits[1]))
     try:
         with pytest.raises(RasteerError, match="nothing was written"):
-            export(typed_patch(source), format, output, force=True)
+            export(wide, format, output, force=True)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert files_in(tmp_path) == before

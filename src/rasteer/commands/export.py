@@ -1,19 +1,22 @@
 """`export`: write a patch in a form that runs without rasteer."""
 
 import os
-from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rasteer.commands.opening import check_choice
 from rasteer.errors import InputError
-from rasteer.exporters.destination import check_apart, check_free, drafting, size_of
+from rasteer.exporters.destination import check_apart, check_free, publish, scratch_beside, size_of
+from rasteer.exporters.formats import FORMATS
 from rasteer.exporters.llama_cpp import find_llama_cpp
-from rasteer.exporters.options import DTYPES, FORMATS, Options
-from rasteer.exporters.result import ExportResult
+from rasteer.exporters.options import DTYPES, Options
+from rasteer.exporters.record import extend_card, save_patch
+from rasteer.exporters.written import Written
 from rasteer.patches.patch import Patch, as_patch
+from rasteer.results.export import ExportResult
 
 if TYPE_CHECKING:
+    from rasteer.exporters.plan import Plan
     from rasteer.exporters.source import Source
 
 
@@ -31,57 +34,97 @@ def export(
     llama_cpp: str | os.PathLike | None = None,
     trust_remote_code: bool = False,
 ) -> ExportResult:
-    """Write `patch` to `output` as a "checkpoint", an "ia3" or "lora" adapter, or a "gguf" file.
+    """Write `patch` to `output` as a "checkpoint", an "ia3" or "lora" adapter, a "gguf" or a "gguf-lora".
 
     model: a hub id, a folder, a loaded model or a (model, tokenizer) pair; by default the patch's own.
     tokenizer: saved with a checkpoint or GGUF file, in place of the model's own.
-    force: replace an existing output. The source is never replaced.
+    force: replace what an earlier export wrote there. No other file is ever replaced.
     verify: reload the export in another process, and keep it only if its logits are right.
-    dtype: of the weights written; by default the source's, and float32 for adapters.
+    dtype: of the weights written; by default the source's, and for adapters float32, or
+        float16 if the patch is an update alone.
     gguf_type: F32, BF16, F16, or a type of llama-quantize such as Q8_0 or Q4_K_M.
-    llama_cpp: the folder of llama.cpp; by default $RASTEER_LLAMA_CPP, and then PATH.
+    llama_cpp: the folder of llama.cpp; by default $RASTEER_LLAMA_CPP, and then PATH. A "gguf-lora"
+        needs none, and is verified in llama.cpp only if this is given.
     """
-    check_choice("format", format, FORMATS)
+    check_choice("format", format, tuple(FORMATS))
     target = Path(output).expanduser()
-    patch = _read_patch(patch, target)
+    patch = _read_patch(patch, format, target)
     model, tokenizer = model if isinstance(model, tuple) else (model, tokenizer)
     model = patch.model["name"] if model is None else model
-    if isinstance(model, str | os.PathLike) and str(model) and Path(model).is_dir():
-        check_apart(target, [Path(model)], "the source model")
-    check_free(target, format == "gguf", force)
+    check_apart(target, _known_homes(model), "the source model")
+    check_free(target, FORMATS[format].is_gguf, force)
     options = _options(format, target, verify, dtype, gguf_type, llama_cpp, trust_remote_code)
 
     from rasteer.exporters.plan import make_plan
 
-    with drafting(target) as (draft, scratch):
+    writer = FORMATS[format].writer()
+    with scratch_beside(target) as scratch:
         plan = make_plan(patch, _source(model, patch, target, scratch), options, scratch, tokenizer)
-        written = import_module(f"rasteer.exporters.{format}").write(plan, draft)
+        draft = scratch / "draft"
+        written = writer.write(plan, draft)
+        for caution in written.cautions:
+            plan.warn(caution)
+        if draft.is_dir():
+            _add_record(draft, patch, written)
+        for file, renamed in publish(draft, target, force).items():
+            plan.warn(f"{file} was not as an export wrote it, so it is kept as {renamed.name}.")
+    if hasattr(writer, "write_beside"):
+        writer.write_beside(plan)
+    return _result(format, plan, written)
+
+
+def _add_record(folder: Path, patch: Patch, written: Written) -> None:
+    from rasteer.report.card import card_section
+
+    copy = save_patch(folder, patch) if written.needs_patch else None
+    extend_card(folder, card_section(patch, copy, written.cautions))
+
+
+def _result(format: str, plan: "Plan", written: Written) -> ExportResult:
+    from rasteer.report.card import patch_template, patch_warnings
+
     return ExportResult(
         format=format,
-        path=target,
-        size=size_of(target),
+        path=plan.options.output,
+        size=size_of(plan.options.output),
         model=plan.name,
-        patch_id=patch.id,
+        patch_id=plan.patch.id,
         description=written.description,
         dtype=written.dtype,
-        verified=written.verdict.verified,
-        verification=written.verdict.account,
-        largest_logit_difference=written.verdict.largest_logit_difference,
-        largest_logit_change=written.verdict.largest_logit_change,
+        verified=written.verification.verified,
+        verification=written.verification.account,
+        largest_logit_difference=written.verification.largest_logit_difference,
+        largest_logit_change=written.verification.largest_logit_change,
         usage=written.usage,
         rank=written.rank,
         notes=plan.notes,
+        warnings=patch_warnings(plan.patch),
+        template=patch_template(plan.patch),
+        beside=plan.beside,
     )
 
 
-def _read_patch(given: Patch | str | os.PathLike, output: Path) -> Patch:
-    patch = as_patch(given)
-    if all(gain == 1 for gain in patch.gains.values()):
-        where = "The patch" if isinstance(given, Patch) else str(given)
+def _read_patch(given: Patch | str | os.PathLike, format: str, output: Path) -> Patch:
+    patch, where = as_patch(given), "The patch" if isinstance(given, Patch) else str(given)
+    if not patch.change:
         raise InputError(f"{where} changes nothing: it has no gain other than 1.")
+    if patch.update and not FORMATS[format].holds_updates:
+        raise InputError(f"{where} has a low-rank update, which {format} cannot hold. Use --format lora.")
     if not isinstance(given, Patch):
-        check_apart(output, [Path(given, "patch.json") if Path(given).is_dir() else Path(given)], "the patch")
+        file = Path(given).expanduser()
+        check_apart(output, [file / "patch.json" if file.is_dir() else file], "the patch")
     return patch
+
+
+def _known_homes(model: Any) -> list[Path]:
+    """Where the source lies, as far as that can be told before torch is imported."""
+    from huggingface_hub import constants
+
+    name = str(model if isinstance(model, str | os.PathLike) else getattr(model, "name_or_path", ""))
+    if name and Path(name).is_dir():
+        return [Path(name)]
+    cached = Path(constants.HF_HUB_CACHE, f"models--{name.replace('/', '--')}")
+    return [cached] if cached.is_dir() else []
 
 
 def _options(
@@ -97,9 +140,10 @@ def _options(
     if dtype is not None:
         check_choice("dtype", dtype, DTYPES)
     if gguf_type and format != "gguf":
-        raise InputError(f"A GGUF type applies to the format gguf, not to {format}.")
+        raise InputError(f"A GGUF type applies to the format gguf, not to {format}. Use --dtype.")
     gguf_type = gguf_type.upper() if gguf_type else None
-    tools = find_llama_cpp(llama_cpp) if format == "gguf" else None
+    is_run = FORMATS[format].needs_llama_cpp or (FORMATS[format].is_gguf and llama_cpp)
+    tools = find_llama_cpp(llama_cpp) if is_run else None
     if tools and gguf_type:
         tools.check_type(gguf_type)
     return Options(output, verify, dtype, gguf_type, tools, trust_remote_code)

@@ -1,1 +1,1 @@
-"""Writing a patch in forms that run without rasteer. Each format's module offers `write(plan, draft)`."""
+"""Writing a patch in forms that run without rasteer. formats.py says how to add one."""

@@ -6,32 +6,33 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rasteer.exporters.card import write_record
 from rasteer.exporters.checkpoint import write_json
 from rasteer.exporters.plan import Plan, dtype_name, narrowed
-from rasteer.exporters.result import Written
 from rasteer.exporters.shards import write_shard
 from rasteer.exporters.verifying import verify_in_transformers
+from rasteer.exporters.written import Written
 
 
 def write_adapter(
-    plan: Plan, folder: Path, title: str, settings: dict[str, Any], tensors: dict[str, Tensor]
+    plan: Plan,
+    folder: Path,
+    title: str,
+    settings: dict[str, Any],
+    tensors: dict[str, Tensor],
+    dtype: torch.dtype,
 ) -> Written:
     """`settings` go into adapter_config.json; `tensors` are named from the root of the base model."""
-    dtype = plan.asked_dtype or torch.float32
     folder.mkdir()
     stored = {f"base_model.model.{name}": narrowed(tensor, dtype, name) for name, tensor in tensors.items()}
     write_shard(folder / "adapter_model.safetensors", stored)
     write_json(folder / "adapter_config.json", settings | _shared_settings(plan))
     base = f"base_model: {plan.source.name}\n" if plan.source.revision else ""
     (folder / "README.md").write_text(f"---\nlibrary_name: peft\n{base}---\n", encoding="utf-8")
-    write_record(folder, plan.patch, f"This is a rasteer patch as {title}, which runs without rasteer.")
     return Written(
         description=f"{title} for {plan.name}",
         dtype=dtype_name(dtype),
         usage=_usage(plan),
-        verdict=verify_in_transformers(plan, {"adapter": str(folder)}, dtype),
-        rank=settings.get("r"),
+        verification=verify_in_transformers(plan, {"adapter": str(folder)}, dtype),
     )
 
 

@@ -1,4 +1,4 @@
-"""A Hugging Face folder: the source's own files, with the gains folded into two projections a layer."""
+"""A Hugging Face folder: the source's own files, with the patch folded into its output projections."""
 
 import json
 import shutil
@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 
 from rasteer.errors import InputError
-from rasteer.exporters.card import write_record
+from rasteer.exporters import vllm
 from rasteer.exporters.plan import Edit, Plan, dtype_name, narrowed
-from rasteer.exporters.result import Written
 from rasteer.exporters.shards import read_shard, write_shard
 from rasteer.exporters.source import fetch_other_files, other_files, read_object
 from rasteer.exporters.verifying import verify_in_transformers
+from rasteer.exporters.written import Written
 from rasteer.patches.patch import FOLDED_KEY
 from rasteer.progress import track
 
@@ -30,14 +30,14 @@ def write(plan: Plan, draft: Path) -> Written:
         plan.warn(f"Left out, since they would hold the unpatched weights: {names}{more}.")
     if not any(draft.glob("*token*")) and not any(draft.glob("vocab*")):
         plan.warn(f"The export has no tokenizer, since none came with {plan.name}.")
-    write_record(draft, plan.patch, "These weights have a rasteer patch folded in, and run without rasteer.")
     stored = (plan.weights.headers[key].dtype for key in plan.edits_by_key())
     dtype = plan.asked_dtype or max(stored, key=lambda dtype: torch.finfo(dtype).eps)
     return Written(
         description=f"{plan.name} with the patch folded into {len(plan.edits)} of its tensors",
         dtype=dtype_name(dtype),
         usage=f"model = transformers.{plan.loader}.from_pretrained({str(plan.options.output)!r})",
-        verdict=verify_in_transformers(plan, {"folder": str(draft)}, dtype),
+        verification=verify_in_transformers(plan, {"folder": str(draft)}, dtype),
+        cautions=vllm.on_penalty(plan),
     )
 
 
@@ -108,7 +108,9 @@ def _fold_shard(
 
 def _folded(weight: Tensor, edit: Edit) -> Tensor:
     """In fp32 at least, so that each value is rounded once. The bias is added after the gains act."""
-    return weight * (edit.gains[:, None] if edit.transposed else edit.gains)
+    weight = weight.T if edit.transposed else weight
+    folded = (weight + edit.up @ edit.down if len(edit.down) else weight) * edit.gains
+    return folded.T if edit.transposed else folded
 
 
 def _updated_index(index: dict[str, Any], size: int, without: Set[str]) -> dict[str, Any]:

@@ -1,15 +1,21 @@
-"""Where an export may be written, and writing it whole or not at all. No torch."""
+"""Where an export may be written, and putting it there whole or not at all. No torch."""
 
 import errno
+import shutil
+import uuid
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from glob import escape
+from itertools import count
 from pathlib import Path
-from tempfile import TemporaryDirectory
+
+from filelock import FileLock
 
 from rasteer.errors import InputError, RasteerError
-from rasteer.storage import staged
+from rasteer.exporters.ownership import MANIFEST, files_in, is_export, own_files, write_manifest
 
 _UNWRITABLE = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EEXIST, errno.ENAMETOOLONG)
+_TAG = "[0-9a-z_]" * 8
 
 
 def check_free(output: Path, is_file: bool, force: bool) -> None:
@@ -20,9 +26,18 @@ def check_free(output: Path, is_file: bool, force: bool) -> None:
         raise InputError(
             f"The export would replace {output}, which holds the current folder. Name a new one."
         )
-    is_taken = any(output.iterdir()) if output.is_dir() else output.exists()
-    if is_taken and not force:
-        raise InputError(f"{output} exists already. Name another output, or pass --force to replace it.")
+    if not (any(output.iterdir()) if output.is_dir() else output.exists()):
+        return
+    if output.is_dir() == is_file or not is_export(output):
+        example = f", such as {output / 'repaired'}" if output.is_dir() else ""
+        raise InputError(
+            f"{output} exists already, and is not an earlier export of this kind, so it is never replaced. "
+            f"Name a new output{example}."
+        )
+    if not force:
+        raise InputError(
+            f"{output} exists already. Name another output, or pass --force to replace that earlier export."
+        )
 
 
 def check_apart(output: Path, sources: Iterable[Path], what: str) -> None:
@@ -37,17 +52,83 @@ def check_apart(output: Path, sources: Iterable[Path], what: str) -> None:
 
 
 @contextmanager
-def drafting(output: Path) -> Iterator[tuple[Path, Path]]:
-    """Yield the path to write, which becomes `output` on success, and a scratch folder.
-
-    Scratch files can be as large as the model, so they lie beside the output: /tmp is often small.
-    """
+def scratch_beside(output: Path) -> Iterator[Path]:
+    """A hidden folder for the draft and for other files as large as the model: /tmp is often small."""
+    target = output.resolve()
+    folder = target.with_name(f".rasteer-{uuid.uuid4().hex[:8]}.partial")
     try:
-        with staged(output) as draft, TemporaryDirectory(".partial", ".rasteer-", draft.parent) as scratch:
-            yield draft, Path(scratch)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        _clear_abandoned(target)
+        with _owning(folder):
+            folder.mkdir()
+            yield folder
     except OSError as error:
         kind = InputError if error.errno in _UNWRITABLE else RasteerError
         raise kind(f"Could not export to {output}, and nothing was written there: {error}") from error
+
+
+@contextmanager
+def _owning(scratch: Path) -> Iterator[None]:
+    """Lock a scratch folder, and delete it afterwards. The system frees the lock of a killed process."""
+    lock = scratch.with_suffix(".lock")
+    with FileLock(lock, timeout=0):
+        try:
+            yield
+        finally:
+            shutil.rmtree(scratch, ignore_errors=True)
+            with suppress(OSError):  # Windows deletes it on release instead.
+                lock.unlink()
+
+
+def _clear_abandoned(target: Path) -> None:
+    for scratch in target.parent.glob(f".rasteer-{_TAG}.partial"):
+        # The folder may be another user's, or locked by a running export.
+        with suppress(OSError), _owning(scratch):
+            pass
+    # Older releases kept the draft outside the scratch folder.
+    for draft in target.parent.glob(f".{escape(target.name[:100])}.{_TAG}.partial"):
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def publish(draft: Path, output: Path, force: bool) -> dict[Path, Path]:
+    """Move a finished draft to `output`. Returns the new name of each user's file that was in its way."""
+    if draft.is_dir():
+        write_manifest(draft)
+    # Again, since something may have appeared there during the run.
+    check_free(output, draft.is_file(), force)
+    if draft.is_dir() and output.is_dir():
+        return _merge(draft, output)
+    draft.replace(output.resolve())
+    return {}
+
+
+def _merge(draft: Path, output: Path) -> dict[Path, Path]:
+    """Exchange the files of an earlier export for the draft's. On failure, every file returns."""
+    renamed = {}
+    with ExitStack() as undo:
+
+        def move(source: Path, target: Path) -> None:
+            target.parent.mkdir(parents=True, exist_ok=True)
+            source.replace(target)
+            undo.callback(target.replace, source)
+
+        # The manifest arrives first, so that even after a kill the folder is known as an export.
+        names = sorted(files_in(draft), key=lambda name: name != MANIFEST)
+        for name in own_files(output, draft):
+            move(output / name, draft.with_name("replaced") / name)
+        for name in names:
+            if (output / name).exists() or (output / name).is_symlink():
+                renamed[output / name] = _unused_name(output / name)
+                move(output / name, renamed[output / name])
+            move(draft / name, output / name)
+        undo.pop_all()
+    return renamed
+
+
+def _unused_name(file: Path) -> Path:
+    """The suffix changes, so that no server takes the file for weights."""
+    names = (file.with_name(f"{file.name}.kept-{number}") for number in count(1))
+    return next(name for name in names if not name.exists())
 
 
 def size_of(path: Path) -> int:

@@ -67,16 +67,20 @@ class LlamaCpp:
     def quantise(self, source: Path, file: Path, kind: str) -> None:
         run([self.program("llama-quantize"), source, file, kind], "llama-quantize")
 
-    def logits(self, file: Path, prompt: str, scratch: Path) -> "tuple[list[int], np.ndarray]":
+    def logits(
+        self, file: Path, prompt: str, scratch: Path, adapter: Path | None = None
+    ) -> "tuple[list[int], np.ndarray]":
         """The tokens that llama.cpp makes of `prompt`, and its logits after them: [vocabulary]."""
         import numpy as np
 
         # A 16-bit cache would add rounding that is no part of the file.
         exact = ["--cache-type-k", "f32", "--cache-type-v", "f32", "--flash-attn", "off"]
         brief = ["--ctx-size", "256", "--no-warmup", "--threads", _threads()]
+        # --lora reads a line of CSV, so a comma in the path needs quotes.
+        model = ["-m", file, *(["--lora", '"{}"'.format(str(adapter).replace('"', '""'))] if adapter else [])]
         with TemporaryDirectory(dir=scratch) as folder:
             dump = ["--save-logits", "--logits-output-dir", folder]
-            run([self.program("llama-debug"), "-m", file, "-p", prompt, *exact, *brief, *dump], "llama-debug")
+            run([self.program("llama-debug"), *model, "-p", prompt, *exact, *brief, *dump], "llama-debug")
             tokens, logits = sorted(Path(folder).glob("*.bin"), key=lambda path: len(path.name), reverse=True)
             return np.fromfile(tokens, np.int32).tolist(), np.fromfile(logits, np.float32)
 

@@ -1,44 +1,32 @@
-"""An exact LoRA adapter for peft: A picks the scaled inputs, and B holds what each of them gains."""
+"""An exact LoRA adapter for peft, in which each projection has the rank that it needs."""
 
+import re
+from dataclasses import replace
 from pathlib import Path
 
-import torch
-from torch import Tensor
-from torch.nn.functional import one_hot, pad
-
+from rasteer.exporters import vllm
 from rasteer.exporters.adapter import write_adapter
+from rasteer.exporters.factors import lora_dtype, lora_factors
 from rasteer.exporters.plan import Plan
-from rasteer.exporters.result import Written
-
-VLLM_LARGEST_RANK = 512
+from rasteer.exporters.written import Written
 
 
 def write(plan: Plan, draft: Path) -> Written:
-    factors = {}
-    for key, edit in plan.edits_by_key().items():
-        weight = plan.weights.read(key)
-        factors[edit.path] = _factors(weight.T if edit.transposed else weight, edit.gains)
-    plan.weights.close()
-    # Servers read one rank and one scale for a whole adapter, so smaller factors are padded with zeros.
-    rank = max(len(down) for down, _ in factors.values())
-    tensors = {}
-    for path, (down, up) in factors.items():
-        tensors[f"{path}.lora_A.weight"] = pad(down, (0, 0, 0, rank - len(down)))
-        tensors[f"{path}.lora_B.weight"] = pad(up, (0, rank - len(down)))
-    if rank > VLLM_LARGEST_RANK:
-        plan.warn(
-            f"This adapter's rank is {rank}, and vLLM loads at most {VLLM_LARGEST_RANK}. peft loads it; "
-            "for vLLM, export with --format checkpoint."
-        )
-    settings = {"peft_type": "LORA", "r": rank, "lora_alpha": rank, "lora_dropout": 0.0, "bias": "none"}
-    return write_adapter(plan, draft, f"a LoRA adapter of rank {rank}", settings, tensors)
-
-
-def _factors(weight: Tensor, gains: Tensor) -> tuple[Tensor, Tensor]:
-    """A [rank, inputs] and B [outputs, rank] with weight + B A = weight * gains, for [outputs, inputs]."""
-    outputs, inputs = weight.shape
-    scaled = (gains != 1).nonzero()[:, 0]
-    if len(scaled) > outputs:
-        # No matrix has a higher rank than its shorter side.
-        return weight.float() * (gains - 1), torch.eye(outputs)
-    return one_hot(scaled, inputs).float(), weight[:, scaled].float() * (gains[scaled] - 1)
+    factors = lora_factors(plan)
+    rank = max(len(lora.a) for lora in factors.values())
+    lower = {re.escape(path): len(lora.a) for path, lora in factors.items() if len(lora.a) < rank}
+    # Alpha equals the rank everywhere, so the scale is 1 even in a server that ignores the patterns.
+    ranks = {"r": rank, "lora_alpha": rank, "rank_pattern": lower, "alpha_pattern": lower}
+    settings = {"peft_type": "LORA", **ranks, "lora_dropout": 0.0, "bias": "none"}
+    tensors = {
+        f"{path}.lora_{part}.weight": tensor
+        for path, lora in factors.items()
+        for part, tensor in zip("AB", lora, strict=True)
+    }
+    title = f"a LoRA adapter of rank {'up to ' if lower else ''}{rank}"
+    return replace(
+        write_adapter(plan, draft, title, settings, tensors, lora_dtype(plan)),
+        rank=rank,
+        cautions=vllm.on_lora(plan, rank) + vllm.on_penalty(plan),
+        needs_patch=any(edit.has_gains for edit in plan.edits),
+    )

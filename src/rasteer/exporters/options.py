@@ -5,13 +5,12 @@ from pathlib import Path
 
 from rasteer.exporters.llama_cpp import LlamaCpp
 
-FORMATS = ("checkpoint", "ia3", "lora", "gguf")
 DTYPES = ("float32", "bfloat16", "float16", "fp32", "bf16", "fp16")
 
 
 @dataclass(frozen=True)
 class Options:
-    """`output` is where the export will lie once it is whole; `llama_cpp` is set for GGUF alone."""
+    """`output` is where the export will lie once it is whole; `llama_cpp` is set if it is to be run."""
 
     output: Path
     verify: bool

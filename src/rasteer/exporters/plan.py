@@ -15,6 +15,7 @@ from rasteer.exporters.source import Source
 from rasteer.model.anatomy import Site, sites_of
 from rasteer.model.gains import column_gains, to_vector
 from rasteer.model.identity import fingerprints_match
+from rasteer.model.layout import Layout
 from rasteer.model.loading import DTYPES, explained_failures, model_class
 from rasteer.model.parts import is_packed
 from rasteer.model.skeleton import Naming, build_skeleton, find_naming, stored_fingerprint
@@ -23,23 +24,30 @@ from rasteer.patches.patch import FOLDED_KEY, Patch, check_fits
 
 @dataclass(frozen=True)
 class Edit:
-    """The factors `gains` [inputs] on the projection at `path`.
+    """The weight W of the projection at `path` becomes (W + up @ down) * gains.
 
-    `key` names its weight in the checkpoint, unless that is stored quantised or in another form.
-    The weight is [outputs, inputs], or the reverse if `transposed`.
+    W is [outputs, inputs], and stored in reverse if `transposed`. `key` names it in the checkpoint,
+    unless it is stored quantised or in another form.
     """
 
     path: str
     key: str | None
-    gains: Tensor
+    gains: Tensor  # [inputs]
+    down: Tensor  # [rank, inputs]; without an update, the rank is 0.
+    up: Tensor  # [outputs, rank]
     transposed: bool
+
+    @property
+    def has_gains(self) -> bool:
+        return bool((self.gains != 1).any())
 
 
 @dataclass(frozen=True)
 class Plan:
     """`loader` names the transformers auto class that loads the source; `modules` lists its module paths.
 
-    `tokenizer` is one that the caller passed, to be saved in place of the source's.
+    `tokenizer` is one that the caller passed, to be saved in place of the source's. `notes` collects the
+    warnings given, and `beside` the files written next to the export.
     """
 
     patch: Patch
@@ -52,7 +60,10 @@ class Plan:
     edits: list[Edit]
     loader: str
     modules: list[str]
+    model_type: str
+    layers: int
     notes: list[str] = field(default_factory=list)
+    beside: list[Path] = field(default_factory=list)
 
     @property
     def name(self) -> str:
@@ -76,17 +87,21 @@ class Plan:
         log.warning("%s", message)
         self.notes.append(message)
 
+    def key_of(self, edit: Edit) -> str:
+        """For the formats that need the projection's own weight."""
+        if edit.key:
+            return edit.key
+        state = "is quantised" if self.is_quantised else "is missing, or stored in another form"
+        remedy = "Give the unquantised model with --model and quantise the export"
+        if not (self.patch.update and any(edit.has_gains for edit in self.edits)):
+            remedy += f", or use --format {'lora' if self.patch.update else 'ia3'}, which needs no weights"
+        raise InputError(
+            f"In {self.name}, the weight of {edit.path} {state}, so the patch cannot be folded into it. "
+            f"{remedy}."
+        )
+
     def edits_by_key(self) -> dict[str, Edit]:
-        """For the formats that need the projections' own weights."""
-        for edit in self.edits:
-            if edit.key is None:
-                state = "is quantised" if self.is_quantised else "is missing, or stored in another form"
-                raise InputError(
-                    f"In {self.name}, the weight of {edit.path} {state}, so gains cannot be folded into it. "
-                    "Give the unquantised model with --model and quantise the export, or use --format ia3, "
-                    "which needs no weights."
-                )
-        return {edit.key: edit for edit in self.edits if edit.key}
+        return {self.key_of(edit): edit for edit in self.edits}
 
 
 def make_plan(patch: Patch, source: Source, options: Options, scratch: Path, tokenizer: Any) -> Plan:
@@ -97,16 +112,12 @@ def make_plan(patch: Patch, source: Source, options: Options, scratch: Path, tok
     check_fits(patch, layout, source.config().get(FOLDED_KEY) or [])
     weights = Weights(source.shards)
     naming = find_naming(model, weights.headers)
-    vector = to_vector(layout.shape, patch.gains)
-    edits = [
-        Edit(site.path, _plain_key(site, naming, weights), gains, isinstance(site.module, Conv1D))
-        for site in sites_of(layout)
-        if ((gains := column_gains(site, vector)) != 1).any()
-    ]
+    edits = _edits(patch, layout, naming, weights)
     if not edits:
         raise InputError("The patch changes nothing: its gains all round to 1.")
     loader, modules = model_class(name, model.config).__name__, [path for path, _ in model.named_modules()]
-    plan = Plan(patch, source, options, scratch, tokenizer, weights, naming, edits, loader, modules)
+    structure = loader, modules, model.config.get_text_config().model_type, layout.shape.layers
+    plan = Plan(patch, source, options, scratch, tokenizer, weights, naming, edits, *structure)
 
     def read(path: str) -> Tensor | None:
         return weights.read(naming.stored[path]) if path in naming.stored else None
@@ -119,6 +130,18 @@ def make_plan(patch: Patch, source: Source, options: Options, scratch: Path, tok
         )
     weights.close()
     return plan
+
+
+def _edits(patch: Patch, layout: Layout, naming: Naming, weights: Weights) -> list[Edit]:
+    vector, edits = to_vector(layout.shape, patch.gains), []
+    for site in sites_of(layout):
+        gains = column_gains(site, vector)
+        down, up = torch.zeros(0, len(gains)), torch.zeros(layout.shape.hidden, 0)
+        if site.name in patch.update.factors:
+            down, up = (torch.tensor(part, dtype=torch.float32) for part in patch.update.factors[site.name])
+        key = _plain_key(site, naming, weights)
+        edits.append(Edit(site.path, key, gains, down, up, isinstance(site.module, Conv1D)))
+    return [edit for edit in edits if edit.has_gains or len(edit.down)]
 
 
 def _plain_key(site: Site, naming: Naming, weights: Weights) -> str | None:

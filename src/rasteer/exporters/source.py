@@ -92,6 +92,18 @@ def _fetch(name: str, revision: str | None, file: str) -> Path | None:
     return Path(path) if path else None
 
 
+def fetch_file(source: Source, file: str) -> Path | None:
+    """One of the source's small files, if it has it and it can be had."""
+    path = cached_file(
+        source.name if source.revision else source.folder,
+        file,
+        revision=source.revision,
+        _raise_exceptions_for_missing_entries=False,
+        _raise_exceptions_for_connection_errors=False,
+    )
+    return Path(path) if path else None
+
+
 def _listed_shards(name: str, revision: str | None, index: Path) -> list[Path]:
     homes = read_object(index).get("weight_map")
     if not isinstance(homes, dict) or not homes:

@@ -3,17 +3,21 @@
 import json
 import sys
 from dataclasses import replace
+from functools import partial
 from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
+from torch.nn.functional import linear
 
 from rasteer.errors import RasteerError, log
 from rasteer.exporters import reload
+from rasteer.exporters.factors import Lora
 from rasteer.exporters.plan import Plan, dtype_name
 from rasteer.exporters.programs import run
-from rasteer.exporters.result import NOT_ASKED, Verdict
+from rasteer.exporters.written import NOT_ASKED, Verification
 from rasteer.model.loading import explained_failures
 from rasteer.model.tracing import probe_tokens
 
@@ -26,7 +30,7 @@ _SHARE_OF_EFFECT = 0.5
 _TRACE_OF_EFFECT = 0.05
 
 
-def verify_in_transformers(plan: Plan, export: dict[str, str], dtype: torch.dtype) -> Verdict:
+def verify_in_transformers(plan: Plan, export: dict[str, str], dtype: torch.dtype) -> Verification:
     """`export` gives the "folder" of a checkpoint or an "adapter", whose edits are stored in `dtype`."""
     if not plan.options.verify:
         return NOT_ASKED
@@ -37,17 +41,41 @@ def verify_in_transformers(plan: Plan, export: dict[str, str], dtype: torch.dtyp
     # The base is rounded as the export's other weights were, so that only the edits can differ.
     request = _request(plan, plan.stored_dtype if is_adapter else dtype)
     try:
-        model = _load_base(plan, request)
+        tokens, base, patched = _probe(plan, _load_base(plan, request))
     except ImportError as error:
         return unverified(plan, f"transformers cannot load {plan.name} here. {error}")
+    exported = _logits_elsewhere(plan, request | export, tokens)
+    how = f"reloaded by {'transformers and peft' if is_adapter else 'transformers'} in a fresh process"
+    return judge(plan, exported, patched, base, _noise(plan, dtype), how)
+
+
+def verify_factors(plan: Plan, factors: dict[str, Lora], dtype: torch.dtype, how: str) -> Verification:
+    """For an adapter that peft cannot load. `factors` are what its file holds, by module path."""
+    log.info("Verifying the export.")
+    try:
+        model = _load_base(plan, _request(plan, plan.stored_dtype))
+    except ImportError as error:
+        return unverified(plan, f"transformers cannot load {plan.name} here. {error}")
+    tokens, base, patched = _probe(plan, model)
+    for path, lora in factors.items():
+        model.get_submodule(path).register_forward_hook(partial(_add_lora, lora))
+    return judge(plan, reload.logits_of(model, tokens), patched, base, _noise(plan, dtype), how)
+
+
+def _add_lora(lora: Lora, module: Any, inputs: tuple, output: Tensor) -> Tensor:
+    return output + linear(linear(inputs[0].to(lora.a), lora.a), lora.b).to(output)
+
+
+def _probe(plan: Plan, model: Any) -> tuple[list[int], np.ndarray, np.ndarray]:
+    """Some tokens, and the base's and the patched model's logits on them: both [tokens, vocabulary]."""
     limit = getattr(model.config.get_text_config(), "max_position_embeddings", None) or _TOKENS
     tokens = probe_tokens(model, min(_TOKENS, limit) if limit > 0 else _TOKENS).tolist()
     (base,), (patched,) = _before_and_after(plan, model, [tokens])
-    del model
-    exported = _logits_elsewhere(plan, request | export, tokens)
-    loaders = "transformers and peft" if is_adapter else "transformers"
-    noise = allowance(torch.bfloat16 if plan.is_quantised else dtype)
-    return judge(plan, exported, patched, base, noise, f"reloaded by {loaders} in a fresh process")
+    return tokens, base, patched
+
+
+def _noise(plan: Plan, dtype: torch.dtype) -> float:
+    return allowance(torch.bfloat16 if plan.is_quantised else dtype)
 
 
 def last_logits(plan: Plan, prompts: list[list[int]]) -> tuple[np.ndarray, np.ndarray]:
@@ -63,7 +91,7 @@ def allowance(dtype: torch.dtype) -> float:
 
 def judge(
     plan: Plan, exported: np.ndarray, patched: np.ndarray, base: np.ndarray, noise: float, how: str
-) -> Verdict:
+) -> Verification:
     """All logits are [positions, vocabulary]. Raises if the export is wrong by more than `noise` allows."""
     error, effect = _centred(exported - patched), _centred(patched - base)
     difference, change = float(np.abs(error).max()), float(np.abs(effect).max())
@@ -71,7 +99,7 @@ def judge(
     if _rms(effect) > _FLOAT32_NOISE * spread and _rms(error + effect) < _TRACE_OF_EFFECT * _rms(effect):
         raise RasteerError(
             f"The export holds no edit, so it was not kept: {how}, it gives the base model's logits. "
-            "Gains very near 1 round away in a 16-bit dtype; try --dtype float32."
+            "A very gentle patch rounds away in a 16-bit dtype; try --dtype float32."
         )
     # The median, because a model can amplify rounding a hundredfold at the odd position.
     typical_error = np.median([_rms(position) for position in error])
@@ -85,15 +113,15 @@ def judge(
         f"the patch moves them by up to {change:.2g}."
     )
     if _rms(error) < _SHARE_OF_EFFECT * _rms(effect):
-        return Verdict(True, account, difference, change)
+        return Verification(True, account, difference, change)
     advice = "" if noise <= allowance(torch.float32) else " A wider dtype keeps more of a gentle patch."
-    verdict = unverified(plan, f"{account} That is too little to tell the edit from rounding.{advice}")
-    return replace(verdict, largest_logit_difference=difference, largest_logit_change=change)
+    verification = unverified(plan, f"{account} That is too little to tell the edit from rounding.{advice}")
+    return replace(verification, largest_logit_difference=difference, largest_logit_change=change)
 
 
-def unverified(plan: Plan, reason: str) -> Verdict:
+def unverified(plan: Plan, reason: str) -> Verification:
     plan.warn(f"The export is not verified: {reason}")
-    return Verdict(False, reason)
+    return Verification(False, reason)
 
 
 def largest_difference(first: np.ndarray, second: np.ndarray) -> float:

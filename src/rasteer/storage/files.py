@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import shutil
 import uuid
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -15,41 +14,15 @@ from rasteer.errors import InputError
 
 @contextmanager
 def staged(target: Path) -> Iterator[Path]:
-    """Yield an unused path beside `target`; the file or folder made there replaces `target` on success."""
+    """Yield an unused path beside `target`; the file made there replaces `target` on success."""
     target = target.resolve()
     target.parent.mkdir(parents=True, exist_ok=True)
-    draft = _hidden_sibling(target, "partial")
+    draft = target.with_name(f".{target.name[:100]}.{uuid.uuid4().hex[:8]}.partial")
     try:
         yield draft
-        _replace(draft, target)
-    finally:
-        _remove(draft)
-
-
-def _hidden_sibling(target: Path, kind: str) -> Path:
-    return target.with_name(f".{target.name[:100]}.{uuid.uuid4().hex[:8]}.{kind}")
-
-
-def _replace(draft: Path, target: Path) -> None:
-    if not target.exists() or not (target.is_dir() or draft.is_dir()):
         draft.replace(target)
-        return
-    # A folder cannot be renamed over, so the old one steps aside and returns on failure.
-    previous = _hidden_sibling(target, "previous")
-    try:
-        target.rename(previous)
-        draft.rename(target)
     finally:
-        if previous.exists() and not target.exists():
-            previous.rename(target)
-        _remove(previous)
-
-
-def _remove(path: Path) -> None:
-    if path.is_dir():
-        shutil.rmtree(path)
-    else:
-        path.unlink(missing_ok=True)
+        draft.unlink(missing_ok=True)
 
 
 def write_text(path: Path, text: str) -> None:

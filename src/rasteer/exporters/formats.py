@@ -1,0 +1,30 @@
+"""The export formats. No torch.
+
+A format is a line of FORMATS, and a module of that name with `write(plan, draft) -> Written`, which
+makes a folder or a GGUF file at the path `draft`. The module may also have `write_beside(plan)`, for
+files that go next to the finished export.
+"""
+
+from dataclasses import dataclass
+from importlib import import_module
+from types import ModuleType
+
+
+@dataclass(frozen=True)
+class Format:
+    module: str
+    is_gguf: bool = False
+    holds_updates: bool = True
+    needs_llama_cpp: bool = False
+
+    def writer(self) -> ModuleType:
+        return import_module(f"rasteer.exporters.{self.module}")
+
+
+FORMATS = {
+    "checkpoint": Format("checkpoint"),
+    "ia3": Format("ia3", holds_updates=False),
+    "lora": Format("lora"),
+    "gguf": Format("gguf", is_gguf=True, needs_llama_cpp=True),
+    "gguf-lora": Format("gguf_lora", is_gguf=True),
+}

@@ -1,0 +1,113 @@
+"""The section that an export adds to its model card. A patch typed by hand may hold anything."""
+
+import html
+import json
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from rasteer.patches.patch import Patch
+from rasteer.report.safety import printable, shell_word
+from rasteer.report.words import count
+
+TEMPLATE_ADVICE = "The patch was made with these chat-template settings. Serve the model with the same:"
+# Markup, mathematics, emoji codes, and what makes a bare address a link. No user's text starts a line.
+_MARKUP = re.compile(r"[\\`*_\[\]|~$@{]|:(?=\S)|(?<=www)\.", re.IGNORECASE)
+
+
+def card_section(patch: Patch, patch_file: str | None, cautions: Sequence[str]) -> str:
+    """Markdown. `patch_file` names the copy of the patch that lies beside the card."""
+    copy = f"is in [{patch_file}]({patch_file})" if patch_file else f"has the id {patch.id}"
+    paragraphs = [
+        "## Repaired with rasteer",
+        *(f"**Warning:** {_text(warning)}" for warning in patch_warnings(patch)),
+        f"These weights hold a rasteer patch, and run without rasteer. It {_contents(patch)}, and {copy}.",
+        *_effect(patch),
+        *(f"**When serving:** {_text(caution)}" for caution in cautions),
+    ]
+    if template := patch_template(patch):
+        paragraphs += [TEMPLATE_ADVICE, "\n".join(template_lines(template))]
+    return "\n\n".join(paragraphs) + "\n"
+
+
+def patch_warnings(patch: Patch) -> list[str]:
+    warnings = patch.details.get("warnings") or []
+    return [str(warning) for warning in (warnings if isinstance(warnings, list) else [warnings])]
+
+
+def patch_template(patch: Patch) -> dict[str, Any]:
+    return _object(patch.details.get("template"))
+
+
+def template_lines(template: dict[str, Any]) -> list[str]:
+    """An indented code block, which no character of a setting can end."""
+    settings = json.dumps(template)
+    return [
+        f"    tokenizer.apply_chat_template(messages, add_generation_prompt=True, **{template!a})",
+        f"    vllm serve ... --default-chat-template-kwargs {shell_word(settings)}",
+        f"    llama-server ... --jinja --chat-template-kwargs {shell_word(settings)}",
+    ]
+
+
+def _contents(patch: Patch) -> str:
+    parts = []
+    if ranks := list(patch.update.ranks.values()):
+        rank = f"{'up to ' if min(ranks) < max(ranks) else ''}{max(ranks)}"
+        parts.append(f"adds an update of rank {rank} to {count(len(ranks), 'projection')}")
+    if patch.gains:
+        heads, neurons = count(len(patch.heads), "attention head"), count(len(patch.neurons), "MLP neuron")
+        parts.append(f"rescales {heads} and {neurons}")
+    return ", ".join(parts)
+
+
+def _effect(patch: Patch) -> list[str]:
+    """Paragraphs on what was measured."""
+    effect = _object(patch.details.get("effect"))
+    before, after = _object(effect.get("before")), _object(effect.get("after"))
+    groups_before, groups_after = _object(before.get("groups")), _object(after.get("groups"))
+    rows = [("**all rows**", before.get("accuracy"), after.get("accuracy"))]
+    if len(groups_before) > 1:
+        rows += [(_text(name), share, groups_after.get(name)) for name, share in groups_before.items()]
+    table = [f"| {name} | {old:.1%} | {new:.1%} |" for name, old, new in rows if _are_numbers(old, new)]
+    if not table:
+        return ["The patch records no measured effect."]
+    paragraphs = [
+        _method(patch, effect),
+        "\n".join(["| group | before | after |", "|---|---:|---:|", *table]),
+    ]
+    if _are_numbers(effect.get("kl")):
+        paragraphs.append(f"On held-out text, KL(base || patched) is {effect['kl']:.4f} nats per token.")
+    if patch.bos:
+        paragraphs.append("These figures are for prompts that start with a BOS token; add one when serving.")
+    return paragraphs
+
+
+def _method(patch: Patch, effect: dict[str, Any]) -> str:
+    task = _object(patch.details.get("task")).get("name")
+    facts = {
+        # A task's folder is the user's own business.
+        "task": Path(task).name if isinstance(task, str) else None,
+        "split": effect.get("split"),
+        "method": patch.details.get("method"),
+        "match": patch.details.get("match"),
+    }
+    known = ", ".join(f"{key} {_name(value)}" for key, value in facts.items() if isinstance(value, str))
+    return f"Accuracy as measured when the patch was made{f' ({known})' if known else ''}:"
+
+
+def _object(value: Any) -> dict[str, Any]:
+    return value if isinstance(value, dict) else {}
+
+
+def _are_numbers(*values: Any) -> bool:
+    return all(isinstance(value, int | float) and abs(value) < 1e6 for value in values)
+
+
+def _name(text: str) -> str:
+    return f"`{text}`" if re.fullmatch(r"[\w.-]+", text) else _text(text)
+
+
+def _text(text: str) -> str:
+    """One line that a Markdown reader shows as it is."""
+    return html.escape(_MARKUP.sub(r"\\\g<0>", printable(text)), quote=False)
