@@ -58,6 +58,11 @@ def test_the_template_s_settings_come_as_commands(source, tmp_path):
         assert repr(template) in text
 
 
+def test_the_day_on_the_template_s_clock_is_not_offered_as_a_variable():
+    card = card_section(typed_patch("tiny", template={"date": "2025-01-01"}), None, [])
+    assert ("strftime_now" in card, "2025-01-01" in card, "kwargs" in card) == (True, True, False)
+
+
 @pytest.mark.parametrize(("family", "refused"), [("gpt2", 1), ("bloom", 1), ("falcon", 1), ("qwen2", 0)])
 def test_a_lora_that_vllm_cannot_take_says_so(tmp_path, family, refused):
     result = export(

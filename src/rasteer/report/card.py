@@ -3,7 +3,7 @@
 import html
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,6 @@ from rasteer.patches.patch import Patch
 from rasteer.report.safety import printable, shell_word
 from rasteer.report.words import count
 
-TEMPLATE_ADVICE = "The patch was made with these chat-template settings. Serve the model with the same:"
 # Markup, mathematics, emoji codes, and what makes a bare address a link. No user's text starts a line.
 _MARKUP = re.compile(r"[\\`*_\[\]|~$@{]|:(?=\S)|(?<=www)\.", re.IGNORECASE)
 
@@ -26,8 +25,8 @@ def card_section(patch: Patch, patch_file: str | None, cautions: Sequence[str]) 
         *_effect(patch),
         *(f"**When serving:** {_text(caution)}" for caution in cautions),
     ]
-    if template := patch_template(patch):
-        paragraphs += [TEMPLATE_ADVICE, "\n".join(template_lines(template))]
+    for sentence, code in template_advice(patch_template(patch)):
+        paragraphs += [sentence, "\n".join(f"    {line}" for line in code)]
     return "\n\n".join(paragraphs) + "\n"
 
 
@@ -40,14 +39,23 @@ def patch_template(patch: Patch) -> dict[str, Any]:
     return _object(patch.details.get("template"))
 
 
-def template_lines(template: dict[str, Any]) -> list[str]:
-    """An indented code block, which no character of a setting can end."""
-    settings = json.dumps(template)
-    return [
-        f"    tokenizer.apply_chat_template(messages, add_generation_prompt=True, **{template!a})",
-        f"    vllm serve ... --default-chat-template-kwargs {shell_word(settings)}",
-        f"    llama-server ... --jinja --chat-template-kwargs {shell_word(settings)}",
-    ]
+def template_advice(template: dict[str, Any]) -> Iterator[tuple[str, list[str]]]:
+    """Sentences, each with its lines of code. No character of a setting can end such a line."""
+    # "date" is the day that the template's clock showed, and no variable that a server could be given.
+    if variables := {name: value for name, value in template.items() if name != "date"}:
+        settings = shell_word(json.dumps(variables))
+        code = [
+            f"tokenizer.apply_chat_template(messages, add_generation_prompt=True, **{variables!a})",
+            f"vllm serve ... --default-chat-template-kwargs {settings}",
+            f"llama-server ... --jinja --chat-template-kwargs {settings}",
+        ]
+        yield "The patch was made with these chat-template settings. Serve the model with the same:", code
+    if "date" in template:
+        sentence = (
+            "The chat template writes today's date. For the very prompts that were measured, replace its "
+            "call of `strftime_now` with this day, in the template's own format:"
+        )
+        yield sentence, [json.dumps(template["date"])]
 
 
 def _contents(patch: Patch) -> str:

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 from rich.console import RenderableType
 
-from rasteer.report.card import TEMPLATE_ADVICE, template_lines
+from rasteer.report.card import template_advice
 from rasteer.report.safety import literal, printable
 from rasteer.report.words import file_size
 
@@ -25,6 +25,7 @@ def summary(result: "ExportResult") -> str:
         f"{'Verified' if result.verified else 'Not verified'}: {result.verification}",
         "To use it:",
         *(f"    {line}" for line in result.usage.split("\n")),
-        *([TEMPLATE_ADVICE, *template_lines(result.template)] if result.template else []),
     ]
+    for sentence, code in template_advice(result.template):
+        lines += [sentence, *(f"    {line}" for line in code)]
     return "\n".join(map(printable, lines))
