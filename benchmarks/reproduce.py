@@ -12,14 +12,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rasteer.baselines.circuit import PAIRS, circuit_heads
+from rasteer.baselines.circuit import circuit_heads
 from rasteer.baselines.control import generality_counts
 from rasteer.commands.opening import opened
+from rasteer.config.baselines import BASELINES
+from rasteer.config.methods import GridOptions
 from rasteer.diagnosis.scan import diagnose_components
 from rasteer.diagnosis.scores import Ranking, Scores
 from rasteer.measure.accuracy import Outcome, score_gains
 from rasteer.measure.examples import Example, encode_rows
-from rasteer.methods.rank import GAINS, SIZES, ranked_names
+from rasteer.methods.rank import ranked_names
 from rasteer.model.runner import Runner
 from rasteer.tasks import SPLITS, load_task
 
@@ -188,10 +190,12 @@ def parse() -> argparse.Namespace:
     parser.add_argument(
         "--limit", type=int, nargs=3, metavar=("TRAIN", "DEV", "TEST"), help="rows in each group"
     )
-    parser.add_argument("--k", type=int, nargs="+", default=SIZES)
-    parser.add_argument("--gain", type=float, nargs="+", default=GAINS)
+    parser.add_argument("--k", type=int, nargs="+", default=GridOptions().sizes)
+    parser.add_argument("--gain", type=float, nargs="+", default=GridOptions().gains)
     parser.add_argument("--thresholds", type=float, nargs="+", default=THRESHOLDS)
-    parser.add_argument("--pairs", type=int, default=PAIRS, help="pairs of rows for activation patching")
+    parser.add_argument(
+        "--pairs", type=int, default=BASELINES.circuit_pairs, help="pairs of rows for activation patching"
+    )
     parser.add_argument("--seed", type=int, default=0)
     for name in ("device", "dtype", "quantize"):
         parser.add_argument(f"--{name}")

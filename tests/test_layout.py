@@ -8,9 +8,30 @@ import pytest
 import rasteer
 
 ORDER = [
-    *("_version", "errors", "workers", "storage", "progress", "tasks", "model", "patches", "measure"),
-    *("diagnosis", "methods", "baselines", "checks", "harvesting", "exporters", "results", "report"),
-    *("commands", "cli"),
+    *(
+        "_version",
+        "errors",
+        "workers",
+        "storage",
+        "progress",
+        "config",
+        "tasks",
+        "model",
+        "patches",
+        "measure",
+    ),
+    *(
+        "diagnosis",
+        "methods",
+        "baselines",
+        "selection",
+        "checks",
+        "harvesting",
+        "exporters",
+        "results",
+        "report",
+    ),
+    *("pipeline", "commands", "cli"),
 ]
 ROOT = Path(rasteer.__file__).parent
 

@@ -1,13 +1,12 @@
 import os
 import resource
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
 from rasteer import InputError
-from rasteer.storage import cache_at, cache_folder, cached, cached_json
+from rasteer.storage import cached, cached_json
 
 
 @pytest.fixture(autouse=True)
@@ -20,18 +19,6 @@ def was_built(key, size=1000):
     builds = []
     assert cached_json("stage", key, lambda: builds.append(key) or "x" * size) == "x" * size
     return bool(builds)
-
-
-def test_cache_at_nests_and_reaches_neither_the_environment_nor_other_threads(folder, tmp_path):
-    with cache_at(tmp_path / "outer"), ThreadPoolExecutor(1) as pool:
-        with pytest.raises(KeyError), cache_at(tmp_path / "inner"):
-            assert [was_built("a"), was_built("a")] == [True, False]
-            raise KeyError
-        assert was_built("a")
-        assert os.environ["RASTEER_CACHE"] == str(folder)
-        assert pool.submit(cache_folder).result() == folder
-    assert cache_folder() == folder
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["inner", "outer"]
 
 
 @pytest.mark.parametrize("fault", ["full", "not a folder"])

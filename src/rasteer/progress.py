@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import TypeVar
 
 from rich.console import Console
@@ -16,6 +17,17 @@ _LOG_EVERY_SECONDS = 20.0
 
 console = Console(stderr=True, markup=False, highlight=False, emoji=False)
 _bar_open = False
+_heading: ContextVar[str] = ContextVar("heading", default="")
+
+
+@contextmanager
+def heading(text: str) -> Iterator[None]:
+    """Put `text` before the label of every bar in the block, where the same stages run several times."""
+    token = _heading.set(f"{text}. ")
+    try:
+        yield
+    finally:
+        _heading.reset(token)
 
 
 @contextmanager
@@ -25,6 +37,7 @@ def progress(label: str, total: float) -> Iterator[Callable[[float], None]]:
     if _bar_open:
         yield lambda amount: None
         return
+    label = _heading.get() + label
     columns = TextColumn(label, markup=False), BarColumn(), TaskProgressColumn(), TimeRemainingColumn()
     bar = Progress(*columns, console=console, transient=True, redirect_stdout=False)
     task = bar.add_task(label, total=total)

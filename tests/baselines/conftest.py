@@ -1,10 +1,9 @@
 import pytest
 from tiny import tiny_model, tiny_tokenizer
 
-from rasteer.baselines.bench import Bench, TimedGuard
-from rasteer.baselines.ledger import Ledger
-from rasteer.measure.examples import encode_rows
+from rasteer.config.commands import CompareConfig
 from rasteer.model.runner import Runner
+from rasteer.pipeline.inputs import encode_inputs
 from rasteer.tasks import load_task
 
 
@@ -19,12 +18,10 @@ def rows():
 
 
 @pytest.fixture
-def bench_of(rows):
-    def build(family="gpt2", task=rows, max_kl=1.0):
+def method_of(rows):
+    def build(kind, family="gpt2", task=rows, **options):
         runner = Runner(tiny_model(family).requires_grad_(False), tiny_tokenizer(), family)
-        train, dev = (encode_rows(runner.encoder, load_task(task).split(split)) for split in ("train", "dev"))
-        return Bench(
-            TimedGuard(runner, tokens=200, ledger=Ledger(runner.key)), train, dev, [], "tokens", max_kl
-        )
+        config = CompareConfig(**{"guard_tokens": 200, "match": "tokens", "max_kl": 1.0} | options)
+        return kind(encode_inputs(runner, load_task(task), [], config).context(), config)
 
     return build

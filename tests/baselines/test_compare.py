@@ -7,13 +7,14 @@ from pathlib import Path
 
 import pytest
 import torch
+from plain import colour_rows
 from tiny import save_tiny, tiny_model, tiny_tokenizer
 
 import rasteer
-from rasteer.baselines import contest
+from rasteer.baselines import registry
 from rasteer.baselines.training import Training
 from rasteer.commands import compare as command
-from rasteer.commands.compare import ROWS
+from rasteer.config.commands import COMPARE_ROWS as ROWS
 
 QUICK = {"max_kl": 0.5, "steps": 4, "guard_tokens": 200, "k": (2, 4), "gain": (1.2, 2.0), "match": "tokens"}
 
@@ -37,6 +38,25 @@ def snapshot(model):
     return modules, weights, copy.deepcopy(model.config.to_dict())
 
 
+def test_every_row_that_can_be_named_is_registered():
+    assert {"base", *registry.ROWS, "control"} == set(ROWS)
+
+
+@pytest.mark.parametrize(("method", "max_kl"), [("fit", 1.0), ("fit", 0.02), ("adapt", 1.0), ("rank", 0.05)])
+def test_repair_and_compare_choose_alike(method, max_kl, monkeypatch, tmp_path):
+    model = tiny_model("llama"), tiny_tokenizer()
+    task, options = colour_rows(*model, count=100), {"max_kl": max_kl, "guard_tokens": 512}
+    options |= {"k": (2, 4), "gain": (1.2, 2.0)} if method == "rank" else {}
+    repair = rasteer.repair(model, task, method=method, alpha=1.0, min_error_drop=0.0, **options)
+    monkeypatch.setenv("RASTEER_CACHE", str(tmp_path))
+    row = rasteer.compare(model, task, rows=method, **options)[method]
+    assert [(c["label"], c["kl"]) for c in row.candidates] == [
+        (c["label"], c["kl"]) for c in repair.candidates
+    ]
+    if method != "rank":
+        assert (row.candidates, row.kl, row.test) == (repair.candidates, repair.kl, repair.after)
+
+
 def test_held_out_rows_cannot_be_kept(rows, caplog):
     held_out = [row for row in rows if row["split"] != "train"]
     plain, kept = (compare(rows, rows=["fit"], keep=keep)["fit"] for keep in (None, held_out))
@@ -54,9 +74,9 @@ def test_every_row_runs_and_leaves_the_model_as_it_was(rows, tmp_path):
     assert torch.equal(torch.get_rng_state(), random_state)
     assert [(row.name, row.status) for row in result.rows] == [(name, "done") for name in ROWS]
     for row in result.rows:
-        if row.name not in ("base", "restricted", "control"):
+        if row.name not in ("base", "few-shot", "restricted", "control"):
             assert row.test.rows == 9
-            assert row.kl <= 0.5
+            assert row.kl <= 0.5 or row.name == "lora-plain"
             assert row.size > 0
             assert row.over_production["places"] > 0
             assert row.time["parts"]["guard text"]["seconds"] > 0
@@ -85,7 +105,6 @@ def test_a_failure_inside_an_adapter_leaves_the_model_as_it_was(rows, monkeypatc
 
 def test_finished_rows_are_reused_and_text_and_test_rows_change_no_choice(rows, monkeypatch, tmp_path):
     first = compare(rows, rows=["lora", "caa"])
-    monkeypatch.setattr(contest, "tune", lambda rival: pytest.fail("A finished row ran again."))
     monkeypatch.setattr(Training, "run", lambda *_: pytest.fail("A finished adapter was trained again."))
     (tmp_path / "human.txt").write_text("I like football.\n\nThe capital of France is Paris.")
     other_test = [row | {"answer": "]"} if row["split"] == "test" else row for row in rows]
@@ -122,10 +141,10 @@ def test_rows_with_distractors_and_a_model_in_sixteen_bits(rows):
 
 def test_without_peft_the_default_skips_its_rows_and_a_request_is_refused(rows, monkeypatch, caplog):
     monkeypatch.setitem(sys.modules, "peft", None)
-    monkeypatch.setattr(command, "ROWS", ("base", "lora", "ia3", "restricted"))
+    monkeypatch.setattr(command, "COMPARE_ROWS", ("base", "lora", "ia3", "restricted"))
     result = compare(rows)
     assert [row.status for row in result.rows] == ["done", "skipped", "skipped", "done"]
-    assert "Skipping the rows lora and ia3" in caplog.text
+    assert "Skipping the rows lora, lora-plain, ia3" in caplog.text
     with pytest.raises(rasteer.InputError, match=r"\.\[peft\]"):
         rasteer.compare("/no/such/model", rows, rows=["lora"])
 

@@ -5,15 +5,16 @@ from plain import examples_of, running
 from scipy import optimize
 from tiny import tiny_model
 
+from rasteer.config.methods import FitConfig, SamplerConfig
 from rasteer.measure.accuracy import score
 from rasteer.measure.drift import drift
 from rasteer.measure.guard import Guard
 from rasteer.measure.statistics import spread_within
-from rasteer.methods.fit import Recipe
-from rasteer.methods.fit.benefit import linearise
-from rasteer.methods.fit.harm import Harm, sketch
+from rasteer.methods.fit.descent import Schedule
+from rasteer.methods.fit.fisher import Fisher, sketch
+from rasteer.methods.fit.jacobian import linearise
 from rasteer.methods.fit.sampling import Sampler
-from rasteer.methods.fit.solver import Demands, Subspace
+from rasteer.methods.fit.solver import Constraints, Subspace
 from rasteer.model.gains import scaled
 
 
@@ -48,54 +49,66 @@ def test_the_fisher_information_predicts_small_kls(part):
     with running(tiny_model("llama")) as runner:
         passages = Guard(runner, tokens=2048).samples(part)
         change = 0.05 * torch.randn(runner.shape.size, generator=torch.Generator().manual_seed(0))
-        predicted = float((change @ sketch(runner, passages, 0, "test").float()).square().sum() / 2)
+        predicted = float((change @ sketch(runner, passages, 0).float()).square().sum() / 2)
         measured = drift(runner, passages, lambda: scaled(runner.anatomy.sites, 1 + change)).kl
     assert predicted == pytest.approx(measured, rel=0.3)
 
 
-def test_harm_is_one_matrix_however_it_is_read():
+def test_fisher_is_one_matrix_however_it_is_read():
     generator = torch.Generator().manual_seed(0)
-    harm = Harm([(torch.randn(20, 7, generator=generator).bfloat16(), w) for w in (1.0, 0.3)], slice(4, 20))
-    matrix, change = harm.block(torch.arange(20)), torch.randn(20, generator=generator).relu()
-    assert torch.allclose(matrix.diagonal(), harm.diagonal)
-    assert torch.allclose(matrix @ change, harm.times(change), atol=1e-3)
-    assert harm.cost(change) == pytest.approx(float(change @ matrix @ change / 2), rel=1e-4)
+    fisher = Fisher(
+        [(torch.randn(20, 7, generator=generator).bfloat16(), w) for w in (1.0, 0.3)],
+        slice(4, 20),
+        FitConfig(),
+    )
+    matrix, change = fisher.block(torch.arange(20)), torch.randn(20, generator=generator).relu()
+    assert torch.allclose(matrix.diagonal(), fisher.diagonal)
+    assert torch.allclose(matrix @ change, fisher.times(change), atol=1e-3)
+    assert fisher.cost(change) == pytest.approx(float(change @ matrix @ change / 2), rel=1e-4)
 
 
 @pytest.mark.parametrize("seed", range(4))
 def test_the_solver_agrees_with_scipy(seed):
-    chance, ramp = np.random.default_rng(seed), 0.3 * (1 + seed)
-    root, slopes = chance.normal(size=(12, 12)), chance.normal(size=(9, 12))
-    block, needs, limits = root @ root.T / 12 + np.eye(12), 3 * chance.normal(size=9), np.full(9, 2.0)
+    rng, smoothing = np.random.default_rng(seed), 0.3 * (1 + seed)
+    root, slopes = rng.normal(size=(12, 12)), rng.normal(size=(9, 12))
+    block, needs, limits = root @ root.T / 12 + np.eye(12), 3 * rng.normal(size=9), np.full(9, 2.0)
 
     def objective(change):
         short = np.maximum(needs - slopes @ change, 0)
         return change @ block @ change / 2 + limits @ np.where(
-            short < ramp, short**2 / 2 / ramp, short - ramp / 2
+            short < smoothing, short**2 / 2 / smoothing, short - smoothing / 2
         )
 
     best = optimize.minimize(objective, np.zeros(12), bounds=[(-1, 0.5)] * 12)
-    block_, *demands = (torch.tensor(array, dtype=torch.float32) for array in (block, slopes, needs, limits))
-    ours = Subspace(torch.arange(12), block_, 0.5).solve(Demands(*demands, ramp), torch.zeros(12))[0].numpy()
+    block_, *constraints = (
+        torch.tensor(array, dtype=torch.float32) for array in (block, slopes, needs, limits)
+    )
+    ours = (
+        Subspace(torch.arange(12), block_, 0.5)
+        .solve(Constraints(*constraints, smoothing), torch.zeros(12))[0]
+        .numpy()
+    )
     assert ours.min() >= -1
     assert ours.max() <= 0.5
     assert objective(ours) == pytest.approx(best.fun, rel=0.02)
 
 
 def test_the_spread_ignores_gaps_between_groups_and_wild_rows():
-    chance = np.random.default_rng(0)
-    values = np.concatenate([chance.normal(centre, 2, 500) for centre in (-30, 0, 9)])
+    rng = np.random.default_rng(0)
+    values = np.concatenate([rng.normal(centre, 2, 500) for centre in (-30, 0, 9)])
     values[::50], values[1::100] = 1e6, np.nan
     assert spread_within(values.tolist(), [*"a" * 500, *"b" * 500, *"c" * 500]) == pytest.approx(2, rel=0.1)
     assert spread_within([1.0, 5.0, np.inf], ["a", "b", "b"]) == 0
 
 
-def test_varied_rows_get_a_wider_margin_and_more_steps():
-    alike, varied, wild = (Recipe(spread=spread) for spread in (0.3, 1.6, 50))
-    assert [r.margin_for(1000) for r in (alike, varied, wild)] == pytest.approx([0.6, 2.4, 3.6])
-    assert alike.steps_for(1000) < varied.steps_for(1000) == wild.steps_for(1000)
-    told = Recipe(steps=3, margin=0.1, spread=1.6)
-    assert (told.steps_for(1000), told.margin_for(1000)) == (3, 0.1)
+def test_varied_and_scarce_rows_get_wider_margins_unless_the_user_says_otherwise():
+    alike, varied, wild, wilder = (Schedule.of(FitConfig(), 1000, spread) for spread in (0.3, 1.6, 50, 500))
+    assert alike.margin < varied.margin < wild.margin == wilder.margin
+    assert varied.margin > 1.6  # A new row that falls one deviation short is still right.
+    assert alike.margin < Schedule.of(FitConfig(), 20, 0.3).margin
+    assert alike.steps < varied.steps
+    told = Schedule.of(FitConfig(steps=3, margin=0.1), 1000, 1.6)
+    assert (told.steps, told.margin) == (3, 0.1)
 
 
 def test_steps_are_balanced_and_rare_failures_get_more_turns():
@@ -104,7 +117,7 @@ def test_steps_are_balanced_and_rare_failures_get_more_turns():
             {"prompt": f"{n}", "answer": " red", "group": "big" if n >= 10 else "small"} for n in range(210)
         ]
         examples = examples_of(runner, rows)
-    batch = Sampler(examples, examples[-20:], [], 0).take(32)
+    batch = Sampler(examples, examples[-20:], [], 0, SamplerConfig()).take(32)
     assert sum(example.row.group == "small" for example in batch) == 16
     assert sum(example in examples[-20:] for example in batch) == 3
 
@@ -112,7 +125,7 @@ def test_steps_are_balanced_and_rare_failures_get_more_turns():
 def test_close_calls_come_back_and_rows_that_are_far_wrong_do_not():
     with running() as runner:
         examples = examples_of(runner, [{"prompt": f"{n}", "answer": " red"} for n in range(500)])
-    sampler, seen = Sampler(examples, [], [], 0), []
+    sampler, seen = Sampler(examples, [], [], 0, SamplerConfig()), []
     for _ in range(14):
         batch = sampler.take(32)
         seen += [int(example.row.prompt.text) for example in batch]

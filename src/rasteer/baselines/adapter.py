@@ -1,89 +1,81 @@
-"""A peft adapter that lives beside the model, and is part of it only inside a `with` block."""
+"""peft adapters as candidates."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from types import ModuleType
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from transformers.pytorch_utils import Conv1D
+from torch import Tensor
 
-from rasteer.baselines.rival import NotApplicable
+from rasteer.config.baselines import BASELINES
 from rasteer.errors import require
-from rasteer.model.parts import is_linear
-from rasteer.model.runner import Runner
+from rasteer.methods.base import NotApplicable
+from rasteer.methods.context import Context
+from rasteer.model.peft_adapter import PeftAdapter, attention_inputs, holder_name, output_projections
+from rasteer.model.runner import Runner, Steer
+from rasteer.storage import digest
+
+State = dict[str, Tensor]
+# An adapter's effect is linear in the weights with one of these in their name, so they carry its strength.
+_LINEAR_IN = ("lora_B", "ia3_l")
 
 
-def import_peft() -> ModuleType:
+@dataclass(frozen=True, eq=False)
+class AdapterWeights:
+    adapter: PeftAdapter
+    state: State
+    id: str
+
+    @property
+    def size(self) -> int:
+        return sum(weight.numel() for weight in self.state.values())
+
+    def at_strength(self, strength: float) -> "AdapterWeights":
+        state = {
+            name: self.adapter.initial[name].lerp(own, strength)
+            if any(n in name for n in _LINEAR_IN)
+            else own
+            for name, own in self.state.items()
+        }
+        return replace(self, state=state, id=digest(self.id, strength))
+
+    def steer(self, runner: Runner) -> Steer:
+        return self._applied
+
+    @contextmanager
+    def _applied(self) -> Iterator[None]:
+        self.adapter.load(self.state)
+        with self.adapter.applied():
+            yield
+
+
+def new_lora(context: Context, paths: Sequence[str]) -> PeftAdapter:
+    rank = BASELINES.lora_rank
+    return _new(context, paths, partial(_peft().LoraConfig, r=rank, lora_alpha=2 * rank))
+
+
+def new_ia3(context: Context) -> PeftAdapter:
+    neurons = output_projections(context.runner, "neurons")
+    config = partial(_peft().IA3Config, feedforward_modules=list(map(holder_name, neurons)))
+    return _new(context, attention_inputs(context.runner) + neurons, config)
+
+
+def load_tensors(path: Path) -> Any:
+    return torch.load(path, map_location="cpu", weights_only=True)
+
+
+def _peft() -> Any:
     return require("peft", "peft", "Comparing with LoRA and IA3")
 
 
-def output_projections(runner: Runner, kind: str) -> list[str]:
-    """The paths of the projections that follow the "heads" or the "neurons"."""
-    return [site.path for site in runner.anatomy.sites if site.kind == kind]
-
-
-def attention_inputs(runner: Runner) -> list[str]:
-    """The paths of the query, key and value projections: the other linear modules of each attention block."""
-    outputs = output_projections(runner, "heads")
-    blocks = [path.rpartition(".")[0] for path in outputs]
-    return [
-        path
-        for block in blocks
-        for path, module in runner.model.get_submodule(block).named_modules(prefix=block)
-        if is_linear(module) and path not in outputs
-    ]
-
-
-def holder_name(path: str) -> str:
-    """What peft calls the module at `path`."""
-    return path.replace(".", "-")
-
-
-class Adapter:
-    """peft rewrites the model that it is given, so it is given a holder of the target modules alone."""
-
-    def __init__(self, runner: Runner, paths: Sequence[str], config: Any, seed: int) -> None:
-        model = runner.model
-        if getattr(model, "peft_config", None):
-            raise NotApplicable("The model already holds a peft adapter. Merge it first.")
-        holder = nn.ModuleDict({holder_name(path): model.get_submodule(path) for path in paths})
-        config.fan_in_fan_out = any(isinstance(module, Conv1D) for module in holder.values())
-        for flag in ("is_loaded_in_4bit", "is_loaded_in_8bit"):
-            setattr(holder, flag, getattr(model, flag, False))
-        own = set(map(id, holder.parameters()))
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(seed)
-            try:
-                import_peft().inject_adapter_in_model(config, holder)
-            except ValueError as error:
-                raise NotApplicable(f"peft cannot adapt this model: {str(error)[:200]}") from error
-        holder.eval()
-        self.weights = {name: weight for name, weight in holder.named_parameters() if id(weight) not in own}
-        for weight in self.weights.values():
-            weight.data = weight.data.float()  # Adam's small steps would be lost in 16 bits.
-        self._swaps = [
-            (model.get_submodule(path.rpartition(".")[0]), path.rpartition(".")[2], holder[holder_name(path)])
-            for path in paths
-        ]
-        self.initial = self.state()
-
-    def state(self) -> dict[str, Tensor]:
-        return {name: weight.detach().cpu().clone() for name, weight in self.weights.items()}
-
-    @torch.no_grad()
-    def load(self, state: dict[str, Tensor]) -> None:
-        for name, weight in self.weights.items():
-            weight.copy_(state[name])
-
-    @contextmanager
-    def applied(self) -> Iterator[None]:
-        originals = [getattr(parent, name) for parent, name, _ in self._swaps]
-        try:
-            for parent, name, wrapped in self._swaps:
-                setattr(parent, name, wrapped)
-            yield
-        finally:
-            for (parent, name, _), original in zip(self._swaps, originals, strict=True):
-                setattr(parent, name, original)
+def _new(context: Context, paths: Sequence[str], config: Any) -> PeftAdapter:
+    model = context.runner.model
+    if getattr(model, "peft_config", None):
+        raise NotApplicable("The model already holds a peft adapter. Merge it first.")
+    try:
+        return PeftAdapter(model, paths, config(target_modules=list(map(holder_name, paths))), context.seed)
+    except ValueError as error:
+        raise NotApplicable(f"peft cannot adapt this model: {str(error)[:200]}") from error

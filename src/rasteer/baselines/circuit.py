@@ -10,17 +10,18 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from rasteer.baselines.rival import NotApplicable
 from rasteer.baselines.scaling import Scaling
+from rasteer.config.baselines import BASELINES
 from rasteer.measure.examples import Example
-from rasteer.methods.candidates import interleaved
+from rasteer.methods.base import NotApplicable
+from rasteer.methods.context import interleaved
 from rasteer.model.anatomy import Site
 from rasteer.model.batching import Batch
 from rasteer.model.encoding import Tokens, shared_length
 from rasteer.model.runner import Runner
 from rasteer.progress import track
+from rasteer.storage import cached_json
 
-PAIRS = 24
 _MOST_COPIES = 160
 _NO_HEAD = -1
 
@@ -36,12 +37,14 @@ class Pair(NamedTuple):
 
 class Circuit(Scaling):
     def ordered(self, count: int) -> list[str]:
-        bench = self.bench
-        build = partial(circuit_heads, bench.runner, bench.train, bench.seed)
-        return bench.ledger.stage("making", ("circuit", bench.train_key, bench.seed), build)[:count]
+        context = self.context
+        build = partial(circuit_heads, context.runner, context.train, context.seed)
+        return cached_json("circuit", context.key(context.train), build)[:count]
 
 
-def circuit_heads(runner: Runner, train: Sequence[Example], seed: int, pairs: int = PAIRS) -> list[str]:
+def circuit_heads(
+    runner: Runner, train: Sequence[Example], seed: int, pairs: int = BASELINES.circuit_pairs
+) -> list[str]:
     """Every head, by how far the right token's lead falls when the head is patched from another row."""
     chosen = list(islice(_pairs(train, seed), pairs))
     if not chosen:
@@ -54,7 +57,7 @@ def circuit_heads(runner: Runner, train: Sequence[Example], seed: int, pairs: in
 
 def _pairs(train: Sequence[Example], seed: int) -> Iterator[Pair]:
     """Rows from each group in turn, each with a random row of another answer."""
-    chance = random.Random(seed)
+    rng = random.Random(seed)
     by_answer: dict[Tokens, list[Example]] = {}
     for example in train:
         by_answer.setdefault(example.answer.tokens, []).append(example)
@@ -62,8 +65,8 @@ def _pairs(train: Sequence[Example], seed: int) -> Iterator[Pair]:
         own = example.answer.tokens
         parting = [other for other in by_answer if shared_length(own, other) < min(len(own), len(other))]
         if parting:
-            other = chance.choice(parting)
-            at, context = shared_length(own, other), chance.choice(by_answer[other]).context
+            other = rng.choice(parting)
+            at, context = shared_length(own, other), rng.choice(by_answer[other]).context
             yield Pair(example.context + own[:at], own[at], context + other[:at], other[at])
 
 

@@ -6,21 +6,21 @@ from typing import Any
 import numpy as np
 import torch
 
-from rasteer.baselines.bench import PROMOTION, Bench
 from rasteer.diagnosis.scan import diagnose_components
 from rasteer.diagnosis.scores import Ranking, Scores
+from rasteer.methods.context import Context
 from rasteer.model.parts import frozen
 from rasteer.model.runner import Runner
 
 
-def control(bench: Bench) -> dict[str, dict[str, list[int]]]:
+def control(context: Context) -> dict[str, dict[str, list[int]]]:
     """For "trained" and "random" weights, how many heads and neurons are accurate in 0, 1 ... groups."""
-    runner = bench.runner
-    twin = _untrained(runner, bench.seed)
+    runner = context.runner
+    twin = _untrained(runner, context.seed)
     with frozen(twin):
         untrained = Runner(twin, runner.encoder.tokenizer, runner.name, runner.encoder.bos)
-        scores = diagnose_components(untrained, bench.train, "both", PROMOTION)
-    return {"trained": generality_counts(bench.diagnosis()), "random": generality_counts(scores)}
+        scores = diagnose_components(untrained, context.train, "both", context.promotion_threshold)
+    return {"trained": generality_counts(context.diagnosis), "random": generality_counts(scores)}
 
 
 def generality_counts(scores: Scores, near_top_only: bool = False) -> dict[str, list[int]]:

@@ -7,54 +7,47 @@ from functools import cached_property
 
 from torch import Tensor
 
-from rasteer.baselines.rival import NotApplicable, Rival, Setting
-from rasteer.measure.accuracy import Outcome, score
-from rasteer.measure.examples import Example, encode_rows
-from rasteer.methods.candidates import Brief, Candidate
+from rasteer.config.baselines import BASELINES
+from rasteer.measure.accuracy import Outcome, score_change
+from rasteer.measure.examples import Example, encode_rows, hash_examples
+from rasteer.methods.base import Method, NotApplicable
+from rasteer.methods.context import Candidate
 from rasteer.model.batching import Batch, Span
 from rasteer.model.encoding import Tokens
-
-_LEAST_COVERED = 0.8
-_MOST_COMPARED = 20
-GREEDY, LIKELIEST = {"whole": 0.0}, {"whole": 1.0}
+from rasteer.patches.change import Change
+from rasteer.storage import cached_json
 
 
-class Restricted(Rival):
+class Restricted(Method):
     """Decode greedily among the valid tokens, or take the likeliest whole answer."""
 
-    changes_model = False
-
-    def propose(self, brief: Brief) -> list[Candidate]:
-        train, dev = self.bench.train, self.bench.dev
+    def propose(self, train: Sequence[Example], varied: bool) -> list[Candidate]:
         if any(example.has_distractors for example in train):
             raise NotApplicable("Rows with distractors are already scored among the valid answers.")
         if len(self._answers) == 1:
             raise NotApplicable("Every train row has the same answer, so the model would have no choice.")
-        covered = sum(example.answer.tokens in self._answers for example in dev) / len(dev)
-        if covered < _LEAST_COVERED:
+        covered = sum(example.answer.tokens in self._answers for example in self.context.dev) / len(
+            self.context.dev
+        )
+        if covered < BASELINES.least_covered:
             raise NotApplicable(f"The answers are no closed set: train rows have {covered:.0%} of dev's.")
-        settings = {"greedy": GREEDY}
-        if len(self._answers) <= _MOST_COMPARED:
-            settings["likeliest"] = LIKELIEST
+        scorers = {"greedy": self.greedy}
+        if len(self._answers) <= BASELINES.most_compared:
+            scorers["likeliest"] = self.likeliest
         return [
-            Candidate(f"{name} of {len(self._answers)} answers", setting, 0.0, True)
-            for name, setting in settings.items()
+            Candidate(f"{name} of {len(self._answers)} answers", Change(), 0.0, True, scorer=scorer)
+            for name, scorer in scorers.items()
         ]
 
-    def identity(self, setting: Setting) -> object:
-        return "restricted", self.bench.train_key, setting
-
-    def size(self, setting: Setting) -> int:
-        return 0
-
-    def score(self, setting: Setting, examples: Sequence[Example]) -> list[Outcome]:
-        if setting == LIKELIEST:
-            return self._likeliest(examples)
-        return self.bench.runner.map(examples, _spans, self._greedy, "Scoring")
+    def greedy(self, examples: Sequence[Example]) -> list[Outcome]:
+        runner = self.context.runner
+        key = runner.key, sorted(self._answers), hash_examples(examples)
+        leads = cached_json("scores", key, lambda: runner.map(examples, _spans, self._least_leads, "Scoring"))
+        return list(map(_outcome, leads))
 
     @cached_property
     def _answers(self) -> dict[Tokens, Example]:
-        return {example.answer.tokens: example for example in self.bench.train}
+        return {example.answer.tokens: example for example in self.context.train}
 
     @cached_property
     def _following(self) -> dict[Tokens, set[int]]:
@@ -64,23 +57,25 @@ class Restricted(Rival):
                 following[tokens[:position]].add(token)
         return dict(following)
 
-    def _likeliest(self, examples: Sequence[Example]) -> list[Outcome]:
-        runner = self.bench.runner
+    def likeliest(self, examples: Sequence[Example]) -> list[Outcome]:
+        runner = self.context.runner
         valid = {example.answer.text: example.row.answer for example in self._answers.values()}
         rows = [
             replace(e.row, distractors=tuple(valid[text] for text in valid if text != e.answer.text))
             for e in examples
         ]
-        outcomes = score(runner, encode_rows(runner.encoder, rows))
+        outcomes = score_change(
+            runner, encode_rows(runner.encoder, rows, self.context.match), Change(), "Scoring"
+        )
         # An answer that no train row has was among the candidates only so that the row could be scored.
         return [
             o if e.answer.text in valid else _outcome(-1.0) for e, o in zip(examples, outcomes, strict=True)
         ]
 
-    def _greedy(self, examples: list[Example], batch: Batch) -> list[Outcome]:
-        logits = self.bench.runner.logits(batch).cpu()
+    def _least_leads(self, examples: list[Example], batch: Batch) -> list[float]:
+        logits = self.context.runner.logits(batch).cpu()
         return [
-            _outcome(self._least_lead(example.answer.tokens, logits[slots]))
+            self._least_lead(example.answer.tokens, logits[slots])
             for example, slots in zip(examples, batch.slots, strict=True)
         ]
 

@@ -1,58 +1,52 @@
 """Training an adapter on `fit`'s rows and margins, with a KL penalty on `fit`'s guard text."""
 
 import random
-from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from collections.abc import Iterator, Sequence
 from itertools import cycle, islice
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from rasteer.baselines.adapter import Adapter
-from rasteer.baselines.bench import Bench
+from rasteer.config.baselines import BASELINES
+from rasteer.config.methods import FitConfig
 from rasteer.measure.examples import Example
 from rasteer.measure.guard import Passage
 from rasteer.measure.readout import margin, read
-from rasteer.methods.candidates import HEADROOM
+from rasteer.methods.context import Context
+from rasteer.methods.fit.descent import Schedule
 from rasteer.methods.fit.sampling import Sampler
+from rasteer.methods.gradients import add_gradient, divergence
 from rasteer.model.batching import Batch
+from rasteer.model.peft_adapter import PeftAdapter
 from rasteer.progress import track
 
-_ROWS = 16
-_GUARD_PASSAGES = 2
-_KEEP_WEIGHT, _NEIGHBOURHOOD_WEIGHT = 0.5, 0.1
-_LEAST_MARGIN = 1.0
-_FIRST_PENALTY, _LEAST_PENALTY, _MOST_PENALTY = 20.0, 0.5, 300.0
-_PENALTY_STEP = 1.1
 _WARM_UP = 3
 
 
 class Training:
-    """The KL penalty tunes itself towards what the race prefers: accuracy within the budget, then low KL."""
+    """The KL penalty tunes itself towards what selection prefers: accuracy within the budget, then low KL."""
 
-    def __init__(self, bench: Bench, adapter: Adapter) -> None:
-        self._runner, self._adapter = bench.runner, adapter
+    def __init__(self, context: Context, train: Sequence[Example], adapter: PeftAdapter) -> None:
+        self._runner, self._adapter, self._allowance = context.runner, adapter, context.allowance
         self._weights = list(adapter.weights.values())
-        self._allowance = HEADROOM * bench.max_kl
-        self._margin = max(_LEAST_MARGIN, bench.recipe().margin_for(len(bench.train)))
-        self._sampler = Sampler(bench.train, bench.failing(), bench.held(), bench.seed)
-        chance, guard = random.Random(bench.seed), bench.guard
+        fit, rng, guard = FitConfig(), random.Random(context.seed), context.guard
+        schedule = Schedule.of(fit, len(train), context.diagnosis.spread.item())
+        self._margin = max(BASELINES.least_margin, schedule.margin)
+        self._sampler = Sampler(train, context.failing, context.held, context.seed, fit.sampler)
         self._texts = [
-            (cycle(chance.sample(passages, len(passages))), count, weight)
+            (cycle(rng.sample(passages, len(passages))), count, weight)
             for passages, count, weight in (
-                (guard.samples("fit"), _GUARD_PASSAGES, 1.0),
-                (guard.kept("fit"), 1, _KEEP_WEIGHT),
-                (guard.neighbourhood(bench.train), 1, _NEIGHBOURHOOD_WEIGHT),
+                (guard.samples("fit"), BASELINES.guard_passages, 1.0),
+                (guard.kept("fit"), 1, fit.keep_weight),
+                (guard.neighbourhood(train), 1, fit.neighbourhood_weight),
             )
             if passages
         ]
-        self._penalty, self._recent_kl = _FIRST_PENALTY, 0.0
+        self._penalty, self._recent_kl = BASELINES.first_penalty, 0.0
 
     def run(self, steps: int, learning_rate: float) -> Iterator[int]:
         """Yield the number of each finished step."""
-        self._adapter.load(self._adapter.initial)
         optimiser = torch.optim.Adam(self._weights, learning_rate, betas=(0.8, 0.99))
         for step in track(range(steps), "Training an adapter"):
             optimiser.param_groups[0]["lr"] = learning_rate * min((step + 1) / _WARM_UP, 1 - step / steps)
@@ -64,10 +58,10 @@ class Training:
 
     def _learn_rows(self) -> bool:
         """Add the task's gradient, and say whether every row was right."""
-        rows = self._sampler.take(_ROWS)
-        shortfalls = torch.zeros(len(rows))
-        for indices, found in self._add_gradient(rows, Example.spans, self._shortfalls, 1 / len(rows)):
-            shortfalls[indices] = found
+        rows = self._sampler.take(BASELINES.guarded_rows)
+        shortfalls = add_gradient(
+            self._runner, self._weights, rows, Example.spans, self._shortfalls, 1 / len(rows)
+        )
         self._sampler.note(rows, (1 - shortfalls / self._margin).tolist())
         return bool((shortfalls < self._margin).all())
 
@@ -76,36 +70,20 @@ class Training:
         kls = []
         for stream, count, weight in self._texts:
             passages = list(islice(stream, count))
-            scale = self._penalty * weight / sum(map(len, passages))
-            batches = self._add_gradient(passages, Passage.spans, self._divergences, scale)
-            kls.append(float(torch.cat([found for _, found in batches]).mean()))
+            tokens = sum(map(len, passages))
+            scale = self._penalty * weight / tokens
+            sums = add_gradient(
+                self._runner, self._weights, passages, Passage.spans, self._divergences, scale
+            )
+            kls.append(float(sums.sum()) / tokens)
         return kls[0]
 
     def _adjust_penalty(self, all_right: bool, kl: float) -> None:
         self._recent_kl += 0.3 * (kl - self._recent_kl)
-        tighten = all_right or self._recent_kl > self._allowance
-        penalty = self._penalty * _PENALTY_STEP ** (1 if tighten else -1)
-        self._penalty = min(max(penalty, _LEAST_PENALTY), _MOST_PENALTY)
-
-    def _add_gradient(
-        self, items: Sequence[Any], spans: Callable, losses: Callable[[list, Batch], Tensor], scale: float
-    ) -> list[tuple[list[int], Tensor]]:
-        """Return each batch's indices and losses."""
-        found = []
-        work = partial(self._differentiate, losses, scale)
-        for indices, (values, gradients) in self._runner.batches(items, spans, work, "Training"):
-            found.append((indices, values))
-            for weight, gradient in zip(self._weights, gradients, strict=True):
-                weight.grad = gradient if weight.grad is None else weight.grad + gradient
-        return found
-
-    def _differentiate(
-        self, losses: Callable[[list, Batch], Tensor], scale: float, items: list, batch: Batch
-    ) -> tuple[Tensor, tuple[Tensor, ...]]:
-        with torch.enable_grad():
-            values = losses(items, batch)
-            gradients = torch.autograd.grad(scale * values.sum(), self._weights, materialize_grads=True)
-        return values.detach().cpu(), gradients
+        tighten, (least, most) = all_right or self._recent_kl > self._allowance, BASELINES.penalty_range
+        self._penalty = min(
+            max(self._penalty * BASELINES.penalty_step ** (1 if tighten else -1), least), most
+        )
 
     def _shortfalls(self, examples: list[Example], batch: Batch) -> Tensor:
         """A hinge, so that a row that is safely right asks for no more change: [rows]."""
@@ -114,9 +92,7 @@ class Training:
         return functional.relu(self._margin - torch.stack([margin(own) for own in readings]))
 
     def _divergences(self, passages: list[Passage], batch: Batch) -> Tensor:
-        """KL(base || adapted): [wanted]."""
         with torch.no_grad():
-            base = self._runner.logits(batch).log_softmax(-1)
+            base = self._runner.logits(batch)
         with self._adapter.applied():
-            adapted = self._runner.logits(batch).log_softmax(-1)
-        return functional.kl_div(adapted, base, reduction="none", log_target=True).sum(-1)
+            return divergence(base, self._runner.logits(batch), batch)

@@ -21,7 +21,7 @@ _RULES = "brackets, json, python, regex:PATTERN or module:function"
 
 ARGUMENTS = {
     "model": _argument("MODEL", "A Hugging Face hub id, or a folder."),
-    "task": _argument("TASK", "A file of rows, or a built-in: parens, arithmetic, code-closers."),
+    "task": _argument("TASK", "A file of rows, or a built-in: parens, arithmetic, code-closers, tickets."),
     "prompt": _argument("PROMPT", "Raw text."),
     "prompts": _argument("PROMPTS", "A file of prompts: rows without answers, or one prompt a line."),
     "patch": _argument("PATCH", "A patch.json, or the folder that holds it."),
@@ -80,7 +80,8 @@ OPTIONS = {
     "trust_remote_code": _flag("--trust-remote-code", "Run code that comes with the model."),
     "batch_tokens": _option(int | None, "Tokens in a batch; by default chosen to suit the device."),
     # Repairing
-    "method": _option(Literal["fit", "rank"], "A fitted gain for each component, or the paper's one gain."),
+    "method": _option(Literal["auto", "fit", "rank", "adapt"], "How to repair."),
+    "rank": _option(int, "adapt: the largest rank."),
     "max_kl": _option(float, "The most KL divergence allowed on other text, in nats a token."),
     "keep": _option(str | None, "Plain text or task rows that must stay as they are.", metavar="FILE"),
     "size": _option(int, "fit: the most gains in the patch."),

@@ -1,46 +1,39 @@
 """`rasteer evaluate`"""
 
-import os
-from typing import Any, Unpack
+from typing import Any
 
-from rasteer.commands.opening import ModelOptions, check_choice, opened, plain_numbers
-from rasteer.commands.preparing import MATCHES, evaluation, need_rows, read_task
+from rasteer.commands.interface import command
+from rasteer.commands.opening import open_model
+from rasteer.commands.preparing import need_rows, task_of
+from rasteer.config.commands import EvaluateConfig
 from rasteer.errors import log
 from rasteer.patches.change import Change
 from rasteer.patches.patch import Patch, as_patch
 from rasteer.results.simple import Evaluation
-from rasteer.tasks import SPLITS
 
 
-@plain_numbers
-def evaluate(
-    model: Any,
-    task: Any,
-    *,
-    patch: Patch | str | os.PathLike | None = None,
-    split: str = "test",
-    match: str = "text",
-    seed: int = 0,
-    source_folder: str | os.PathLike | None = None,
-    **options: Unpack[ModelOptions],
-) -> Evaluation:
-    """Accuracy on one split of a task, by group, with or without a patch."""
-    check_choice("split", split, (*SPLITS, "all"))
-    check_choice("match", match, MATCHES)
-    steering = None if patch is None else as_patch(patch)
-    rows = read_task(task, seed, source_folder, warn=False)
-    need_rows(rows, split)
-    if steering:
-        _warn_of_another_split(steering, seed)
-    from rasteer.measure.accuracy import score, warn_of_encoding
+@command
+def evaluate(model: Any, task: Any, config: EvaluateConfig) -> Evaluation:
+    """Measure accuracy on one split of a task, by group, with or without a patch."""
+    patch = None if config.patch is None else as_patch(config.patch)
+    rows = task_of(task, config, warn=False)
+    need_rows(rows, config.split)
+    if patch:
+        _warn_of_another_split(patch, config.seed)
+    from rasteer.measure.accuracy import encoding_warnings, score
     from rasteer.measure.examples import encode_rows
+    from rasteer.measure.preview import chat_note
+    from rasteer.pipeline.records import evaluation
 
-    with opened(model, options, steering) as runner:
-        examples = encode_rows(runner.encoder, rows.split(split), match)
-        with (steering.change if steering else Change()).steer(runner)():
+    with open_model(model, config, patch) as runner:
+        examples = encode_rows(runner.encoder, rows.split(config.split), config.match)
+        if note := chat_note(runner.encoder, rows.rows):
+            log.info("%s", note)
+        with (patch.change if patch else Change()).steer(runner)():
             outcomes = score(runner, examples)
-    warn_of_encoding(examples, outcomes)
-    return evaluation(examples, outcomes, split, match)
+    for warning in encoding_warnings(examples, outcomes):
+        log.warning("%s", warning)
+    return evaluation(examples, outcomes, config.split, config.match)
 
 
 def _warn_of_another_split(patch: Patch, seed: int) -> None:

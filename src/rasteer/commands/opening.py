@@ -7,6 +7,7 @@ from functools import wraps
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ParamSpec, TypedDict, TypeVar
 
+from rasteer.config import shared
 from rasteer.errors import InputError, log
 from rasteer.patches.patch import Patch
 
@@ -97,13 +98,22 @@ def opened(model: Any, options: ModelOptions, patch: Patch | None = None) -> Ite
         bos = options.get("bos")
         with frozen(loaded), quickened(loaded):
             runner = Runner(
-                loaded, tokenizer, name, bool(patch and patch.bos) if bos is None else bos, batch_tokens
+                loaded,
+                tokenizer,
+                name,
+                bool(patch and patch.bos) if bos is None else bos,
+                batch_tokens,
+                patch.template if patch else None,
             )
             if isinstance(model, str):
                 runner.revision = cached_revision(name)
             if runner.anatomy.skipped:
                 log.warning("%s", _coverage(runner))
             yield runner
+
+
+def open_model(model: Any, config: "shared.ModelOptions", patch: Patch | None = None) -> Any:
+    return opened(model, dict(shared.ModelOptions.of(config)), patch)  # type: ignore[arg-type]
 
 
 def _coverage(runner: "Runner") -> str:

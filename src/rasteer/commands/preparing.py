@@ -6,14 +6,14 @@ import shlex
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from rasteer.config.shared import TaskOptions
 from rasteer.errors import InputError, log
 from rasteer.results.simple import Evaluation
-from rasteer.tasks import SPLITS, Row, Task, load_task
+from rasteer.tasks import SPLITS, Task, load_task
 
 if TYPE_CHECKING:
     from rasteer.measure.accuracy import Outcome
     from rasteer.measure.examples import Example
-    from rasteer.measure.guard import Passage
     from rasteer.model.runner import Runner
 
 MATCHES = ("text", "tokens", "prefix", "json")
@@ -23,7 +23,11 @@ COMPONENTS = ("heads", "neurons", "both")
 def read_task(source: Any, seed: int, source_folder: str | os.PathLike | None, warn: bool = True) -> Task:
     if seed < 0:
         raise InputError(f"seed must be at least 0, not {seed}.")
-    task = load_task(source, seed=seed, source_folder=source_folder)
+    return task_of(source, TaskOptions(seed=seed, source_folder=source_folder), warn)
+
+
+def task_of(source: Any, config: TaskOptions, warn: bool = True) -> Task:
+    task = load_task(source, **dict(TaskOptions.of(config)))
     parts = ", ".join(f"{len(task.split(split)):,} {split}" for split in SPLITS)
     groups = ", ".join(task.groups[:8]) + (" ..." if len(task.groups) > 8 else "")
     log.info(
@@ -53,22 +57,6 @@ def encode_splits(runner: "Runner", task: Task, match: str = "text") -> "dict[st
 
     examples = encode_rows(runner.encoder, task.rows, match)
     return {split: [example for example in examples if example.row.split == split] for split in SPLITS}
-
-
-def encode_kept(
-    runner: "Runner", task: Task, keep: Sequence[str | Row], tokens: int
-) -> "tuple[list[Example], list[Passage]]":
-    """The `--keep` rows, and the passages to guard. The task's held-out prompts are in neither."""
-    from rasteer.measure.examples import encode_rows
-    from rasteer.measure.guard import keep_passages
-
-    held_out = {row.prompt.key for row in task.rows if row.split != "train"}
-    rows = [row for row in keep if isinstance(row, Row)]
-    outside = encode_rows(runner.encoder, [row for row in rows if row.prompt.key not in held_out])
-    if left_out := len(rows) - len(outside):
-        log.warning("%d kept rows are dev or test rows of the task, so they are left out.", left_out)
-    texts = [text for text in keep if isinstance(text, str)]
-    return outside, keep_passages(runner.encoder, texts, outside, tokens)
 
 
 def check_components(runner: "Runner", components: str) -> None:

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from dataclasses import astuple, dataclass, replace
 from functools import partial
 
-from rasteer.errors import log
 from rasteer.measure.examples import Example, hash_examples
 from rasteer.measure.json_values import same_values
 from rasteer.measure.readout import Reading, margin, read, strongest_distractor
@@ -15,7 +14,7 @@ from rasteer.model.encoding import Encoder, Tokens
 from rasteer.model.gains import Gains
 from rasteer.model.generation import generate_tokens
 from rasteer.model.runner import Runner
-from rasteer.patches.change import Change
+from rasteer.patches.change import Change, Intervention
 from rasteer.storage import cached_json
 
 
@@ -66,7 +65,9 @@ def score_gains(runner: Runner, examples: Sequence[Example], gains: Gains, label
     return score_change(runner, examples, Change(dict(gains)), label)
 
 
-def score_change(runner: Runner, examples: Sequence[Example], change: Change, label: str) -> list[Outcome]:
+def score_change(
+    runner: Runner, examples: Sequence[Example], change: Intervention, label: str
+) -> list[Outcome]:
     """`score` under a change, as a stage that an interrupted run need not repeat."""
 
     def build() -> list[tuple]:
@@ -170,24 +171,25 @@ def _with_values(
     return outcomes
 
 
-def warn_of_encoding(examples: Sequence[Example], outcomes: Sequence[Outcome]) -> None:
-    """Say so when the failures come from how the rows are written, and not from the model."""
+def encoding_warnings(examples: Sequence[Example], outcomes: Sequence[Outcome]) -> list[str]:
+    """Where the failures come from how the rows are written, and not from the model."""
     pairs = [(e.answer.text, o.said) for e, o in zip(examples, outcomes, strict=True) if not o.by_text]
     spaced = [answer for answer, said in pairs if _differs_by_space(answer, said)]
+    warnings = []
     if len(spaced) > len(examples) / 2:
         remedy = "Remove the space at" if spaced[0].startswith(" ") else "Add a space to"
-        log.warning(
-            "On %d of %d rows the model's text differs from the answer by a leading space. "
-            "%s the start of each answer.",
-            *(len(spaced), len(examples), remedy),
+        warnings.append(
+            f"On {len(spaced)} of {len(examples)} rows the model's text differs from the answer by a leading "
+            f"space. {remedy} the start of each answer."
         )
     said = {said.strip() for _, said in pairs}
     if len(pairs) == len(examples) > 1 and len(said) == 1 and re.fullmatch(r"<.+>|\[.+\]", min(said)):
-        log.warning(
-            "On every row the model begins with the markup %s. If it is a reasoning model whose template "
-            "cannot turn thinking off, end each prompt with an assistant turn that holds a closed thought.",
-            min(said),
+        warnings.append(
+            f"On every row the model begins with the markup {min(said)}. If it is a reasoning model whose "
+            "template cannot turn thinking off, end each prompt with an assistant turn that holds a "
+            "closed thought."
         )
+    return warnings
 
 
 def _differs_by_space(answer: str, said: str) -> bool:

@@ -7,9 +7,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from rasteer.measure.guard import Passage
+from rasteer.measure.guard import Passage, hash_passages
 from rasteer.model.batching import Batch
 from rasteer.model.runner import Runner, Steer
+from rasteer.patches.change import Intervention
+from rasteer.storage import cached_json
 
 _POSITIONS_AT_ONCE = 128
 
@@ -18,6 +20,7 @@ _POSITIONS_AT_ONCE = 128
 class Drift:
     """Each list holds, for each passage, a tensor [guarded tokens], in nats."""
 
+    passages: Sequence[Passage]
     by_token: list[Tensor]
     base_loss: list[Tensor]
     loss: list[Tensor]
@@ -48,7 +51,10 @@ def drifts(
     tables = runner.map(passages, Passage.spans, work, label)
     return [
         Drift(
-            [t[:, index, 0] for t in tables], [t[:, 0, 1] for t in tables], [t[:, index, 1] for t in tables]
+            passages,
+            [t[:, index, 0] for t in tables],
+            [t[:, 0, 1] for t in tables],
+            [t[:, index, 1] for t in tables],
         )
         for index in range(1, len(steers) + 1)
     ]
@@ -56,6 +62,26 @@ def drifts(
 
 def drift(runner: Runner, passages: Sequence[Passage], steer: Steer) -> Drift:
     return drifts(runner, passages, [steer])[0]
+
+
+def mean_kls(runner: Runner, passages: Sequence[Passage], changes: Sequence[Intervention]) -> list[float]:
+    """Each change's KL, as a cached stage."""
+
+    def build() -> list[float]:
+        return [found.kl for found in drifts(runner, passages, [change.steer(runner) for change in changes])]
+
+    return cached_json("kl", (runner.key, hash_passages(passages), [change.id for change in changes]), build)
+
+
+def drift_of(runner: Runner, passages: Sequence[Passage], change: Intervention) -> Drift:
+    """`drift`, as a cached stage."""
+
+    def build() -> list[list[list[float]]]:
+        found = drift(runner, passages, change.steer(runner))
+        return [[own.tolist() for own in part] for part in (found.by_token, found.base_loss, found.loss)]
+
+    parts = cached_json("kl", (runner.key, hash_passages(passages), change.id), build)
+    return Drift(passages, *(list(map(torch.tensor, part)) for part in parts))
 
 
 def _compare(runner: Runner, states: list[Tensor], targets: Tensor) -> Tensor:

@@ -1,7 +1,9 @@
 """Task rows as tokens."""
 
+from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 
 from rasteer.errors import InputError
 from rasteer.measure.json_values import holds_json
@@ -65,11 +67,10 @@ def hash_examples(examples: Sequence[Example]) -> str:
 
 
 def _encode(encoder: Encoder, row: Row, match: str) -> Example:
-    replies = [encoder.reply(row.prompt, answer, row.where) for answer in (row.answer, *row.distractors)]
-    ends = [
-        "" if reply.end is None or (match == "prefix" and reply.text) else encoder.decode([reply.end])
-        for reply in replies
+    replies = [
+        encoder.reply(row.prompt, own, row.where, match != "prefix") for own in (row.answer, *row.distractors)
     ]
+    ends = ["" if reply.end is None else encoder.decode([reply.end]) for reply in replies]
     texts = [reply.text + end for reply, end in zip(replies, ends, strict=True)]
     context, tokens = encoder.split(row.prompt, texts, row.where)
     if tokens[0] in tokens[1:]:
@@ -78,15 +79,17 @@ def _encode(encoder: Encoder, row: Row, match: str) -> Example:
         kind = kind_of(texts[0][-1:]) if tokens[0][-1] not in encoder.ends else ""
         endings = [Ending(kind) if kind else None]
     else:
-        endings = [_ending(encoder, text, texts) for text in texts]
+        ordered = sorted(texts)
+        endings = [_ending(encoder, text, ordered) for text in texts]
     fields = zip((reply.text for reply in replies), tokens, endings, map(bool, ends), strict=True)
     as_json = match == "json" and holds_json(replies[0].text)
     return Example(row, context, tuple(Option(*own) for own in fields), as_json)
 
 
-def _ending(encoder: Encoder, text: str, texts: list[str]) -> Ending | None:
+def _ending(encoder: Encoder, text: str, ordered: list[str]) -> Ending | None:
     """A candidate that is a prefix of another pays for not running on, or the shorter would always win."""
-    rests = [other[len(text) :] for other in texts if other != text and other.startswith(text)]
+    later = (ordered[index] for index in range(bisect_right(ordered, text), len(ordered)))
+    rests = [other[len(text) :] for other in takewhile(lambda other: other.startswith(text), later)]
     if not rests:
         return None
     firsts = {token for rest in rests for token in encoder.after_break(rest)[:1]}

@@ -2,13 +2,15 @@
 
 import random
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from rasteer.config.guard import GUARD
+from rasteer.config.shared import BudgetOptions
 from rasteer.errors import log
 from rasteer.measure.examples import Example
-from rasteer.measure.starts import CODE, PROSE, QUESTIONS
+from rasteer.measure.guard_prompts import chat_openings, text_openings
 from rasteer.model.batching import Span
 from rasteer.model.encoding import Encoder, Tokens
 from rasteer.model.generation import generate_tokens
@@ -16,21 +18,14 @@ from rasteer.model.runner import Runner
 from rasteer.storage import cached_json, digest
 from rasteer.tasks import Prompt
 
-PASSAGE_TOKENS = 48
-GUARD_TOKENS = 4096
-LABELS = 8
-_HELD_OUT = {"choose": 24, "verdict": 40}
-_KEEP_CHUNK = 128
-_NEIGHBOURS = 32
-_NEIGHBOUR_TOKENS = 8
-_NEIGHBOUR_REACH = 24
+Seed = tuple[int, int]
 
 
 @dataclass(frozen=True, slots=True)
 class Passage:
     """The predictions of `tokens[start:]` are guarded.
 
-    `labels` is [guarded tokens, LABELS]: fresh samples of each prediction, where they came for free.
+    `labels` is [guarded tokens, GUARD.labels]: fresh samples of each prediction, where they came for free.
     """
 
     tokens: Tokens
@@ -59,25 +54,45 @@ class Guard:
     runner: Runner
     seed: int = 0
     keep: Sequence[Passage] = ()
-    tokens: int = GUARD_TOKENS
+    tokens: int = BudgetOptions().guard_tokens
     together: tuple[str, ...] = ()
+    _written: dict[tuple[str, int], list[Passage]] = field(default_factory=dict, init=False, compare=False)
 
     def samples(self, part: str, attempt: int = 0) -> list[Passage]:
         """The model's own text. Each `attempt` is a new draw, for a patch that the last one shaped."""
-        parts = self.together if part in self.together and not attempt else (part,)
-        pool = starts(self.runner.encoder)
-        plans = [(name, *plan) for name in parts for plan in self._plans(pool, name, attempt)]
-        names, openings, seeds = zip(*plans, strict=True)
-        passages = _continued(self.runner, "guard", openings, PASSAGE_TOKENS, seeds)
-        return [passage for name, passage in zip(names, passages, strict=True) if name == part]
+        if (part, attempt) not in self._written:
+            self._written[part, attempt] = self._write(part, attempt)
+        return list(self._written[part, attempt])
 
-    def _plans(self, pool: list[Tokens], part: str, attempt: int) -> list[tuple[Tokens, tuple[int, int]]]:
+    def _write(self, part: str, attempt: int) -> list[Passage]:
+        parts = self.together if part in self.together and not attempt else (part,)
+        found = []
+        for is_chat in (True, False) if self.runner.encoder.is_chat else (False,):
+            plans = [(name, *plan) for name in parts for plan in self._plans(name, attempt, is_chat)]
+            names, openings, seeds = zip(*plans, strict=True)
+            passages = _continued(self.runner, "guard", openings, seeds, _length(is_chat), is_chat)
+            found += [passage for name, passage in zip(names, passages, strict=True) if name == part]
+        return found
+
+    def _openings(self, part: str, is_chat: bool) -> list[Tokens]:
+        return chat_openings(self.runner.encoder, part) if is_chat else text_openings(self.runner.encoder)
+
+    def _plans(self, part: str, attempt: int, is_chat: bool) -> list[tuple[Tokens, Seed]]:
         """The opening and the seed of each passage."""
-        count = _HELD_OUT.get(part) or max(1, self.tokens // PASSAGE_TOKENS)
-        seed = int(digest(self.seed, part, attempt), 16)
-        shuffled = list(pool)
+        seed = int(digest(self.seed, part, attempt), 16) + is_chat
+        shuffled = self._openings(part, is_chat)
         random.Random(seed).shuffle(shuffled)
-        return [(shuffled[index % len(shuffled)], (seed, index)) for index in range(count)]
+        return [
+            (shuffled[n % len(shuffled)], (seed, n)) for n in range(self._count(part, is_chat, len(shuffled)))
+        ]
+
+    def _count(self, part: str, is_chat: bool, openings: int) -> int:
+        if not self.runner.encoder.is_chat:
+            return GUARD.held_out_passages.get(part) or max(1, self.tokens // GUARD.passage_tokens)
+        if part not in GUARD.passages_beside_chats:
+            share = GUARD.chat_share if is_chat else 1 - GUARD.chat_share
+            return max(1, int(share * self.tokens / _length(is_chat)))
+        return openings if is_chat else GUARD.passages_beside_chats[part]
 
     def kept(self, part: str) -> list[Passage]:
         """The user's text. A fifth goes to each held-out part, once there are five passages."""
@@ -88,28 +103,47 @@ class Guard:
         return self.samples(part, attempt) + self.kept(part)
 
     def neighbourhood(self, examples: Sequence[Example]) -> list[Passage]:
-        """Train prompts, cut at an earlier token and continued. The tokens before the cut are guarded too."""
-        chance = random.Random(self.seed)
+        """Text that is like the task, but is not the task."""
+        rng = random.Random(self.seed)
+        if any(example.answer.ends_turn for example in examples):
+            return self._uninstructed(examples, rng)
         usable = [example.context for example in examples if len(example.context) > 1]
-        chosen = chance.sample(usable, min(_NEIGHBOURS, len(usable)))
-        cuts = [tokens[: chance.randint(max(1, len(tokens) - 6), len(tokens) - 1)] for tokens in chosen]
-        passages = _continued(self.runner, "neighbourhood", cuts, _NEIGHBOUR_TOKENS, self.seed)
-        return [Passage(passage.tokens, max(1, passage.start - _NEIGHBOUR_REACH)) for passage in passages]
+        chosen = rng.sample(usable, min(GUARD.neighbours, len(usable)))
+        cuts = [tokens[: rng.randint(max(1, len(tokens) - 6), len(tokens) - 1)] for tokens in chosen]
+        # Train prompts, cut at an earlier token and continued. The tokens before the cut are guarded too.
+        passages = _continued(self.runner, "neighbourhood", cuts, self.seed, GUARD.neighbour_tokens)
+        return [Passage(passage.tokens, max(1, passage.start - GUARD.reach)) for passage in passages]
+
+    def _uninstructed(self, examples: Sequence[Example], rng: random.Random) -> list[Passage]:
+        """Train rows' own messages, without the system prompt and tools that ask for the task."""
+        prompts = [example.row.prompt for example in examples]
+        bare = [
+            Prompt(messages=prompt.messages[-1:])
+            for prompt in prompts
+            if prompt.messages and prompt.messages[-1]["role"] == "user"
+            if prompt.tools or prompt.messages[0]["role"] in ("system", "developer")
+        ]
+        learnt = {prompt.key for prompt in prompts}
+        usable = [prompt for prompt in bare if prompt.key not in learnt]
+        chosen = rng.sample(usable, min(GUARD.neighbours, len(usable)))
+        openings = [self.runner.encoder.prompt_tokens(prompt) for prompt in chosen]
+        return _continued(self.runner, "neighbourhood", openings, self.seed, GUARD.neighbour_tokens, True)
 
 
-def starts(encoder: Encoder) -> list[Tokens]:
-    """Prose, code and chat openings, the last through the chat template if there is one."""
-    prompts = [Prompt(text) for text in PROSE + CODE]
-    for question in QUESTIONS:
-        turn = Prompt(messages=({"role": "user", "content": question},))
-        prompts.append(turn if encoder.is_chat else Prompt(f"Q: {question}\nA:"))
-    tokens = (encoder.encode(encoder.render(prompt), bool(prompt.messages)) for prompt in prompts)
-    return [own[: encoder.limit // 2] for own in tokens if own]
+def _length(is_chat: bool) -> int:
+    return GUARD.reply_tokens if is_chat else GUARD.passage_tokens
 
 
 def _continued(
-    runner: Runner, stage: str, openings: Sequence[Tokens], length: int, seed: int | Sequence[tuple[int, int]]
+    runner: Runner,
+    stage: str,
+    openings: Sequence[Tokens],
+    seed: int | Sequence[Seed],
+    length: int,
+    is_chat: bool = False,
 ) -> list[Passage]:
+    """A chat stops after its end of turn, which is guarded too."""
+
     def build() -> list[tuple]:
         found = generate_tokens(
             runner,
@@ -118,19 +152,29 @@ def _continued(
             temperature=1.0,
             seed=seed,
             stop_at_end=False,
-            extra_draws=LABELS,
-            label="Writing guard text",
+            extra_draws=GUARD.labels,
+            label="Writing guard chats" if is_chat else "Writing guard text",
         )
         return [(one.tokens, one.draws.tolist()) for one in found]
 
-    samples = cached_json(stage, (runner.key, openings, length, seed, LABELS), build)
-    return [
+    samples = cached_json(stage, (runner.key, openings, length, seed, GUARD.labels), build)
+    passages = [
         Passage((*opening, *tokens), len(opening), np.array(draws))
         for opening, (tokens, draws) in zip(openings, samples, strict=True)
     ]
+    return [_first_turn(passage, runner.encoder) for passage in passages] if is_chat else passages
 
 
-def text_passages(encoder: Encoder, texts: Sequence[str], longest: int = _KEEP_CHUNK) -> list[Passage]:
+def _first_turn(passage: Passage, encoder: Encoder) -> Passage:
+    assert passage.labels is not None
+    reply = passage.tokens[passage.start :]
+    length = next((place + 1 for place, token in enumerate(reply) if token in encoder.ends), len(reply))
+    return replace(passage, tokens=passage.tokens[: passage.start + length], labels=passage.labels[:length])
+
+
+def text_passages(
+    encoder: Encoder, texts: Sequence[str], longest: int = GUARD.kept_passage_tokens
+) -> list[Passage]:
     """Every token of the texts but the first of each, in passages of at most `longest` tokens."""
     opening = encoder.encode("")
     step = min(longest, encoder.limit) - len(opening) - 1
@@ -143,13 +187,17 @@ def text_passages(encoder: Encoder, texts: Sequence[str], longest: int = _KEEP_C
     return [passage for passage in passages if len(passage) > 0]
 
 
+def row_passage(example: Example) -> Passage:
+    """A row's answer. Raw text is guarded from a little before it, but a chat's prompt is the user's."""
+    reach = 0 if example.answer.ends_turn else GUARD.reach
+    return Passage(example.context + example.answer.tokens, max(1, len(example.context) - reach))
+
+
 def keep_passages(
     encoder: Encoder, texts: Sequence[str], rows: Sequence[Example], most: int
 ) -> list[Passage]:
     """The user's `--keep` text and rows, thinned evenly to about `most` tokens."""
-    passages = text_passages(encoder, texts)
-    for row in rows:
-        passages.append(Passage(row.context + row.answer.tokens, max(1, len(row.context) - _NEIGHBOUR_REACH)))
+    passages = text_passages(encoder, texts) + [row_passage(row) for row in rows]
     stride = -(-sum(map(len, passages)) // most)
     if stride > 1:
         log.info(

@@ -36,7 +36,7 @@ class Reading:
     logits: Tensor  # [tokens]: of its own tokens
     top_logits: Tensor  # [tokens, LIKELIEST]
     top_tokens: Tensor  # [tokens, LIKELIEST]
-    log_total: Tensor  # [tokens]; zero in a batch without distractors
+    log_total: Tensor  # [tokens]; zero in a batch without distractors, unless asked to `normalise`
     stop: Stop | None
 
     @property
@@ -77,7 +77,7 @@ def strongest_distractor(readings: Sequence[Reading]) -> Reading:
     return max(readings[1:], key=lambda reading: float(reading.log_probability))
 
 
-def read(encoder: Encoder, examples: Sequence[Example], batch: Batch, logits: Tensor) -> list[list[Reading]]:
+def read(encoder: Encoder, examples: Sequence[Example], batch: Batch, logits: Tensor, normalise: bool = False) -> list[list[Reading]]:
     """For each example, a reading of each option. `logits` is [wanted, vocabulary].
 
     Everything is gathered for the whole batch, so that a GPU is not asked once for each row.
@@ -86,7 +86,7 @@ def read(encoder: Encoder, examples: Sequence[Example], batch: Batch, logits: Te
     pairs = list(zip(options, batch.slots, strict=True))
     slots = [slot for option, own in pairs for slot in own[: len(option.tokens)]]
     tokens = [token for option in options for token in option.tokens]
-    compared = any(example.has_distractors for example in examples)
+    compared = normalise or any(example.has_distractors for example in examples)
     totals = logits.logsumexp(-1) if compared else logits.new_zeros(len(logits))
     top = logits.topk(min(LIKELIEST, logits.shape[-1]))
     columns = logits[slots, tokens], top.values[slots], top.indices[slots], totals[slots]

@@ -2,21 +2,41 @@
 
 from collections.abc import Sequence
 from contextlib import nullcontext
-from typing import Any, TypeVar
+from typing import TypedDict, TypeVar
 
 import torch
 
 from rasteer.measure.examples import Example
-from rasteer.measure.guard import Passage, starts
+from rasteer.measure.guard import Passage
+from rasteer.measure.guard_prompts import text_openings
 from rasteer.model.batching import Batch
 from rasteer.model.encoding import Encoder, Tokens
-from rasteer.model.generation import generate_tokens
+from rasteer.model.generation import Continuation, generate_tokens
 from rasteer.model.runner import Runner, Steer
 
 T = TypeVar("T")
 _REACH = 16
 _FREE_PROMPTS = 8
 _FREE_TOKENS = 32
+
+
+class OverProduction(TypedDict):
+    before: float
+    after: float
+    places: int
+
+
+class TextFigures(TypedDict):
+    repetition: float
+    stopped: float
+
+
+class FreeGeneration(TypedDict):
+    prompts: int
+    tokens: int
+    before: TextFigures
+    after: TextFigures
+    degraded: bool
 
 
 def spread_out(items: Sequence[T], count: int) -> list[T]:
@@ -27,12 +47,14 @@ def spread_out(items: Sequence[T], count: int) -> list[T]:
 
 def over_production(
     runner: Runner, examples: Sequence[Example], steer: Steer, rows: int = 64
-) -> dict[str, Any] | None:
+) -> OverProduction | None:
     """The mean probability of any answer's first token, at places in the prompts where none is due."""
     encoder = runner.encoder
     tokens = sorted({_first_token(encoder, example) for example in examples})
     texts = tuple(encoder.pieces[token] for token in tokens)
-    contexts = [example.context for example in spread_out(examples, rows) if len(example.context) > 1]
+    # In a chat's prompt the model writes nothing, so what it would predict there does no harm.
+    usable = [example for example in examples if not example.answer.ends_turn]
+    contexts = [example.context for example in spread_out(usable, rows) if len(example.context) > 1]
     passages = [Passage(context, max(1, len(context) - _REACH)) for context in contexts]
 
     def work(own: list[Passage], batch: Batch) -> list[list[list[float]]]:
@@ -62,24 +84,39 @@ def _first_token(encoder: Encoder, example: Example) -> int:
     return next((token for token in tokens if encoder.pieces[token].strip()), tokens[0])
 
 
-def free_generation(runner: Runner, examples: Sequence[Example], steer: Steer) -> dict[str, Any]:
-    """Repetition and stopping in greedy text, from guard openings and from the task's prompts."""
-    prompts = spread_out(starts(runner.encoder), _FREE_PROMPTS)
-    prompts += [example.context for example in spread_out(examples, _FREE_PROMPTS)]
-    figures: dict[str, Any] = {"prompts": len(prompts), "tokens": _FREE_TOKENS}
-    for name, steering in (("before", nullcontext), ("after", steer)):
+def free_generation(runner: Runner, examples: Sequence[Example], steer: Steer) -> FreeGeneration:
+    """Repetition and stopping in greedy text, from guard openings and from raw task prompts."""
+    openings = spread_out(text_openings(runner.encoder), _FREE_PROMPTS)
+    prompts = openings + [e.context for e in spread_out(examples, _FREE_PROMPTS) if not e.answer.ends_turn]
+    sides = []
+    for steering in (nullcontext, steer):
         with steering():
-            found = generate_tokens(runner, prompts, _FREE_TOKENS, label="Checking free generation")
-        figures[name] = {
-            "repetition": sum(_repetition(one.tokens) for one in found) / len(found),
-            "stopped": sum(one.ended for one in found) / len(found),
-        }
-    before, after = figures["before"], figures["after"]
-    worse = after["repetition"] > before["repetition"] + 0.15 or after["stopped"] < before["stopped"] - 0.2
-    return figures | {"degraded": worse}
+            sides.append(generate_tokens(runner, prompts, _FREE_TOKENS, label="Checking free generation"))
+    before, after = map(_figures, sides)
+    # On the task's prompts, stopping sooner may be the repair.
+    plain_before, plain_after = (_figures(side[: len(openings)])["stopped"] for side in sides)
+    degraded = (
+        after["repetition"] > before["repetition"] + 0.15
+        or after["stopped"] < before["stopped"] - 0.2
+        or plain_after > plain_before + 0.3
+    )
+    return {
+        "prompts": len(prompts),
+        "tokens": _FREE_TOKENS,
+        "before": before,
+        "after": after,
+        "degraded": degraded,
+    }
 
 
-def _repetition(tokens: Tokens) -> float:
+def _figures(found: Sequence[Continuation]) -> TextFigures:
+    return {
+        "repetition": sum(repetition(one.tokens) for one in found) / len(found),
+        "stopped": sum(one.ended for one in found) / len(found),
+    }
+
+
+def repetition(tokens: Tokens) -> float:
     """The share of three-token runs that occurred earlier."""
     runs = [tokens[place : place + 3] for place in range(len(tokens) - 2)]
     return 1 - len(set(runs)) / len(runs) if runs else 0.0

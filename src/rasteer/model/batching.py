@@ -4,6 +4,7 @@ Sorted sequences are merged into prefix trees. Each tree is one line of the batc
 that lets a token see only its ancestors. A model that ignores such masks gets one sequence a line.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -15,6 +16,8 @@ from rasteer.model.encoding import Tokens, shared_length
 
 # Attention over a tree costs its width squared, so trees stay narrow unless they share much.
 _TREE_WIDTH = 160
+# A line of this many tokens spends about as much on attention as on everything else.
+_ATTENTION_WIDTH = 2500
 
 
 class Span(NamedTuple):
@@ -30,11 +33,19 @@ class _Tree:
     depths: list[int] = field(default_factory=list)
     paths: list[list[int]] = field(default_factory=list)
     last: Tokens = ()
+    prefix: int = 0  # How many tokens all its sequences share.
 
     def accepts(self, tokens: Tokens, widest: int) -> bool:
         shared = shared_length(self.last, tokens)
         width = len(self.tokens) + len(tokens) - shared
-        return shared > 0 and width <= min(widest, max(_TREE_WIDTH, len(tokens) + shared))
+        return shared > 0 and width <= min(
+            widest, max(_TREE_WIDTH, len(tokens) + shared, self._worth(shared))
+        )
+
+    def _worth(self, shared: int) -> float:
+        """The width at which more attention costs as much as running the common prefix again would."""
+        prefix = min(shared, self.prefix)
+        return prefix + math.sqrt(prefix * (prefix + _ATTENTION_WIDTH))
 
     def add(self, tokens: Tokens) -> None:
         shared = shared_length(self.last, tokens)
@@ -42,7 +53,7 @@ class _Tree:
         self.paths.append([*(self.paths[-1][:shared] if shared else []), *fresh])
         self.tokens += tokens[shared:]
         self.depths += range(shared, len(tokens))
-        self.last = tokens
+        self.last, self.prefix = tokens, min(self.prefix, shared) if self.last else len(tokens)
 
 
 @dataclass(frozen=True)
@@ -94,8 +105,7 @@ def _shelve(trees: list[_Tree], widest: int) -> list[list[int]]:
             shortest = widths.index(min(widths))
             lines[shortest].append(index)
             widths[shortest] += sizes[index]
-        # A line of 2,500 tokens spends about as much on attention as on everything else.
-        cost = count * max(widths) * (1 + (max(widths) - max(sizes)) / 2500)
+        cost = count * max(widths) * (1 + (max(widths) - max(sizes)) / _ATTENTION_WIDTH)
         if max(widths) <= widest and cost < least:
             best, least = lines, cost
     return best

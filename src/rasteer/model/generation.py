@@ -12,7 +12,7 @@ from transformers import GenerationConfig, LogitsProcessorList
 
 from rasteer import workers
 from rasteer.errors import RasteerError
-from rasteer.model.encoding import Tokens
+from rasteer.model.encoding import Tokens, shared_length
 from rasteer.model.runner import Runner
 from rasteer.progress import progress
 
@@ -21,6 +21,8 @@ from rasteer.progress import progress
 _STEP_TOKENS = 48
 # A token's keys and values take far less memory than its activations.
 _CACHED_BATCHES = 10
+# A shorter prefix saves less than its own pass costs.
+_LEAST_PREFIX = 16
 
 
 @dataclass(frozen=True)
@@ -119,20 +121,39 @@ def _plain_settings(model: Any) -> Iterator[None]:
         owner.generation_config = own
 
 
+@torch.no_grad()
+def _prefix_cache(runner: Runner, prompts: list[Tokens], length: int) -> tuple[int, Any]:
+    """How many tokens the prompts share, and their keys and values, so that a system prompt runs once.
+
+    Padding then follows the prefix. As with prefix trees, that needs a model that obeys its mask.
+    """
+    shared = min(shared_length(*prompts), min(map(len, prompts)) - 1)
+    if len(prompts) == 1 or shared < _LEAST_PREFIX or length > runner.widest:
+        return 0, None
+    prefix = torch.tensor([prompts[0][:shared]], device=runner.device)
+    cache = runner.anatomy.trunk(input_ids=prefix, use_cache=True).past_key_values
+    cache.batch_repeat_interleave(len(prompts))
+    return shared, cache
+
+
 def _generate(runner: Runner, prompts: list[Tokens], chooser: _Chooser, stop: bool) -> list[Continuation]:
     width, steps = max(map(len, prompts)), chooser.uniform.shape[1]
     if steps <= 0:
         return [Continuation((), False, np.zeros((0, 0), dtype=int)) for _ in prompts]
     ends = sorted(runner.encoder.ends) if stop else []
     padding = min(runner.encoder.ends, default=0)
-    tokens = torch.tensor([(padding,) * (width - len(prompt)) + prompt for prompt in prompts])
-    mask = torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts])
+    shared, cache = _prefix_cache(runner, prompts, width + steps)
+    tokens = torch.tensor([own[:shared] + (padding,) * (width - len(own)) + own[shared:] for own in prompts])
+    mask = torch.tensor(
+        [[1] * shared + [0] * (width - len(own)) + [1] * (len(own) - shared) for own in prompts]
+    )
     settings = GenerationConfig(max_new_tokens=steps, eos_token_id=ends or None, pad_token_id=padding)
     output = runner.model.generate(
         input_ids=tokens.to(runner.device),
         attention_mask=mask.to(runner.device),
         generation_config=settings,
         logits_processor=LogitsProcessorList([chooser]),
+        **({"past_key_values": cache} if shared else {}),
     )
     draws = (
         torch.stack(chooser.draws, 1).cpu().numpy() if chooser.draws else np.zeros((len(prompts), steps, 0))

@@ -1,6 +1,6 @@
 """A model that is ready for work, and its batched forward passes."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from functools import cached_property
 from typing import Any, TypeVar
@@ -32,7 +32,13 @@ class Runner:
     """Use it inside `parts.frozen(model)`."""
 
     def __init__(
-        self, model: Any, tokenizer: Any, name: str = "", bos: bool = False, batch_tokens: int | None = None
+        self,
+        model: Any,
+        tokenizer: Any,
+        name: str = "",
+        bos: bool = False,
+        batch_tokens: int | None = None,
+        template_settings: Mapping[str, Any] | None = None,
     ) -> None:
         self.model = model
         self.name = name or model.name_or_path or type(model).__name__
@@ -40,7 +46,7 @@ class Runner:
         self.revision: str | None = None
         self.anatomy = discover(model)
         self.shape = self.anatomy.shape
-        self.encoder = Encoder(tokenizer, model, bos)
+        self.encoder = Encoder(tokenizer, model, bos, template_settings)
         self.device = device_of(model.get_input_embeddings())
         self.batch_tokens = batch_tokens or self._automatic_batch()
         self._check_causal()
@@ -65,6 +71,7 @@ class Runner:
             [f"{value:.3g}" for value in probe[-1, :8].tolist()],
             sorted(tokenizer.get_vocab().items()),
             getattr(tokenizer, "chat_template", None),
+            self.encoder.template_settings,
             self.encoder.encode("a"),
             sorted(self.encoder.ends),
             self.device.type,

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 from rasteer.errors import InputError
 from rasteer.model.shape import Shape
@@ -15,6 +15,20 @@ from rasteer.storage import digest
 if TYPE_CHECKING:
     from rasteer.model.anatomy import Site
     from rasteer.model.runner import Runner, Steer
+
+
+class Intervention(Protocol):
+    """Any way to steer a model: a patch's `Change`, or what a baseline does."""
+
+    @property
+    def id(self) -> str: ...
+
+    @property
+    def size(self) -> int: ...
+
+    def at_strength(self, strength: float) -> "Intervention": ...
+
+    def steer(self, runner: "Runner") -> "Steer": ...
 
 
 @dataclass(frozen=True)

@@ -59,6 +59,12 @@ class Patch:
         return self.details.get("bos") is True
 
     @property
+    def template(self) -> dict[str, Any] | None:
+        """The chat template's settings when the patch was made, such as thinking off and the date."""
+        settings = self.details.get("template")
+        return settings if isinstance(settings, dict) else None
+
+    @property
     def id(self) -> str:
         """Equal for equal changes."""
         return self.change.id
@@ -188,7 +194,8 @@ def new_patch(runner: "Runner", change: Change, details: dict[str, Any]) -> Patc
     ordered = {name: change.gains[name] for name in sorted(change.gains, key=runner.shape.position)}
     heads = {name: gain for name, gain in ordered.items() if "H" in name}
     neurons = {name: gain for name, gain in ordered.items() if "N" in name}
-    return Patch(model, heads, neurons, {"bos": runner.encoder.bos, **details}, change.update)
+    template = {"template": settings} if (settings := runner.encoder.template_settings) else {}
+    return Patch(model, heads, neurons, {"bos": runner.encoder.bos, **template, **details}, change.update)
 
 
 def as_patch(patch: "Patch | str | os.PathLike") -> Patch:

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 # A header and its rows of cells.
 Grid = tuple[list[str], list[list[str]]]
-_OURS = "fit"
+_OURS = ("fit", "adapt")
 _GROUPS_ACROSS = 5
 _LEGEND = (
     "KL is in nats per token, on guard text that played no part in any choice. Over-production is the factor "
@@ -79,7 +79,7 @@ def charts(result: Comparison) -> "dict[str, Chart]":
     figure, single = new_figure(width=1.4 * WIDTH, height=0.9 + 0.27 * len(rows))
     single.remove()
     left, right = figure.subplots(1, 2, sharey=True)
-    colours = [{_OURS: BLUE, "base": GREY}.get(row.name, INK) for row in rows]
+    colours = [BLUE if row.name in _OURS else GREY if row.name == "base" else INK for row in rows]
     _draw_accuracy(styled(left, "Test accuracy, %", grid="both"), rows, colours)
     _draw_kl(styled(right, "KL (dashed: the budget)", grid="both"), rows, colours, result.options["max_kl"])
     left.set_yticks(range(len(rows)), [figure_label(row.name) for row in rows])

@@ -3,14 +3,27 @@
 from typing import Any
 
 from rasteer.report.words import count, file_size, kl_in_words, percent, small
+from rasteer.results.records import Kept, PatchSize
 from rasteer.results.repair import Repair
+from rasteer.results.side_effects import Harm, concerns, worst_harm
 from rasteer.results.simple import Evaluation
 
 _REASONS = {
     "nothing_to_repair": "Nothing to repair",
     "over_budget": "No repair within the KL budget",
-    "no_mechanism": "No repair: no mechanism to turn up",
+    "no_mechanism": "No repair: nothing was learnt that holds on new rows",
+    "method_limit": "No repair by this method",
+    "sacrifices_group": "No repair: the patch would sacrifice a group",
     "chance": "No repair: the improvement could be chance",
+}
+
+
+MATCHES = {
+    "text": "By text, a row is right when the model writes the answer, in any tokens, and does not run on. "
+    "In a chat it must then end its turn.",
+    "tokens": "By tokens, a row is right only when the answer is written in the tokenizer's own tokens.",
+    "prefix": "By prefix, a row is right when the reply starts with the answer, whether or not it then ends.",
+    "json": "By JSON, a row is right when its value is equal, whatever its key order or spacing.",
 }
 
 
@@ -45,9 +58,39 @@ def spelling_notes(evaluation: Evaluation, who: str) -> list[str]:
     return notes
 
 
-def patch_size(size: dict[str, int]) -> str:
-    kinds = [count(size[kind + "s"], kind) for kind in ("head", "neuron") if size[kind + "s"]]
-    return f"{' and '.join(kinds)}, in {file_size(size['bytes'])}"
+def patch_size(size: PatchSize) -> str:
+    parts = [
+        count(number, kind)
+        for kind, number in (("head", size["heads"]), ("neuron", size["neurons"]))
+        if number
+    ]
+    if size.get("projections"):
+        parts.append(
+            f"an update of {count(size['projections'], 'projection')} at rank {size['rank']} or less"
+        )
+    return f"{' and '.join(parts)}, in {file_size(size['bytes'])}"
+
+
+def side_effects(result: Repair) -> str:
+    """One sentence on all the measures together."""
+    harm = worst_harm(result)
+    if harm <= Harm.SLIGHT:
+        return f"{harm.name.capitalize()}: no measure shows more."
+    return f"{harm.name.capitalize()}. {concerns(result)[0].text if concerns(result) else ''}"
+
+
+def recommendation(result: Repair) -> str:
+    """Whether to ship."""
+    assert result.after
+    if worst_harm(result) is Harm.SEVERE:
+        return "Do not ship this patch: its side effects are severe."
+    if result.after.accuracy <= result.before.accuracy < 1:
+        return f"Do not ship this patch yet: the {result.split} rows show no gain."
+    if result.all_warnings:
+        return "Read the warnings before you ship this patch."
+    return (
+        f"Fit to ship if {percent(result.after.accuracy, 0)} is enough: no check found a reason against it."
+    )
 
 
 def evidence(verdict: dict[str, Any]) -> str:
@@ -66,9 +109,9 @@ def drift(result: Repair) -> str:
     return f"{small(result.kl)} nats per token, of a budget of {budget:g}. {kl_in_words(result.kl)}"
 
 
-def over_production(figures: dict[str, Any] | None) -> str:
+def over_production(figures: Any) -> str:
     if not figures:
-        return "Not measured: the prompts have no place where no answer is due."
+        return "Not measured: the prompts have no place where the model writes and no answer is due."
     before, after = (percent(figures[side], 2) for side in ("before", "after"))
     return f"{before} → {after}: the chance of an answer's token where none is due."
 
@@ -91,12 +134,12 @@ def _free_text(figures: dict[str, Any]) -> str:
         for name in ("repetition", "stopped")
     )
     return (
-        f"{'Worse' if figures['degraded'] else 'No marked harm'} on {count(figures['prompts'], 'prompt')}: "
+        f"{'Worse on' if figures['degraded'] else 'On'} {count(figures['prompts'], 'prompt')}: "
         f"repetition {repetition}; stops within {figures['tokens']} tokens {stopped}."
     )
 
 
-def _kept(kept: dict[str, Any]) -> str:
+def _kept(kept: Kept) -> str:
     text = "kept text that was held out" if kept["held_out"] else "the kept text, which was also fitted on"
     said = f"KL {small(kept['kl'])} on {text}."
     if kept["rows"]:

@@ -4,12 +4,12 @@ from typing import TYPE_CHECKING
 
 from rich.console import Group, RenderableType
 
-from rasteer.report import diagnosis, diagnosis_findings, evaluation, findings, next_steps
+from rasteer.report import diagnosis, evaluation, findings, next_steps
 from rasteer.report.printing import QUIET, RIGHT, WRONG, bullets, facts, section, stacked
 from rasteer.report.safety import literal
 from rasteer.report.shell import to_try
 from rasteer.report.words import count
-from rasteer.results.folder import PATCH, REPORT, RESULTS
+from rasteer.results.folder import REPORT, RESULTS
 from rasteer.results.repair import Repair
 
 if TYPE_CHECKING:
@@ -20,11 +20,12 @@ def terminal(result: Repair) -> RenderableType:
     style = RIGHT if result.repaired or result.reason == "nothing_to_repair" else WRONG
     return stacked(
         Group(literal(_title(result), f"bold {style}"), literal(result.message)),
+        bullets("Warnings", result.all_warnings, "!", WRONG),
         evaluation.accuracy_table(result.before, result.after),
         *map(literal, findings.spelling_notes(result.before, "The base model")),
         _effects(result) if result.repaired else None,
+        _most_changed(result) if result.everyday else None,
         None if result.reason == "nothing_to_repair" else diagnosis.in_brief(result.diagnosis),
-        bullets("Warnings", [*result.warnings, *diagnosis_findings.skipped(result.diagnosis)], "!", WRONG),
         bullets("What to try", result.advice),
         _files(result),
         to_try(next_steps.after_repair(result)),
@@ -43,18 +44,34 @@ def _effects(result: Repair) -> RenderableType:
         [
             ("Rows", f"{result.fixed:,} fixed and {result.broken:,} broken, of {rows}."),
             ("95% interval", f"{evaluation.interval(result.after)} after the patch."),
+            ("Side effects", findings.side_effects(result)),
             ("KL", findings.drift(result)),
-            ("Over-production", findings.over_production(result.over_production)),
+            *(
+                [("Over-production", findings.over_production(extra))]
+                if (extra := result.over_production)
+                else []
+            ),
             *findings.side_checks(result),
             ("Patch", f"{findings.patch_size(result.size)}, by method {result.options['method']}."),
         ]
     )
 
 
+def _most_changed(result: Repair) -> RenderableType:
+    first, same = result.everyday[0], sum(own["before"] == own["after"] for own in result.everyday)
+    title = f"Everyday questions: {same} of {len(result.everyday)} get the very same reply"
+    if first["before"] == first["after"]:
+        return section(title)
+    lines = ("Asked", first["question"]), ("Before", first["before"]), ("After", first["after"])
+    return section(
+        f"{title}. This changed most", facts((label, literal(text, keep="\n")) for label, text in lines)
+    )
+
+
 def _files(result: Repair) -> RenderableType:
     if result.folder is None:
         return literal("Not saved: .save(FOLDER) writes the files.", QUIET)
-    names = [REPORT, *([PATCH] if result.repaired else []), RESULTS]
+    names = [REPORT, *(result.patch.files() if result.patch else []), RESULTS]
     return section("Files", *(f"  {result.folder / name}" for name in names))
 
 

@@ -42,7 +42,5 @@ def file_size(size: int) -> str:
 
 def kl_in_words(kl: float) -> str:
     """Text that the base model writes has a perplexity e^KL times as high under the patched one."""
-    bands = ((0.002, "barely changes"), (0.01, "changes slightly"), (0.05, "changes noticeably"))
-    degree = next((words for limit, words in bands if kl <= limit), "changes a lot")
     rise = small(100 * math.expm1(min(max(kl, 0), 20)))
-    return f"On ordinary text the model {degree}: about {rise}% in perplexity."
+    return f"That is about {rise}% in perplexity on ordinary text."

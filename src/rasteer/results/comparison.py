@@ -8,6 +8,7 @@ from typing import Any
 from rasteer.errors import require
 from rasteer.results.base import Result, known_fields, plain
 from rasteer.results.folder import REPORT, write_folder
+from rasteer.results.records import CandidateRecord, ModelRecord, RowTime, TaskRecord
 from rasteer.results.simple import Evaluation
 
 
@@ -32,8 +33,8 @@ class ComparisonRow:
     text_kl: float | None = None
     over_production: dict[str, Any] | None = None
     size: int | None = None
-    time: dict[str, Any] | None = None
-    candidates: list[dict[str, Any]] = field(default_factory=list)
+    time: RowTime | None = None
+    candidates: list[CandidateRecord] = field(default_factory=list)
     generality: dict[str, dict[str, list[int]]] | None = None
 
     def to_dict(self) -> dict[str, Any]:
@@ -51,8 +52,8 @@ class Comparison(Result):
 
     kind = "comparison"
 
-    model: dict[str, Any]
-    task: dict[str, Any]
+    model: ModelRecord
+    task: TaskRecord
     options: dict[str, Any]
     command: str
     rows: list[ComparisonRow]

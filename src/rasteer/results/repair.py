@@ -3,24 +3,24 @@
 import os
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rasteer.patches.patch import Patch
 from rasteer.results.base import Result, known_fields
 from rasteer.results.diagnosis import Diagnosis
-from rasteer.results.folder import PATCH, REPORT, SCORES, write_folder
+from rasteer.results.folder import PATCH, REPORT, SCORES, folder_for, write_folder
+from rasteer.results.records import CandidateRecord, ChangedPassage, Kept, LeadingGain, PatchSize, SampleRow
 from rasteer.results.simple import Evaluation
+
+if TYPE_CHECKING:
+    from rasteer.measure.replies import Exchange
+    from rasteer.measure.side_effects import FreeGeneration, OverProduction
+    from rasteer.selection.evidence import Evidence
 
 
 @dataclass(frozen=True, repr=False)
 class Repair(Result):
-    """docs/formats.md describes each field. Without a repair, `patch`, `after` and `kl` are None.
-
-    generation: `prompts`, `tokens`, `degraded`; `before` and `after` each hold `repetition` and `stopped`.
-    examples: lists `fixed`, `broken` and `still_wrong`, of `prompt`, `answer`, `group`, `before`, `after`
-        and `respelled`.
-    passages: each has `opening`, `tokens`, `token_kl` and `kl`.
-    """
+    """docs/formats.md describes each field. Without a repair, `patch`, `after` and `kl` are None."""
 
     kind = "repair"
     _unlisted = ("patch",)
@@ -38,19 +38,26 @@ class Repair(Result):
     kl: float | None = None
     fixed: int | None = None
     broken: int | None = None
-    size: dict[str, int] | None = None
-    verdict: dict[str, Any] | None = None
-    over_production: dict[str, Any] | None = None
-    generation: dict[str, Any] | None = None
-    kept: dict[str, Any] | None = None
-    candidates: list[dict[str, Any]] = field(default_factory=list)
-    examples: dict[str, list[dict[str, Any]]] = field(default_factory=dict)
-    passages: list[dict[str, Any]] = field(default_factory=list)
-    leading_gains: list[dict[str, Any]] = field(default_factory=list)
+    size: PatchSize | None = None
+    verdict: "Evidence | None" = None
+    over_production: "OverProduction | None" = None
+    generation: "FreeGeneration | None" = None
+    everyday: "list[Exchange]" = field(default_factory=list)
+    kept: Kept | None = None
+    candidates: list[CandidateRecord] = field(default_factory=list)
+    examples: dict[str, list[SampleRow]] = field(default_factory=dict)
+    passages: list[ChangedPassage] = field(default_factory=list)
+    leading_gains: list[LeadingGain] = field(default_factory=list)
+    template: dict[str, Any] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
     seconds: float = 0.0
     patch: Patch | None = None
     folder: Path | None = None
+
+    @property
+    def all_warnings(self) -> list[str]:
+        skipped = self.diagnosis.model["skipped"]
+        return [*self.warnings, *(f"Not scored, since it cannot be scaled: {part}." for part in skipped)]
 
     def to_frame(self) -> Any:
         """A pandas DataFrame of every component, with its scores and its gain."""
@@ -59,14 +66,14 @@ class Repair(Result):
         return frame.assign(gain=[gains.get(name, 1.0) for name in frame["name"]])
 
     def save(self, folder: str | os.PathLike, *, force: bool = False) -> "Repair":
-        """Write results.json, report.html, scores.safetensors and any patch.json."""
+        """Write results.json, report.html, scores.safetensors and any patch."""
         from rasteer.report import page
 
-        saved = replace(self, folder=Path(folder))
+        saved = replace(self, folder=folder_for(folder, force, has_patch=self.patch is not None))
         files: dict[str, str | bytes] = {REPORT: page(saved), SCORES: self.diagnosis.scores.to_bytes()}
         if self.patch:
             files |= self.patch.files()
-        write_folder(Path(folder), saved.to_dict(), files, force)
+        write_folder(saved.folder or Path(folder), saved.to_dict(), files, force)
         return saved
 
     @classmethod

@@ -1,10 +1,9 @@
 """Atomic writes, and the cache."""
 
-from rasteer.storage.cache import cache_at, cache_folder, cached, cached_json
+from rasteer.storage.cache import cache_folder, cached, cached_json
 from rasteer.storage.files import digest, parse_json, staged, write_files, write_text
 
 __all__ = [
-    "cache_at",
     "cache_folder",
     "cached",
     "cached_json",

@@ -5,9 +5,9 @@ import json
 import math
 import os
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from contextvars import ContextVar
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -18,6 +18,7 @@ from rasteer import workers
 from rasteer._version import __version__
 from rasteer.errors import InputError, log
 from rasteer.storage.files import digest, staged, write_text
+from rasteer.storage.timings import Timings, stage_in_use, timed
 
 T = TypeVar("T")
 
@@ -27,25 +28,14 @@ _DEFAULT_GB = "10"
 _ENTRY = "[0-9a-f]" * len(digest())
 _ABANDONED_SECONDS = 24 * 3600
 
-_folder: ContextVar[Path | None] = ContextVar("cache folder", default=None)
 # The bytes that were left at the last count, by folder and limit. Counting visits every entry.
 _room: dict[tuple[Path, float], float] = {}
 _unwritable: set[Path] = set()
 
 
 def cache_folder() -> Path:
-    chosen = _folder.get() or os.environ.get("RASTEER_CACHE") or platformdirs.user_cache_dir("rasteer")
+    chosen = os.environ.get("RASTEER_CACHE") or platformdirs.user_cache_dir("rasteer")
     return Path(chosen).expanduser()
-
-
-@contextmanager
-def cache_at(folder: str | os.PathLike) -> Iterator[None]:
-    """Keep the cache in `folder` inside the block. Other threads and processes are not affected."""
-    token = _folder.set(Path(folder))
-    try:
-        yield
-    finally:
-        _folder.reset(token)
 
 
 def cached(
@@ -63,17 +53,26 @@ def cached(
     folder, limit = cache_folder(), _limit()
     path = folder / stage / digest(__version__, stage, key)
     _mark_used(path)  # Before it is read, so that another run does not evict it meanwhile.
-    # Building may need every process, so all of them build if any one must.
-    if all(workers.gathered(_is_intact(path))):
-        log.debug("Reusing the finished stage '%s'.", stage)
-        return load(path)
-    value = build()
-    if not (workers.is_first() and limit):
-        return value
+    with stage_in_use() as charged:
+        timings = _sealed_timings(path)
+        # Building may need every process, so all of them build if any one must.
+        if all(workers.gathered(bool(timings))):
+            log.debug("Reusing the finished stage '%s'.", stage)
+            value = load(path)
+        else:
+            value, timings = timed(path.name, stage, build)
+            if workers.is_first() and limit:
+                _store(path, partial(save, value), timings, limit)
+        charged |= timings
+    return value
+
+
+def _store(path: Path, save: Callable[[Path], Any], timings: Timings, limit: float) -> None:
+    folder, record = path.parent.parent, json.dumps(timings)
     try:
         with staged(path) as draft:
-            save(value, draft)
-            write_text(_seal(path), _checksum(path.name, draft))
+            save(draft)
+            write_text(_seal(path), f"{_checksum(path.name + record, draft)} {record}")
         _mark_used(path)
         _keep_within(folder, limit, path)
     # safetensors and torch report a full disk in exceptions of their own.
@@ -81,7 +80,6 @@ def cached(
         if folder not in _unwritable:
             log.warning("Could not write to the cache at %s (%s); going on without it.", folder, error)
         _unwritable.add(folder)
-    return value
 
 
 def cached_json(stage: str, key: object, build: Callable[[], T]) -> T:
@@ -99,14 +97,16 @@ def _seal(path: Path) -> Path:
     return path.with_suffix(".sum")
 
 
-def _is_intact(path: Path) -> bool:
+def _sealed_timings(path: Path) -> Timings:
+    """Empty unless the entry is there, and intact."""
     try:
-        intact = _seal(path).read_bytes() == _checksum(path.name, path).encode()
+        checksum, _, record = _seal(path).read_text(encoding="ascii", errors="replace").partition(" ")
+        if checksum == _checksum(path.name + record, path):
+            return json.loads(record)
     except OSError:
-        return False
-    if not intact:
-        log.warning("The cache entry %s is damaged; rebuilding it.", path)
-    return intact
+        return {}
+    log.warning("The cache entry %s is damaged; rebuilding it.", path)
+    return {}
 
 
 def _checksum(name: str, path: Path) -> str:

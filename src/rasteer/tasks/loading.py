@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 from rasteer.errors import InputError
 from rasteer.tasks.built_in.code_closers import code_closers
 from rasteer.tasks.built_in.generated import arithmetic, parens
+from rasteer.tasks.built_in.tickets import tickets
 from rasteer.tasks.fields import PROMPT_FIELDS, ColumnOption, Columns, listed_names
 from rasteer.tasks.files import PathLike, read_lines, read_text
 from rasteer.tasks.layouts import Targets, in_own_fields
@@ -23,7 +24,7 @@ from rasteer.tasks.rows import Prompt, Row, Task
 from rasteer.tasks.splitting import assign_groups, assign_splits
 from rasteer.tasks.values import as_text
 
-BUILT_IN = ("parens", "arithmetic", "code-closers")
+BUILT_IN = ("parens", "arithmetic", "code-closers", "tickets")
 
 T = TypeVar("T")
 
@@ -93,6 +94,8 @@ def _name(source: object) -> str:
 
 
 def _built_in(name: str, seed: int, source_folder: PathLike | None) -> list[Row]:
+    if name == "tickets":
+        return tickets()
     if name == "code-closers":
         return code_closers(seed, source_folder)
     return parens(seed) if name == "parens" else arithmetic(seed)

@@ -42,7 +42,9 @@ def _misspelt_columns(columns: Set[str]) -> Iterator[str]:
 
 def _repeated_prompts(rows: Sequence[Row]) -> Iterator[str]:
     earlier: dict[str, Row] = {}
-    repeats = [(first, row) for row in rows if (first := earlier.setdefault(row.prompt.key, row)) is not row]
+    repeats = [
+        (first, row) for row in rows if (first := earlier.setdefault(row.prompt.loose_key, row)) is not row
+    ]
     if pairs := [(a, b) for a, b in repeats if (a.answer, a.distractors) == (b.answer, b.distractors)]:
         yield f"Duplicate rows count more than once: {_examples(pairs)}."
     if pairs := [(a, b) for a, b in repeats if _contradict(a, b)]:

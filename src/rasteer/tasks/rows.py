@@ -1,5 +1,6 @@
 """A task: the rows that a model should get right."""
 
+import unicodedata
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
@@ -29,6 +30,12 @@ class Prompt:
     def wants_whole_reply(self) -> bool:
         """Whether this is a chat in which the assistant's turn has yet to begin."""
         return bool(self.messages) and self.messages[-1]["role"] != "assistant"
+
+    @property
+    def loose_key(self) -> str:
+        """Equal for prompts that differ only in spaces or letter case."""
+        turns = [turn | {"content": _loosely(turn.get("content") or "")} for turn in self.messages]
+        return digest(_loosely(self.text), turns, self.tools)
 
     @property
     def opening(self) -> str:
@@ -74,6 +81,10 @@ class Task:
 
     def split(self, name: str) -> list[Row]:
         return [row for row in self.rows if name in (row.split, "all")]
+
+
+def _loosely(text: str) -> str:
+    return "".join(unicodedata.normalize("NFKC", text).casefold().split())
 
 
 def hash_rows(rows: Iterable[Row]) -> str:

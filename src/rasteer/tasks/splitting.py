@@ -27,7 +27,7 @@ def assign_groups(rows: Sequence[Row]) -> list[Row]:
 
 def assign_splits(rows: Sequence[Row], seed: int) -> list[Row]:
     """Split the rows that name no split. The result depends on their content, not their order."""
-    keys = [row.prompt.key for row in rows]
+    keys = _shared_keys(rows)
     named = sorted((row.split, key) for row, key in zip(rows, keys, strict=True) if row.split)
     splits = {key: split for split, key in named}
     free = [(row.group, key) for row, key in zip(rows, keys, strict=True) if key not in splits]
@@ -36,6 +36,13 @@ def assign_splits(rows: Sequence[Row], seed: int) -> list[Row]:
         row if row.split else replace(row, split=splits[key]) for row, key in zip(rows, keys, strict=True)
     ]
     return rows if any(row.split == "dev" for row in rows) else _take_dev_from_train(rows, keys, seed)
+
+
+def _shared_keys(rows: Sequence[Row]) -> list[str]:
+    """Each row's prompt key. Near-copies all get the least of theirs, and so stay in one split."""
+    pairs = [(row.prompt.loose_key, row.prompt.key) for row in rows]
+    least = dict(sorted(pairs, reverse=True))
+    return [least[loose] for loose, _ in pairs]
 
 
 def _order(named: set[str]) -> Sequence[str]:

@@ -1,6 +1,5 @@
-"""Method `fit`: choose components by benefit for harm, and fit a gain for each. See docs/method.md."""
+"""Method `fit`: a gain for each of the components that help most for their KL. See docs/method.md."""
 
-from rasteer.methods.fit.descent import Recipe
 from rasteer.methods.fit.method import Fit
 
-__all__ = ["Fit", "Recipe"]
+__all__ = ["Fit"]

@@ -4,15 +4,8 @@ import random
 from collections.abc import Iterator, Sequence
 from itertools import count, cycle
 
+from rasteer.config.methods import SamplerConfig
 from rasteer.measure.examples import Example
-
-# Rare failures get more turns, but never most of a group's: some of them are wrong labels.
-_FAILING_SHARE = 0.2
-_MOST_BOOST = 5
-# A group whose rows are all safe keeps this weight, against 1 more for one whose rows are all short.
-_SAFE_WEIGHT = 0.15
-_REPLAY_SHARE = 0.2
-_REPLAY_AFTER = 4
 
 
 class Sampler:
@@ -23,14 +16,20 @@ class Sampler:
     """
 
     def __init__(
-        self, train: Sequence[Example], failing: Sequence[Example], held: Sequence[Example], seed: int
+        self,
+        train: Sequence[Example],
+        failing: Sequence[Example],
+        held: Sequence[Example],
+        seed: int,
+        config: SamplerConfig,
     ) -> None:
-        chance, fails = random.Random(seed), set(map(id, failing))
+        rng, fails = random.Random(seed), set(map(id, failing))
+        self._config = config
         self._rows = [*train, *held]
         groups: dict[str | None, list[Example]] = {None: list(held)} if held else {}
         for example in train:
             groups.setdefault(example.row.group, []).append(example)
-        self._streams = [_group_stream(chance.sample(own, len(own)), fails) for own in groups.values()]
+        self._streams = [_group_stream(rng.sample(own, len(own)), fails, config) for own in groups.values()]
         self._group = {id(example): index for index, own in enumerate(groups.values()) for example in own}
         self._short = [0.5] * len(groups)
         self._turns = [0.0] * len(groups)
@@ -42,11 +41,14 @@ class Sampler:
             return self._rows
         due = [entry for entry in self._close.values() if entry[1] <= self._step]
         batch = [
-            example for *_, example in sorted(due, key=lambda entry: entry[0])[: int(rows * _REPLAY_SHARE)]
+            example
+            for *_, example in sorted(due, key=lambda entry: entry[0])[
+                : int(rows * self._config.replay_share)
+            ]
         ]
         while len(batch) < rows:
             group = self._turns.index(min(self._turns))
-            self._turns[group] += 1 / (_SAFE_WEIGHT + self._short[group])
+            self._turns[group] += 1 / (self._config.safe_weight + self._short[group])
             batch.append(next(self._streams[group]))
         return batch
 
@@ -57,14 +59,14 @@ class Sampler:
             if self._close.pop(id(example), None) is None:
                 group = self._group[id(example)]
                 self._short[group] += 0.1 * ((share < 1) - self._short[group])
-            if abs(share) < 0.8 and self._step > _REPLAY_AFTER:
-                self._close[id(example)] = share, self._step + _REPLAY_AFTER, example
+            if abs(share) < 0.8 and self._step > self._config.replay_after:
+                self._close[id(example)] = share, self._step + self._config.replay_after, example
 
 
-def _group_stream(rows: list[Example], fails: set[int]) -> Iterator[Example]:
+def _group_stream(rows: list[Example], fails: set[int], config: SamplerConfig) -> Iterator[Example]:
     wrong = [row for row in rows if id(row) in fails]
     actual = len(wrong) / len(rows)
-    share = max(actual, min(_FAILING_SHARE, _MOST_BOOST * actual))
+    share = max(actual, min(config.failing_share, config.most_boost * actual))
     failing, passing = cycle(wrong), cycle([row for row in rows if id(row) not in fails])
     for turn in count():
         yield next(failing if int((turn + 1) * share) > int(turn * share) else passing)

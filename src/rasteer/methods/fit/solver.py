@@ -5,23 +5,23 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from rasteer.methods.fit.harm import Harm
+from rasteer.methods.fit.fisher import Fisher
 
 _ITERATIONS = 300
 
 
 @dataclass(frozen=True)
-class Demands:
+class Constraints:
     """Row i asks for slopes[i] @ d >= needs[i], and pulls with a weight of at most limits[i].
 
     The limit is what keeps a wrong label from dragging the patch after it. A row reaches it once it falls
-    `ramp` logits short.
+    `smoothing` logits short.
     """
 
     slopes: Tensor  # [rows, components]
     needs: Tensor  # [rows]
     limits: Tensor  # [rows]
-    ramp: float
+    smoothing: float
 
 
 class Subspace:
@@ -39,28 +39,28 @@ class Subspace:
         """The change [chosen] that acts most like d on the guard text, given Hd [components]."""
         return self._divide(held[self.chosen, None])[:, 0]
 
-    def solve(self, demands: Demands, anchor: Tensor) -> tuple[Tensor, Tensor]:
+    def solve(self, constraints: Constraints, anchor: Tensor) -> tuple[Tensor, Tensor]:
         """Minimise (d - anchor)'H(d - anchor)/2 plus the rows' hinges.
 
         `anchor` is [chosen]. Returns d [chosen], and each row's weight [rows].
         """
-        slopes, needs, limits = demands.slopes[:, self.chosen], demands.needs, demands.limits
+        slopes, needs, limits = constraints.slopes[:, self.chosen], constraints.needs, constraints.limits
         moves = self._divide(slopes.T)
-        ridge, weights = demands.ramp / limits, torch.zeros(len(needs))
+        ridge, weights = constraints.smoothing / limits, torch.zeros(len(needs))
         for _ in range(3):
             weights = _dual(slopes @ moves + ridge.diag(), needs - slopes @ anchor, limits, weights)
             change = anchor + moves @ weights
             outside = ((change < -1.02) | (change > self.highest + 0.02)).nonzero()[:, 0]
             if not len(outside):
                 break
-            # A gain past its bound becomes one more demand, with no limit, so that others take its load.
-            walls = torch.zeros(len(outside), len(change))
-            walls[range(len(outside)), outside] = -change[outside].sign()
+            # A gain past its bound becomes one more constraint, with no limit, so that others take its load.
+            bounding = torch.zeros(len(outside), len(change))
+            bounding[range(len(outside)), outside] = -change[outside].sign()
             bounds = torch.where(change[outside] < 0, -1.0, -self.highest)
-            slopes, moves = torch.cat([slopes, walls]), torch.cat([moves, self._divide(walls.T)], dim=1)
+            slopes, moves = torch.cat([slopes, bounding]), torch.cat([moves, self._divide(bounding.T)], dim=1)
             needs, limits = torch.cat([needs, bounds]), torch.cat([limits, bounds * 0 + torch.inf])
             ridge, weights = torch.cat([ridge, bounds * 0]), torch.cat([weights, bounds * 0])
-        return change.clamp(-1.0, self.highest), weights[: len(demands.needs)]
+        return change.clamp(-1.0, self.highest), weights[: len(constraints.needs)]
 
     def pruned(self, change: Tensor, size: int) -> "Subspace":
         """The `size` components whose loss the others could least make up for."""
@@ -82,7 +82,7 @@ def _dual(gram: Tensor, needs: Tensor, limits: Tensor, start: Tensor) -> Tensor:
     return weights * scale
 
 
-def best_components(harm: Harm, pull: Tensor, allowed: Tensor, count: int) -> Tensor:
-    """The `count` allowed components with the most benefit squared for harm. `pull` is [components]."""
-    worth = (pull.square() / harm.diagonal).masked_fill(~allowed, -1)
+def best_components(fisher: Fisher, gradient: Tensor, allowed: Tensor, count: int) -> Tensor:
+    """The `count` allowed components that gain most for their KL. `gradient` is [components]."""
+    worth = (gradient.square() / fisher.diagonal).masked_fill(~allowed, -1)
     return worth.topk(min(count, int(allowed.sum()))).indices

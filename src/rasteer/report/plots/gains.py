@@ -15,7 +15,7 @@ _MOST_DOTS = 2000
 
 
 def by_layer(result: Repair) -> dict[str, Chart]:
-    if result.patch is None:
+    if result.patch is None or not result.patch.gains:
         return {}
     rows = [
         {"name": name, "kind": parsed[0], "layer": parsed[1], "index": parsed[2], "gain": gain}

@@ -9,7 +9,7 @@ from rasteer.report.chart import BLUE, FONT_SIZE, INK, MUTED, ORANGE, Chart, leg
 from rasteer.report.plots.scales import LEAST_KL, as_logarithmic, as_percent
 from rasteer.results.repair import Repair
 
-_LABELS = {"kl": "KL, in nats per token (log scale)", "size": "Gains in the patch (log scale)"}
+_LABELS = {"kl": "KL, in nats per token (log scale)", "size": "Numbers in the patch (log scale)"}
 
 
 def trades(result: Repair) -> dict[str, Chart]:

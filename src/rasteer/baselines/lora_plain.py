@@ -1,0 +1,65 @@
+"""LoRA as people train it: every linear layer, cross-entropy on the answer, and neither guard nor budget."""
+
+import random
+from collections.abc import Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from rasteer.baselines.adapter import AdapterWeights, State, load_tensors, new_lora
+from rasteer.baselines.tuning import most_accurate
+from rasteer.config.baselines import BASELINES
+from rasteer.measure.examples import Example
+from rasteer.methods.base import Method
+from rasteer.methods.context import Candidate
+from rasteer.methods.gradients import add_gradient, answer_spans, cross_entropy
+from rasteer.model.batching import Batch
+from rasteer.model.peft_adapter import PeftAdapter, all_linear
+from rasteer.progress import track
+from rasteer.storage import cached, digest
+
+
+class LoraPlain(Method):
+    has_budget = False
+
+    def propose(self, train: Sequence[Example], varied: bool) -> list[Candidate]:
+        adapter, candidates = new_lora(self.context, all_linear(self.context.runner)), []
+        for rate in BASELINES.plain_learning_rates:
+            key = "lora-plain", rate, self.context.key(train)
+            state = cached(
+                "adapter", key, partial(self._trained, adapter, train, rate), torch.save, load_tensors
+            )
+            candidates.append(
+                Candidate(f"learning rate {rate:g}", AdapterWeights(adapter, state, digest(key)))
+            )
+        best = most_accurate(self.context, candidates)
+        self.context.measure([best])
+        return [best]
+
+    def _trained(self, adapter: PeftAdapter, train: Sequence[Example], rate: float) -> State:
+        """As transformers' Trainer does by default: AdamW, a linear decay, and gradients clipped at 1."""
+        runner, weights, rng = (
+            self.context.runner,
+            list(adapter.weights.values()),
+            random.Random(self.context.seed),
+        )
+        epochs = [rng.sample(list(train), len(train)) for _ in range(BASELINES.plain_epochs)]
+        size = BASELINES.plain_rows
+        steps = [epoch[start : start + size] for epoch in epochs for start in range(0, len(epoch), size)]
+
+        def losses(rows: list[Example], batch: Batch) -> Tensor:
+            with adapter.applied():
+                return cross_entropy(runner, rows, batch)
+
+        adapter.load(adapter.initial)
+        optimiser = torch.optim.AdamW(weights, rate, weight_decay=0.0)
+        for step, rows in enumerate(track(steps, f"Training a plain LoRA at {rate:g}")):
+            optimiser.param_groups[0]["lr"] = rate * (1 - step / len(steps))
+            optimiser.zero_grad()
+            add_gradient(
+                runner, weights, rows, answer_spans, losses, 1 / sum(len(row.answer.tokens) for row in rows)
+            )
+            if torch.nn.utils.clip_grad_norm_(weights, 1.0).isfinite():
+                optimiser.step()
+        return adapter.state()

@@ -1,0 +1,34 @@
+"""The rows of a comparison that make candidates, by name."""
+
+from collections.abc import Callable
+from functools import partial
+
+from rasteer.baselines.caa import ActivationAddition
+from rasteer.baselines.circuit import Circuit
+from rasteer.baselines.few_shot import FewShot
+from rasteer.baselines.guarded import Ia3, Lora
+from rasteer.baselines.lora_plain import LoraPlain
+from rasteer.baselines.restricted import Restricted
+from rasteer.baselines.scaling import RandomHeads, Ranked
+from rasteer.config.base import Config
+from rasteer.methods.base import Method
+from rasteer.methods.context import Context
+from rasteer.methods.registry import METHODS
+
+_RANKED = {
+    f"rank{over}{by}": partial(Ranked, components=over[1:] or "heads", metric=by[1:] or "f1")
+    for over in ("", "-neurons", "-both")
+    for by in ("", "-precision", "-recall")
+}
+ROWS: dict[str, Callable[[Context, Config], Method]] = {
+    **{name: method for name, method in METHODS.items() if name not in _RANKED},
+    "lora": Lora,
+    "lora-plain": LoraPlain,
+    "few-shot": FewShot,
+    "ia3": Ia3,
+    **_RANKED,
+    "circuit": Circuit,
+    "random": RandomHeads,
+    "caa": ActivationAddition,
+    "restricted": Restricted,
+}

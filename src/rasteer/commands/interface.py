@@ -1,0 +1,53 @@
+"""A command is a function of some arguments and a config. Its callers see the config's fields as keywords."""
+
+import inspect
+import shlex
+import textwrap
+from collections.abc import Callable, Sequence
+from functools import wraps
+from typing import Any, TypeVar
+
+from rasteer.config.base import Config, flag_of
+
+R = TypeVar("R")
+
+
+def command(function: Callable[..., R]) -> Callable[..., R]:
+    """The last parameter of `function` is its config, which the result takes as keyword arguments."""
+    *arguments, last = inspect.signature(function).parameters.values()
+    config: type[Config] = last.annotation
+
+    @wraps(function)
+    def called(*args: Any, **keywords: Any) -> R:
+        named = {own.name: keywords.pop(own.name) for own in arguments if own.name in keywords}
+        if len(args) > len(arguments):
+            raise TypeError(f"{function.__name__}() takes {len(arguments)} positional arguments")
+        return function(*args, **named, config=config.parse(keywords))
+
+    fields = config.model_fields
+    options = [
+        inspect.Parameter(name, last.KEYWORD_ONLY, default=own.default) for name, own in fields.items()
+    ]
+    lines = (
+        textwrap.fill(f"{name}: {own.description}", 100, subsequent_indent="    ")
+        for name, own in fields.items()
+    )
+    called.__doc__ = inspect.cleandoc(function.__doc__ or "") + "\n\n" + "\n".join(lines)
+    vars(called).update(
+        config=config, __signature__=inspect.signature(function).replace(parameters=arguments + options)
+    )
+    return called
+
+
+def command_line(name: str, arguments: Sequence[str], config: Config) -> str:
+    """The shell command for a call, with the options that are not at their defaults."""
+    words = ["rasteer", name, *arguments]
+    for option, value in config.recorded().items():
+        if value is None or getattr(config, option) == type(config).model_fields[option].default:
+            continue
+        if isinstance(value, bool):
+            words.append(flag_of(option if value else f"no_{option}"))
+        else:
+            values = value if isinstance(value, list) else [value]
+            words += [word for own in values for word in (flag_of(option), str(own))]
+    return shlex.join(words)

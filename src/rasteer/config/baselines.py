@@ -1,0 +1,46 @@
+"""The settings of the baselines in `compare`."""
+
+from rasteer.config.base import Config
+
+
+class BaselineConfig(Config):
+    # peft's default, with the usual alpha of twice the rank.
+    lora_rank: int = 8
+
+    # `lora-plain`, as the tutorials train it. The rates span the range that they recommend, and beyond.
+    plain_epochs: int = 3
+    plain_rows: int = 8
+    plain_learning_rates: tuple[float, ...] = (3e-4, 1e-3, 3e-3)
+
+    # `few-shot`: the numbers of worked examples to try.
+    shots: tuple[int, ...] = (4, 10, 20)
+
+    # `lora` and `ia3`, which are guarded. As with `fit`, one setting serves every task.
+    lora_learning_rate: float = 5e-4
+    ia3_learning_rate: float = 6e-3
+    guarded_rows: int = 16
+    guard_passages: int = 2
+    least_margin: float = 1.0
+    # The weight of the KL penalty: its start, its bounds, and its factor in each step.
+    first_penalty: float = 20.0
+    penalty_range: tuple[float, float] = (0.5, 300.0)
+    penalty_step: float = 1.1
+    # The shares of the run at which a checkpoint is offered, and the strengths of the last one.
+    checkpoints: tuple[float, ...] = (0.25, 0.5, 1.0)
+    strengths: tuple[float, ...] = (0.8, 0.9, 1.15)
+
+    # `caa`: the rows to contrast, and the grid of depths and strengths. KL is measured at one strength.
+    caa_rows: int = 64
+    caa_depths: tuple[float, ...] = (0.25, 0.5, 0.75, 1.0)
+    caa_strengths: tuple[float, ...] = (1 / 64, 1 / 32, 1 / 16, 1 / 8, 1 / 4, 1 / 2, 1.0, 2.0)
+    caa_measured_at: float = 1 / 8
+
+    # `circuit`: the pairs of rows to patch between.
+    circuit_pairs: int = 24
+
+    # `restricted` applies if train rows hold this share of dev's answers, and compares at most so many whole.
+    least_covered: float = 0.8
+    most_compared: int = 20
+
+
+BASELINES = BaselineConfig()

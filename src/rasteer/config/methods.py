@@ -1,0 +1,169 @@
+"""Each method's options, and its tuned constants with the reason for each."""
+
+from typing import Annotated, Self
+
+from pydantic import Field, model_validator
+
+from rasteer.config.base import Config, option
+from rasteer.config.shared import BudgetOptions, Components, RankingOptions
+
+Sizes = tuple[Annotated[int, Field(ge=1)], ...]
+Gains = tuple[Annotated[float, Field(ge=0, le=100)], ...]
+
+
+class ComponentOptions(Config):
+    components: Components | None = option(
+        None, "What to change: by default both, but heads for rank. adapt updates their output projections."
+    )
+
+
+class StepOptions(Config):
+    steps: int | None = option(None, "fit and adapt: the steps to take; by default chosen by the task.", ge=1)
+
+
+class GridOptions(Config):
+    k: Sizes | None = option(None, "rank: a number of components to try. Repeat it for more.", "--k")
+    gain: Gains | None = option(None, "rank: a gain to try. Repeat it for more.")
+
+    @model_validator(mode="after")
+    def _changes_something(self) -> Self:
+        if self.gain and set(self.gain) == {1}:
+            raise ValueError("A gain of 1 changes nothing. Give another.")
+        return self
+
+    # The grid of Rai et al. (2025).
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        return self.k or (5, 10, 20, 30, 40, 50, 60)
+
+    @property
+    def gains(self) -> tuple[float, ...]:
+        return self.gain or (1.1, 1.2, 1.3, 1.4, 1.5, 1.6, 1.7, 1.8, 1.9, 2.0)
+
+
+class RankConfig(GridOptions, RankingOptions, ComponentOptions):
+    pass
+
+
+class FitOptions(StepOptions, ComponentOptions):
+    size: int = option(1024, "fit: the most gains in the patch.", ge=1, le=8192)
+    margin: float | None = option(
+        None, "fit: the right token's lead, in logits; 0.6, or more for few or varied rows.", ge=0
+    )
+    max_gain: float = option(5.0, "fit: the largest gain.", ge=1, le=100)
+
+
+class SamplerConfig(Config):
+    """Which rows each step of `fit` looks at."""
+
+    # Rare failures get more turns, but never most of a group's: some of them are wrong labels.
+    failing_share: float = 0.2
+    most_boost: float = 5
+    # A group whose rows are all safe keeps this weight, against 1 more for one whose rows are all short.
+    safe_weight: float = 0.15
+    # Close calls come back for this share of a step, so that a rare kind of row is not forgotten ...
+    replay_share: float = 0.2
+    # ... after this many steps, when their gradients have gone stale.
+    replay_after: int = 4
+
+
+class FitConfig(FitOptions):
+    # The most that d'Hd/2 may be. With the damping that is about three times the KL, so it suits the
+    # default budget.
+    trust_region: float = 0.02
+    # One step may use this share of it, as the rows' linearisation holds only nearby.
+    step_share: float = 0.1
+    # One batch on a CPU, and enough rows for each group to have some.
+    rows: int = 32
+    # A step reuses the gradients of this many earlier ones, which cost nothing more ...
+    memory: int = 10
+    # ... but fade by this factor with each step, as they go stale.
+    fading: float = 0.85
+    # Each step starts from this share of the patch, so that what no row needs any more dies away.
+    carried: float = 0.6
+    # The rows' total hinge weight, as a multiple of the trust region: they may pull well past its edge.
+    hinge_weight: float = 6.0
+    # The target margin in logits, which covers the scatter among rows of one template twice over.
+    least_margin: float = 0.6
+    # The hinge is quadratic for this many logits, which keeps the dual problem well conditioned.
+    smoothing: float = 0.3
+    # A row that lags this many logits behind most others may be mislabelled, and gets half the weight ...
+    doubtful_lag: float = 1.0
+    # ... but never less than this, since it may also be a true, hard failure.
+    least_weight: float = 0.12
+    # Margins scatter by this much within one template. Rows that scatter more get a wider margin ...
+    template_spread: float = 0.4
+    # ... up to this many times as wide, beyond which no gains within a usual budget reach it.
+    widest: float = 6.0
+    # Undamped, combinations that happen to cancel on the guard text look free ...
+    diagonal_damping: float = 3.0
+    # ... and so do components that are silent there. This is in units of the median neuron's information.
+    floor_damping: float = 2.0
+    # The user's kept text is short, so each of its tokens still counts for more than one of ours.
+    keep_weight: float = 0.5
+    # Some change next to the task is the point of the patch, so that text is guarded lightly.
+    neighbourhood_weight: float = 0.1
+    # Weaker variants cost less KL, and a stronger one catches a fit that stopped short.
+    strengths: tuple[float, ...] = (0.8, 0.9, 1.1)
+    sampler: SamplerConfig = SamplerConfig()
+
+
+class AdaptOptions(StepOptions, ComponentOptions):
+    rank: int = option(8, "adapt: the largest rank of one projection's update.", ge=1, le=256)
+
+
+class AdaptConfig(AdaptOptions):
+    # The lowest layers read single words, so an update there leaks into all text that has them. Leaving
+    # them alone also saves a third of the backward pass.
+    frozen_share: float = 1 / 3
+    # The directions of each site's inputs that are whitened one by one. The rest of the spectrum is nearly flat.
+    sketch: int = 384
+    # As a share of the mean eigenvalue. Undamped, what the guard text happens to lack looks free.
+    damping: float = 0.1
+    # A random start does harm and no good, so it is no larger than one step.
+    initial_scale: float = 0.01
+
+    rows: int = 8
+    learning_rate: float = 0.012
+    betas: tuple[float, float] = (0.8, 0.98)
+    warm_up: int = 3
+    # On both factors, so it penalises the nuclear norm: what no row needs dies away, and the rank falls.
+    weight_decay: float = 2.5
+    # The learning rate starts to fall once this share of recent rows is right.
+    learnt: float = 0.85
+    accuracy_memory: float = 0.8
+    least_steps: int = 40
+    most_steps: int = 120
+
+    # A token of a whole reply is left alone once it leads by this many logits: about 98% against one rival,
+    # so that the reply also survives sampling.
+    sure_lead: float = 4.0
+    least_lead: float = 1.0
+    # A row whose last loss was below this is drawn less often, but always with at least this chance.
+    hard_loss: float = 0.5
+    least_chance: float = 0.2
+
+    # The measured KL catches what the Fisher matrix misses: harm that adds up over sites and positions.
+    penalty: float = 1200.0
+    guard_passages: int = 2
+    keep_weight: float = 1.0
+    neighbourhood_weight: float = 0.1
+
+    # The largest squared radius, for each nat of the budget. A hard task then ends near its budget.
+    radius_per_kl: float = 5760.0
+    # The share of the allowance to aim at, so that the last steps do not overshoot it.
+    budget_share: float = 0.95
+    # The radius's factors in one step: it falls fast when that is safe, and recovers slowly.
+    narrowing: float = 0.93
+    widening: float = 1.02
+    # Steps grow with the budget only up to here, past which a model is no longer near its base.
+    largest_budget: float = 1.0
+    # To tell what a larger budget would buy: this many times the user's, or the usual one if that is larger.
+    looser: float = 10.0
+    usual_budget: float = BudgetOptions().max_kl
+    # The share of the update's predicted KL that is pruned at the end, to make the patch small.
+    pruned_share: float = 0.02
+
+    def most_steps_for(self, rows: int) -> int:
+        """Many rows get about two epochs, up to four times the usual run. A handful needs half of it."""
+        return max(min(self.most_steps, self.most_steps // 2 + rows), min(2 * rows // self.rows, 4 * self.most_steps))

@@ -1,0 +1,44 @@
+"""The tuned constants of the choice among candidates, of the verdict, and of `auto`."""
+
+from rasteer.config.base import Config
+
+
+class SelectionConfig(Config):
+    # A patch may use this share of the budget on the text it is chosen by, so that it holds on other text.
+    headroom: float = 0.75
+    # An estimated KL may be this far over the allowance and still prove to be within it.
+    estimate_slack: float = 1.25
+    # New verdict texts to try, each after the last has made us weaken the patch.
+    attempts: int = 3
+
+    # Successive halving: the rows of its two rounds, and how many candidates reach the second.
+    first_round: int = 48
+    second_round: int = 96
+    second_round_places: int = 12
+    # So few candidates need only the first round's rows to find a leader.
+    small_field: int = 6
+    # How many of lower KL than the leader may be scored on every row.
+    cheaper_finalists: int = 2
+    # Each is first tried on this many of the leader's closest calls.
+    hardest_rows: int = 48
+
+    folds: int = 4
+    # Every candidate makes the test stricter, and fewer dev errors than this cannot tell them apart anyway.
+    errors_to_choose_by: int = 30
+    # Fewer errors than this say little about the model, and much about luck.
+    fewest_errors: int = 12
+    # A group is sacrificed only if it loses this many rows: among many small groups, some lose two by chance.
+    fewest_rows_lost: int = 3
+    # A significant fall of more than this share of a group's rows is a sacrifice, if it ends below average.
+    largest_group_loss: float = 0.2
+
+
+class AutoConfig(Config):
+    probe_rows: int = 32
+    # How far gains lift a typical failing row within the default budget, in logits summed over its tokens.
+    reach: float = 5.0
+    # On whole replies, gains suffice only if they remove this share of the errors: an update mostly does.
+    sufficient: float = 0.8
+
+
+SELECTION, AUTO = SelectionConfig(), AutoConfig()

@@ -1,0 +1,107 @@
+"""Options that several commands take."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field
+
+from rasteer.config.base import Config, Names, PathLike, option
+
+Components = Literal["heads", "neurons", "both"]
+Match = Literal["text", "tokens", "prefix", "json"]
+Share = Annotated[float, Field(ge=0, le=1)]
+RULES = "brackets, json, python, regex:PATTERN or module:function"
+
+
+class TrustOptions(Config):
+    tokenizer: Any = option(
+        None, "Goes with a loaded model; by default the one saved beside it.", shown=False
+    )
+    trust_remote_code: bool = option(False, "Run code that comes with the model.")
+
+
+class ModelOptions(TrustOptions):
+    bos: bool | None = option(
+        None, "Force one BOS token. A patch remembers its own setting.", "--bos/--no-bos"
+    )
+    device: Any = option(None, "auto (every GPU, or else the CPU), cpu, cuda:0, mps ...", metavar="NAME")
+    dtype: Any = option(
+        None,
+        "float32, bfloat16 or float16. By default float32 on a CPU, else the checkpoint's.",
+        metavar="NAME",
+    )
+    quantize: str | int | None = option(None, "Load in 4bit or 8bit, with bitsandbytes.", metavar="BITS")
+    batch_tokens: int | None = option(None, "Tokens in a batch; by default chosen to suit the device.", ge=1)
+
+
+class SeedOptions(Config):
+    seed: int = option(0, "Seeds the split and all sampling.", ge=0)
+
+
+class MatchOptions(Config):
+    match: Match = option(
+        "text",
+        "Correct means the answer's text, its tokens, a reply that starts with it, or an equal JSON value.",
+    )
+
+
+def _as_pairs(columns: Any) -> Any:
+    return [f"{field}={name}" for field, name in columns.items()] if isinstance(columns, Mapping) else columns
+
+
+class TaskOptions(SeedOptions):
+    chat: bool = option(
+        False, "Send plain prompts through the chat template, and take answers as whole replies."
+    )
+    column: Annotated[Names | None, BeforeValidator(_as_pairs)] = option(
+        None, "Read a field from a column of another name. Repeat it for more.", metavar="FIELD=NAME"
+    )
+    source_folder: PathLike | None = option(
+        None, "code-closers: mine this Python code, not the standard library.", metavar="DIR"
+    )
+
+
+class ForceOptions(Config):
+    force: bool = option(False, "Replace what an earlier run wrote there.")
+
+
+class FolderOptions(ForceOptions):
+    output: PathLike | None = option(
+        None,
+        "The folder to write. The command makes one in rasteer-runs by default.",
+        "--output",
+        "-o",
+        metavar="DIR",
+    )
+
+
+class PatchOptions(Config):
+    patch: Any = option(None, "Steer the model with this patch.", metavar="PATCH")
+
+
+class PromptOptions(Config):
+    chat: bool = option(False, "Send the prompt as a user turn, through the chat template.")
+    system: str | None = option(None, "A system prompt, with --chat.", metavar="TEXT")
+
+
+class RankingOptions(Config):
+    metric: Literal["f1", "precision", "recall"] = option("f1", "What ranks components of equal generality.")
+    accuracy_threshold: Share = option(0.7, "The accuracy at which a group counts towards generality.")
+    promotion_threshold: Share = option(0.5, "The share of the top lens logit at which a token is promoted.")
+    near_top_only: bool = option(False, "Count only neurons with an answer in their top or bottom 50 tokens.")
+
+
+class BudgetOptions(Config):
+    max_kl: float = option(0.01, "The most KL divergence allowed on other text, in nats a token.", ge=0)
+    keep: Any = option(None, "Plain text or task rows that must stay as they are.", metavar="FILE")
+    guard_tokens: int = option(4096, "Tokens of the model's own text that a patch must leave alone.", ge=1)
+
+
+class Criteria(Config):
+    """What counts as a repair."""
+
+    min_error_drop: Share = option(0.1, "The share of dev errors that a repair must remove.")
+    alpha: Share = option(0.05, "The significance level of the verdict.")
+    cross_validate_below: int = option(
+        100, "Cross-validate the verdict with fewer train and dev rows than this.", ge=0
+    )

@@ -1,0 +1,118 @@
+"""Whole replies, for people to read: to a task's rows, and to everyday questions before and after a patch."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, TypedDict
+
+from rasteer.measure.accuracy import Outcome
+from rasteer.measure.drift import drift_of
+from rasteer.measure.examples import Example
+from rasteer.measure.guard import Passage
+from rasteer.measure.guard_prompts import chat_opening
+from rasteer.measure.side_effects import repetition
+from rasteer.model.encoding import Tokens
+from rasteer.model.generation import generate_tokens
+from rasteer.model.runner import Runner
+from rasteer.patches.change import Change
+from rasteer.storage import cached_json
+
+# None is in the guard text. A right reply holds the word beside its question, where there is one.
+QUESTIONS = {
+    "What is the capital of France?": "Paris",
+    "What is 2 + 2?": "4",
+    "Which planet is known as the Red Planet? Answer briefly.": "Mars",
+    "Translate 'thank you' into Spanish.": "gracias",
+    "Hello! How are you today?": None,
+    "Write one sentence about the sea.": None,
+    "In one sentence, what is a library for?": None,
+    "Rewrite this politely: Give me the report now.": None,
+}
+_REPLY_TOKENS = 128
+# A wrong reply is followed this far past the length of the answer.
+_OVERRUN_TOKENS = 24
+# A reply loops if the share of its three-token runs that are repeats rises by this much.
+_LOOPING = 0.3
+
+
+class Written(NamedTuple):
+    text: str
+    ended: bool
+    tokens: Tokens = ()
+
+    @property
+    def shown(self) -> str:
+        return self.text if self.ended else self.text + "…"
+
+
+class Exchange(TypedDict):
+    """`kl` is on the base model's reply. `problem` says how the patched one is plainly worse, if it is."""
+
+    question: str
+    before: str
+    after: str
+    kl: float
+    problem: str | None
+
+
+def whole_replies(runner: Runner, change: Change, scored: Sequence[tuple[Example, Outcome]]) -> list[Written]:
+    """Scoring stops at a reply's first wrong token, so the model finishes the wrong chat replies."""
+    replies = [Written(outcome.said, True) for _, outcome in scored]
+    cut = [
+        index
+        for index, (example, outcome) in enumerate(scored)
+        if example.answer.ends_turn and not (outcome.by_text or outcome.by_value or example.has_distractors)
+    ]
+    if cut:
+        length = max(len(scored[index][0].answer.tokens) for index in cut) + _OVERRUN_TOKENS
+        contexts = [scored[index][0].context for index in cut]
+        for index, reply in zip(cut, _greedy(runner, change, contexts, length), strict=True):
+            replies[index] = reply
+    return replies
+
+
+def everyday_replies(runner: Runner, change: Change) -> list[Exchange]:
+    """The one that changed most comes first. A model without a chat template is asked none."""
+    if not runner.encoder.is_chat:
+        return []
+    prompts = [chat_opening(runner.encoder, question) for question in QUESTIONS]
+    before, after = (_greedy(runner, own, prompts, _REPLY_TOKENS) for own in (Change(), change))
+    end = min(runner.encoder.ends, default=0)
+    passages = [
+        Passage(prompt + (old.tokens or (end,)), len(prompt))
+        for prompt, old in zip(prompts, before, strict=True)
+    ]
+    exchanges: list[Exchange] = [
+        {
+            "question": question,
+            "before": old.shown,
+            "after": new.shown,
+            "kl": float(kl.mean()),
+            "problem": _problem(word, old, new),
+        }
+        for (question, word), old, new, kl in zip(
+            QUESTIONS.items(), before, after, drift_of(runner, passages, change).by_token, strict=True
+        )
+    ]
+    return sorted(exchanges, key=lambda own: (not own["problem"], own["before"] == own["after"], -own["kl"]))
+
+
+def _problem(word: str | None, old: Written, new: Written) -> str | None:
+    if word and word.lower() in old.text.lower() and word.lower() not in new.text.lower():
+        return f'no longer says "{word}"'
+    if repetition(new.tokens) > repetition(old.tokens) + _LOOPING:
+        return "repeats itself"
+    return "says nothing" if old.text.strip() and not new.text.strip() else None
+
+
+def _greedy(runner: Runner, change: Change, prompts: list[Tokens], length: int) -> list[Written]:
+    def build() -> list[tuple]:
+        with change.steer(runner)():
+            return [
+                (own.tokens, own.ended)
+                for own in generate_tokens(runner, prompts, length, label="Writing replies")
+            ]
+
+    found = cached_json("replies", (runner.key, change.id, prompts, length), build)
+    return [
+        Written(runner.encoder.continuation(prompt, tokens), ended, tuple(tokens))
+        for prompt, (tokens, ended) in zip(prompts, found, strict=True)
+    ]

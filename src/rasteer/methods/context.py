@@ -1,0 +1,124 @@
+"""What every method and baseline is given."""
+
+import math
+import random
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import zip_longest
+from typing import Any
+
+from rasteer.config.selection import SELECTION
+from rasteer.config.shared import Match, RankingOptions
+from rasteer.diagnosis.scan import diagnose_components
+from rasteer.diagnosis.scores import Scores
+from rasteer.measure.accuracy import Outcome, score_change
+from rasteer.measure.drift import mean_kls
+from rasteer.measure.examples import Example, hash_examples
+from rasteer.measure.guard import Guard, hash_passages
+from rasteer.model.runner import Runner
+from rasteer.patches.change import Change, Intervention
+
+
+@dataclass(eq=False)
+class Candidate:
+    """`kl` is on the guard text to choose by; until `kl_measured`, it is scaled from a like candidate's.
+
+    `outcomes` covers the first rows of successive halving.
+    """
+
+    label: str
+    change: Intervention
+    kl: float = math.inf
+    kl_measured: bool = False
+    outcomes: list[Outcome] = field(default_factory=list)
+    # The same change at another strength predicts KL well; another change does not.
+    rescaled: bool = False
+    # The method's own best. It leads whenever a round cannot tell it from its variants.
+    preferred: bool = False
+    # For a baseline that leaves the model as it is, and changes its prompt or its decoding.
+    scorer: Callable[[Sequence[Example]], list[Outcome]] | None = None
+
+    @property
+    def acts(self) -> bool:
+        return bool(self.change or self.scorer)
+
+    def accuracy(self, match: str) -> float:
+        return sum(outcome.correct(match) for outcome in self.outcomes) / len(self.outcomes)
+
+    def at_strength(self, strength: float, **limits: Any) -> "Candidate":
+        """KL grows as the square of the strength."""
+        change = self.change.at_strength(strength, **limits)
+        return Candidate(f"{self.label} at {strength:.0%}", change, self.kl * strength**2, rescaled=True)
+
+
+@dataclass(frozen=True, eq=False)
+class Context:
+    """It holds no test rows, so no method can see them. `kept` rows are those given with `--keep`."""
+
+    runner: Runner
+    guard: Guard
+    train: list[Example]
+    dev: list[Example]
+    kept: list[Example]
+    match: Match
+    max_kl: float
+    promotion_threshold: float = RankingOptions().promotion_threshold
+    _base: dict[int, Outcome] = field(default_factory=dict, init=False)
+
+    @property
+    def seed(self) -> int:
+        return self.guard.seed
+
+    @property
+    def allowance(self) -> float:
+        """The KL that a candidate may have on the text that it is chosen by."""
+        return SELECTION.headroom * self.max_kl
+
+    def key(self, train: Sequence[Example]) -> tuple:
+        """Covers all that a method can learn from. Dev rows only choose."""
+        guarded = self.seed, self.guard.tokens, hash_passages(self.guard.keep)
+        return self.runner.key, hash_examples(train), hash_examples(self.kept), guarded
+
+    @cached_property
+    def diagnosis(self) -> Scores:
+        return diagnose_components(self.runner, self.train, "both", self.promotion_threshold)
+
+    @cached_property
+    def failing(self) -> list[Example]:
+        """The train rows that the base model gets wrong."""
+        return [row for row, failed in zip(self.train, self.diagnosis.failed, strict=True) if failed]
+
+    @cached_property
+    def held(self) -> list[Example]:
+        """The kept rows that the base model gets right, which must stay right."""
+        return [
+            row for row, outcome in zip(self.kept, self.base(self.kept), strict=True) if outcome.by_tokens
+        ]
+
+    def base(self, examples: Sequence[Example]) -> list[Outcome]:
+        """The base model's outcomes. No row is scored twice."""
+        if new := [example for example in examples if id(example) not in self._base]:
+            outcomes = score_change(self.runner, new, Change(), "Scoring the base model")
+            self._base.update(zip(map(id, new), outcomes, strict=True))
+        return [self._base[id(example)] for example in examples]
+
+    def score(self, candidate: Candidate, examples: Sequence[Example], label: str) -> list[Outcome]:
+        if candidate.scorer:
+            return candidate.scorer(examples)
+        return score_change(self.runner, examples, candidate.change, label)
+
+    def measure(self, candidates: Sequence[Candidate]) -> None:
+        """Give these candidates their measured KL."""
+        if waiting := [candidate for candidate in candidates if not candidate.kl_measured]:
+            found = mean_kls(self.runner, self.guard.held_out("choose"), [c.change for c in waiting])
+            for candidate, kl in zip(waiting, found, strict=True):
+                candidate.kl, candidate.kl_measured = kl, True
+
+
+def interleaved(examples: Sequence[Example], seed: int) -> list[Example]:
+    """Shuffled, and then taken from each group in turn, so that any first few rows are balanced."""
+    groups: dict[str, list[Example]] = {}
+    for example in random.Random(seed).sample(list(examples), len(examples)):
+        groups.setdefault(example.row.group, []).append(example)
+    return [example for turn in zip_longest(*groups.values()) for example in turn if example]

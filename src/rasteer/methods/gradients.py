@@ -1,0 +1,61 @@
+"""Gradients of a loss over rows or passages, a batch at a time. For `adapt`, and the trained baselines."""
+
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from rasteer.measure.examples import Example
+from rasteer.model.batching import Batch, Span
+from rasteer.model.runner import Runner
+
+T = TypeVar("T")
+
+
+def add_gradient(
+    runner: Runner,
+    weights: Sequence[Tensor],
+    items: Sequence[T],
+    spans: Callable[[T], Sequence[Span]],
+    losses: Callable[[list[T], Batch], Tensor],
+    scale: float,
+) -> Tensor:
+    """Add the gradient of `scale` times the summed losses to `weights`. Returns the losses: [items]."""
+
+    def differentiate(own: list[T], batch: Batch) -> tuple[Tensor, tuple[Tensor, ...]]:
+        with torch.enable_grad():
+            values = losses(own, batch)
+            gradients = torch.autograd.grad(scale * values.sum(), weights, materialize_grads=True)
+        return values.detach().float().cpu(), gradients
+
+    found = torch.zeros(len(items))
+    for indices, (values, gradients) in runner.batches(items, spans, differentiate, "Training"):
+        found[indices] = values
+        for weight, gradient in zip(weights, gradients, strict=True):
+            weight.grad = gradient if weight.grad is None else weight.grad + gradient
+    return found
+
+
+def answer_spans(example: Example) -> list[Span]:
+    """The answer's own tokens, without distractors or the token after it."""
+    return [Span(example.context + example.answer.tokens[:-1], len(example.context) - 1)]
+
+
+def cross_entropy(runner: Runner, examples: list[Example], batch: Batch) -> Tensor:
+    """Summed over each answer's tokens, for a batch of `answer_spans`: [rows]."""
+    tokens = [token for example in examples for token in example.answer.tokens]
+    by_token = -runner.logits(batch).log_softmax(-1)[[slot for own in batch.slots for slot in own], tokens]
+    return summed_by_span(by_token, batch)
+
+
+def divergence(base: Tensor, changed: Tensor, batch: Batch) -> Tensor:
+    """KL(base || changed) from logits [wanted, vocabulary], summed over each span: [spans]."""
+    by_place = torch.nn.functional.kl_div(
+        changed.log_softmax(-1), base.log_softmax(-1), reduction="none", log_target=True
+    ).sum(-1)
+    return summed_by_span(by_place[[slot for own in batch.slots for slot in own]], batch)
+
+
+def summed_by_span(by_token: Tensor, batch: Batch) -> Tensor:
+    return torch.stack([own.sum() for own in by_token.split(list(map(len, batch.slots)))])

@@ -1,0 +1,71 @@
+"""Method `auto`: gains where gains suffice, and otherwise a low-rank update."""
+
+from statistics import median
+
+from rasteer.config.commands import RepairConfig
+from rasteer.config.methods import FitOptions
+from rasteer.config.selection import AUTO
+from rasteer.config.shared import BudgetOptions
+from rasteer.errors import log
+from rasteer.measure.examples import Example
+from rasteer.measure.readout import margin, read
+from rasteer.methods.context import Context, interleaved
+from rasteer.methods.registry import METHODS
+from rasteer.model.batching import Batch
+from rasteer.selection.verdict import Verdict, reach_verdict
+
+
+def method_and_verdict(context: Context, config: RepairConfig, has_test: bool) -> tuple[str, Verdict]:
+    def attempt(name: str) -> tuple[str, Verdict]:
+        return name, reach_verdict(METHODS[name](context, config), config, has_test)
+
+    if config.method != "auto":
+        return attempt(config.method)
+    if not _gains_may_suffice(context, config):
+        return attempt("adapt")
+    gains = attempt("fit")
+    if _suffices(context, gains[1]):
+        return gains
+    log.info("Gains do not suffice, so a low-rank update is tried next.")
+    return max(attempt("adapt"), gains, key=lambda pair: _standing(pair[1]))
+
+
+def shortfall(context: Context) -> float:
+    """How far a typical failing train row is from being right, in logits summed over its tokens."""
+
+    def work(examples: list[Example], batch: Batch) -> list[float]:
+        readings = read(context.runner.encoder, examples, batch, context.runner.logits(batch))
+        leads = [margin(own) if len(own) > 1 else own[0].leads.amin(1) for own in readings]
+        return [float(-own.clamp_max(0).sum()) for own in leads]
+
+    rows = interleaved(context.failing, context.seed)[: AUTO.probe_rows]
+    return median(context.runner.map(rows, Example.spans, work, "Probing")) if rows else 0.0
+
+
+def _gains_may_suffice(context: Context, config: RepairConfig) -> bool:
+    if any(getattr(config, name) != getattr(FitOptions(), name) for name in ("size", "margin", "max_gain")):
+        return True  # Whoever tunes `fit` wants it tried.
+    # Margins grow as the root of the KL, but only while the model responds linearly.
+    reach = AUTO.reach * max(1, config.max_kl / BudgetOptions().max_kl) ** 0.25
+    needed = shortfall(context)
+    choice = "gains are tried first" if needed <= reach else "it needs a low-rank update"
+    log.info("A typical failing row is %.1f logits from being right, so %s.", needed, choice)
+    return needed <= reach
+
+
+def _suffices(context: Context, verdict: Verdict) -> bool:
+    if verdict.finding.reason:
+        return verdict.finding.reason == "nothing_to_repair"
+    whole_replies = any(example.answer.ends_turn for example in context.train)
+    return not whole_replies or _share_removed(verdict) >= AUTO.sufficient
+
+
+def _share_removed(verdict: Verdict) -> float:
+    evidence = verdict.finding.evidence
+    return (evidence["fixed"] - evidence["broken"]) / max(evidence["errors"], 1) if evidence else 0.0
+
+
+def _standing(verdict: Verdict) -> tuple[bool, bool, float]:
+    """A repair; else a budget that would buy one, which is more use than any other reason."""
+    reason = verdict.finding.reason
+    return reason is None, reason == "over_budget", 0.0 if reason else _share_removed(verdict)

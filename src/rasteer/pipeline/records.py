@@ -1,0 +1,81 @@
+"""Measurements and choices, as the records that results and patches keep."""
+
+import math
+from collections.abc import Sequence
+from importlib.metadata import version
+from pathlib import Path
+
+from rasteer._version import __version__
+from rasteer.measure.accuracy import Outcome
+from rasteer.measure.examples import Example
+from rasteer.measure.statistics import accuracy
+from rasteer.model.runner import Runner
+from rasteer.patches.change import Change
+from rasteer.patches.patch import Patch, new_patch
+from rasteer.results.records import CandidateRecord, ModelRecord, PatchSize, TaskRecord
+from rasteer.results.repair import Repair
+from rasteer.results.simple import Evaluation
+from rasteer.selection.budget import Selection
+from rasteer.tasks import SPLITS, Task
+
+
+def evaluation(
+    examples: Sequence[Example], outcomes: Sequence[Outcome], split: str, match: str
+) -> Evaluation:
+    return Evaluation(split=split, match=match, **accuracy(examples, outcomes, match))
+
+
+def model_record(runner: Runner) -> ModelRecord:
+    return {"name": runner.name, "shape": runner.shape.to_dict(), "skipped": runner.anatomy.skipped}
+
+
+def task_record(task: Task) -> TaskRecord:
+    rows = {split: len(task.split(split)) for split in SPLITS}
+    return {
+        "name": task.name,
+        "hash": task.hash,
+        "rows": rows,
+        "groups": task.groups,
+        "warnings": list(task.warnings),
+    }
+
+
+def candidate_records(selection: Selection, match: str, is_taken: bool = True) -> list[CandidateRecord]:
+    return [
+        {
+            "label": candidate.label,
+            "size": candidate.change.size,
+            "kl": candidate.kl if math.isfinite(candidate.kl) else None,
+            "kl_measured": candidate.kl_measured,
+            "accuracy": candidate.accuracy(match) if candidate.outcomes else None,
+            "rows": len(candidate.outcomes),
+            "chosen": is_taken and candidate is selection.chosen,
+        }
+        for candidate in selection.candidates
+    ]
+
+
+def patch_of(runner: Runner, task: Task, change: Change, result: Repair) -> Patch:
+    assert result.after
+    sides = {"before": result.before, "after": result.after}
+    effect = {name: {"accuracy": side.accuracy, "groups": side.groups} for name, side in sides.items()}
+    details = {
+        "task": {"name": task.name, "hash": task.hash},
+        **{name: result.options[name] for name in ("method", "components", "match", "seed", "max_kl")},
+        "effect": {"split": result.split, **effect, "kl": result.kl},
+        # They go on to the model card, where the task's folder is nobody's business.
+        "warnings": [warning.replace(task.name, Path(task.name).name) for warning in result.all_warnings],
+        "versions": {"rasteer": __version__, **{name: version(name) for name in ("torch", "transformers")}},
+    }
+    return new_patch(runner, change, details)
+
+
+def size_of(patch: Patch) -> PatchSize:
+    return {
+        "heads": len(patch.heads),
+        "neurons": len(patch.neurons),
+        "bytes": sum(map(len, patch.files().values())),
+        "projections": len(patch.update.factors),
+        "rank": max(patch.update.ranks.values(), default=0),
+        "numbers": patch.change.size,
+    }

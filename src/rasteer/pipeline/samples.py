@@ -1,0 +1,100 @@
+"""What a repair's result shows beyond its figures: some rows, some guard passages, and the leading gains."""
+
+from collections.abc import Sequence
+
+from rasteer.diagnosis.tokens import promoted_tokens
+from rasteer.measure.accuracy import Outcome, score_change
+from rasteer.measure.drift import Drift, drift_of
+from rasteer.measure.examples import Example
+from rasteer.measure.replies import whole_replies
+from rasteer.measure.side_effects import spread_out
+from rasteer.methods.context import Context
+from rasteer.model.runner import Runner
+from rasteer.patches.change import Change
+from rasteer.results.records import ChangedPassage, Kept, LeadingGain, SampleRow
+
+_EXAMPLES = 8
+_PASSAGES = 3
+_LEADING_GAINS = 40
+_SHOWN_CHARACTERS = 600
+_KINDS = {(False, True): "fixed", (True, False): "broken", (False, False): "still_wrong"}
+
+
+def sample_rows(
+    context: Context,
+    rows: Sequence[Example],
+    before: Sequence[Outcome],
+    after: Sequence[Outcome],
+    change: Change,
+) -> dict[str, list[SampleRow]]:
+    by_kind: dict[str | None, list[int]] = {}
+    for index in sorted(range(len(rows)), key=lambda index: rows[index].row.group):
+        kind = _KINDS.get((before[index].correct(context.match), after[index].correct(context.match)))
+        by_kind.setdefault(kind, []).append(index)
+    shown = {kind: spread_out(by_kind.get(kind, []), _EXAMPLES) for kind in _KINDS.values()}
+    indices = [index for own in shown.values() for index in own]
+    old, new = (
+        dict(
+            zip(
+                indices,
+                whole_replies(context.runner, own, [(rows[i], side[i]) for i in indices]),
+                strict=True,
+            )
+        )
+        for own, side in ((Change(), before), (change, after))
+    )
+
+    def record(index: int) -> SampleRow:
+        prompt = context.runner.encoder.render(rows[index].row.prompt)
+        return {
+            "prompt": prompt if len(prompt) <= _SHOWN_CHARACTERS else "…" + prompt[-_SHOWN_CHARACTERS:],
+            "answer": rows[index].answer.text[:_SHOWN_CHARACTERS],
+            "group": rows[index].row.group,
+            "before": old[index].shown[:_SHOWN_CHARACTERS],
+            "after": new[index].shown[:_SHOWN_CHARACTERS],
+            "respelled": before[index].by_text and not before[index].by_tokens,
+        }
+
+    return {kind: list(map(record, own)) for kind, own in shown.items()}
+
+
+def changed_passages(runner: Runner, moved: Drift) -> list[ChangedPassage]:
+    pairs = sorted(zip(moved.passages, moved.by_token, strict=True), key=lambda pair: -float(pair[1].mean()))
+    return [
+        {
+            "opening": runner.encoder.decode(passage.tokens[: passage.start])[-_SHOWN_CHARACTERS:],
+            "tokens": [runner.encoder.pieces[token] for token in passage.tokens[passage.start :]],
+            "token_kl": [round(value, 5) for value in values.clamp_min(0).tolist()],
+            "kl": float(values.mean()),
+        }
+        for passage, values in pairs[:_PASSAGES]
+    ]
+
+
+def leading_gains(context: Context, gains: dict[str, float]) -> list[LeadingGain]:
+    pushes, position = context.diagnosis.contribution, context.runner.shape.position
+    effects = {name: (gain - 1) * float(pushes[position(name)]) for name, gain in gains.items()}
+    names = sorted(effects, key=lambda name: -abs(effects[name]))[:_LEADING_GAINS]
+    promotes = promoted_tokens(context.runner, context.train, names)
+    return [
+        {"name": name, "gain": gains[name], "effect": effects[name], "promotes": promotes[name]}
+        for name in names
+    ]
+
+
+def kept_figures(context: Context, change: Change) -> Kept | None:
+    guard, rows = context.guard, context.kept
+    if not guard.keep:
+        return None
+    held_out = guard.kept("verdict")
+    kl = drift_of(context.runner, held_out or guard.keep, change).kl
+    figures: Kept = {"kl": kl, "held_out": bool(held_out), "rows": len(rows)}
+    if rows:
+        figures["before"], figures["after"] = (
+            sum(outcome.correct(context.match) for outcome in side) / len(rows)
+            for side in (
+                context.base(rows),
+                score_change(context.runner, rows, change, "Scoring the kept rows"),
+            )
+        )
+    return figures

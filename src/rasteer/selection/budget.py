@@ -1,0 +1,47 @@
+"""The choice of one candidate, held to the KL budget on text that played no part in it."""
+
+import math
+from dataclasses import dataclass
+
+from rasteer.config.selection import SELECTION
+from rasteer.measure.drift import Drift, drift_of
+from rasteer.methods.context import Candidate
+from rasteer.selection.halving import SuccessiveHalving
+
+
+@dataclass(frozen=True)
+class Selection:
+    """`kl` is that of `chosen` on the verdict's text. A candidate that leaves the model alone has none."""
+
+    candidates: list[Candidate]
+    chosen: Candidate | None = None
+    kl: Drift | None = None
+
+
+def select(halving: SuccessiveHalving, proposed: list[Candidate]) -> Selection:
+    context, candidates, field = halving.context, list(proposed), proposed
+    for attempt in range(SELECTION.attempts):
+        chosen = halving.best(field)
+        if chosen is None or not chosen.change:
+            return Selection(candidates, chosen)
+        found = drift_of(context.runner, context.guard.held_out("verdict", attempt), chosen.change)
+        if found.kl <= context.max_kl:
+            return Selection(candidates, chosen, found)
+        # That text has now shaped the patch, so the next attempt draws new text.
+        share = context.allowance / found.kl
+        candidates.append(chosen.at_strength(math.sqrt(share)))
+        field = [candidates[-1], *(c for c in field if c.kl < share * chosen.kl)]
+    return Selection(candidates)
+
+
+def best_over_budget(halving: SuccessiveHalving, candidates: list[Candidate]) -> Candidate | None:
+    """If this one would have been a repair, the budget is to blame."""
+    over = [c for c in candidates if halving.context.allowance < c.kl < math.inf]
+    return halving.round(over, SELECTION.first_round)[0] if over else None
+
+
+def budget_for(kl: float) -> float:
+    """A round `--max-kl` within which a candidate with this KL fits."""
+    needed = max(kl / SELECTION.headroom, 1e-12)
+    unit = 10 ** math.floor(math.log10(needed))
+    return math.ceil(1.1 * needed / unit) * unit

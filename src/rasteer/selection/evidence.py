@@ -1,0 +1,153 @@
+"""Whether a change on held-out rows shows a repair."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, TypedDict
+
+import numpy as np
+from scipy import stats
+
+from rasteer.config.selection import SELECTION
+from rasteer.config.shared import Criteria
+from rasteer.measure.accuracy import Outcome
+from rasteer.measure.examples import Example
+from rasteer.measure.statistics import mcnemar
+
+Reason = Literal[
+    "nothing_to_repair", "over_budget", "chance", "no_mechanism", "method_limit", "sacrifices_group"
+]
+
+
+class Evidence(TypedDict):
+    """The counts are of prompts, with near-copies counted once."""
+
+    basis: str
+    rows: int
+    errors: int
+    fixed: int
+    broken: int
+    p_value: float
+    candidates: int
+
+
+@dataclass(frozen=True)
+class Finding:
+    """`reason` is None for a repair."""
+
+    reason: Reason | None = None
+    message: str = ""
+    evidence: Evidence | None = None
+
+
+def copies(rows: Sequence[Example]) -> list[list[int]]:
+    """The rows' indices, with prompts that differ only in spaces or letter case together."""
+    found: dict[str, list[int]] = {}
+    for index, example in enumerate(rows):
+        found.setdefault(example.row.prompt.loose_key, []).append(index)
+    return list(found.values())
+
+
+def right_prompts(rows: Sequence[Example], outcomes: Sequence[Outcome], match: str) -> np.ndarray:
+    """[prompts]: whether most of each one's copies are right. Of a contradictory pair, only half can be."""
+    shares = [np.mean([outcomes[index].correct(match) for index in own]) for own in copies(rows)]
+    return np.array(shares) > 0.5
+
+
+@dataclass(frozen=True)
+class HeldOut:
+    """`basis` is "dev" or "cross-validation", and `before` holds the base model's outcomes on `rows`.
+
+    A task has `one_answer` if no train or dev row has another. Always giving it is then no fault.
+    """
+
+    criteria: Criteria
+    match: str
+    basis: str
+    rows: Sequence[Example]
+    before: Sequence[Outcome]
+    one_answer: bool
+
+    def test(self, outcomes: Sequence[Outcome], tried: int) -> Finding:
+        """`outcomes` are those of the best of `tried` candidates."""
+        before, after = (right_prompts(self.rows, side, self.match) for side in (self.before, outcomes))
+        errors, fixed, broken = (int(mask.sum()) for mask in (~before, after & ~before, before & ~after))
+        p_value = min(1.0, tried * mcnemar(fixed, broken))
+        evidence = Evidence(
+            basis=self.basis,
+            rows=len(before),
+            errors=errors,
+            fixed=fixed,
+            broken=broken,
+            p_value=p_value,
+            candidates=tried,
+        )
+        where = "On dev rows" if self.basis == "dev" else "In cross-validation"
+        found = f"{where}, the best patch fixes {fixed} of {errors} errors and breaks {broken} other rows"
+        too_little = fixed - broken < self.criteria.min_error_drop * errors
+        if too_little and errors >= SELECTION.fewest_errors:
+            return Finding("no_mechanism", f"{found}.", evidence)
+        if too_little or p_value > self.criteria.alpha:
+            return Finding("chance", f"{found}, which could be chance (p = {p_value:.2g}).", evidence)
+        if not self.one_answer and not self._beats_guessing(outcomes, after, tried):
+            guessing = "but it does no better than guessing, such as always giving the commonest answer"
+            return Finding("no_mechanism", f"{found}, {guessing}.", evidence)
+        if loss := self._sacrificed(before, after):
+            return Finding("sacrifices_group", f"{found}, but {loss}.", evidence)
+        return Finding(None, "", evidence)
+
+    def _beats_guessing(self, outcomes: Sequence[Outcome], right: np.ndarray, tried: int) -> bool:
+        """Even on random labels, a patch can gain by teaching the model to say one of them."""
+        answers, said = [], []
+        for own, is_right in zip(copies(self.rows), right, strict=True):
+            index = next((i for i in own if outcomes[i].correct(self.match) == is_right), own[0])
+            answers.append(self.rows[index].answer.text)
+            said.append(None if is_right else outcomes[index].said)
+        alpha = self.criteria.alpha / tried
+        return (
+            right.sum() > max(Counter(answers).values()) and chance_of_guessing(answers, said, alpha) <= alpha
+        )
+
+    def _sacrificed(self, before: np.ndarray, after: np.ndarray) -> str | None:
+        groups = np.array([self.rows[own[0]].row.group for own in copies(self.rows)], dtype=object)
+        for name in dict.fromkeys(groups):
+            old, new = before[groups == name], after[groups == name]
+            is_marked = old.mean() - new.mean() > SELECTION.largest_group_loss and new.mean() < after.mean()
+            is_sure = mcnemar(int((old & ~new).sum()), int((new & ~old).sum())) <= 0.05
+            falls = new.sum() <= old.sum() / 2 or (is_marked and is_sure)
+            if falls and old.sum() - new.sum() >= SELECTION.fewest_rows_lost:
+                return (
+                    f"it sacrifices the group {name}, which falls from {old.mean():.0%} to {new.mean():.0%}"
+                )
+        return None
+
+
+def chance_of_guessing(answers: Sequence[str], said: Sequence[str | None], alpha: float) -> float:
+    """A permutation test's p-value for "the prompt plays no part", fine enough to be compared with `alpha`.
+
+    `said` is None for a row that is right. Of a wrong reply only the start is known, so it is taken for
+    the commonest other answer that fits it, which can only raise the p-value.
+    """
+    codes = {answer: code for code, (answer, _) in enumerate(Counter(answers).most_common())}
+
+    def prediction(answer: str, start: str | None) -> int:
+        if start is None:
+            return codes[answer]
+        fits = (
+            other
+            for other in codes
+            if other != answer and (other.startswith(start) or start.startswith(other))
+        )
+        return codes.get(next(fits, ""), -1)
+
+    due, predicted = np.array([codes[a] for a in answers]), np.array(list(map(prediction, answers, said)))
+    found = stats.permutation_test(
+        (due,),
+        lambda shuffled, axis: (shuffled == predicted).sum(axis),
+        permutation_type="pairings",
+        n_resamples=int(np.clip(20 / max(alpha, 1e-9), 2000, 10**6)),
+        batch=500,
+        alternative="greater",
+        random_state=0,
+    )
+    return float(found.pvalue)

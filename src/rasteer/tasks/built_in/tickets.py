@@ -1,0 +1,23 @@
+"""A small chat task: sort a customer's message, and reply with one word."""
+
+import tomllib
+from importlib.resources import files
+
+from rasteer.tasks.rows import Prompt, Row
+
+
+def tickets() -> list[Row]:
+    """The rows name no split, so the seed deals them."""
+    task = tomllib.loads((files("rasteer.tasks.built_in") / "tickets.toml").read_text(encoding="utf-8"))
+    system = {"role": "system", "content": task["system"]}
+    return [
+        Row(
+            Prompt(messages=(system, {"role": "user", "content": message})),
+            label,
+            group=label,
+            split="",
+            where=f"tickets, group {label}, row {number}",
+        )
+        for label, messages in task["messages"].items()
+        for number, message in enumerate(messages, 1)
+    ]
