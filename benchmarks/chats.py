@@ -15,7 +15,7 @@ import torch
 import transformers
 
 import rasteer
-from rasteer.commands.opening import open_model
+from rasteer.commands.opening import opened
 from rasteer.config.commands import CompareConfig
 from rasteer.measure.drift import mean_kls
 from rasteer.measure.examples import encode_rows
@@ -55,7 +55,7 @@ def repair_cells(arguments: argparse.Namespace, task: str) -> list:
     seconds = time.process_time() - started
     if not result.repaired:
         return [result.message]
-    with open_model(arguments.model, CompareConfig(dtype=arguments.dtype)) as runner:
+    with opened(arguments.model, CompareConfig(dtype=arguments.dtype)) as runner:
         kls = human_kls(runner, arguments.data, result.patch.change)
     setting = f"{result.options['method']}, {result.size['bytes']:,} bytes, {seconds:.0f} CPU s"
     return [result.before.accuracy, result.after.accuracy, result.kl, *kls, result.size["numbers"], setting]
@@ -63,7 +63,7 @@ def repair_cells(arguments: argparse.Namespace, task: str) -> list:
 
 def baseline_cells(arguments: argparse.Namespace, task: str, row: str) -> list:
     config = CompareConfig(dtype=arguments.dtype)
-    with open_model(arguments.model, config) as runner:
+    with opened(arguments.model, config) as runner:
         inputs = encode_inputs(runner, load_task(rows_of(arguments.data, task)), [], config)
         selection, test = select_row(row, inputs), inputs.splits["test"]
         chosen = selection.chosen

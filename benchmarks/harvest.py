@@ -15,6 +15,7 @@ from pathlib import Path
 import rasteer
 from rasteer.checks.paired import compare_rates
 from rasteer.commands.opening import opened
+from rasteer.config.shared import ModelOptions
 from rasteer.model.generation import generate_tokens
 from rasteer.model.runner import Runner
 from rasteer.tasks import load_rule
@@ -56,7 +57,7 @@ def prompts(count: int, seed: str, taken: list[str]) -> list[str]:
 def free_generation(model: str, patch: rasteer.Patch, new: list[str]) -> dict:
     """An output that the token limit cuts off counts as invalid."""
     sides = []
-    with opened(model, {}, patch) as runner:
+    with opened(model, ModelOptions(), patch) as runner:
         for gains in ({}, patch.gains):
             with runner.scaled(gains):
                 sides.append(judged(runner, new))

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import rasteer
 from rasteer.commands.opening import opened
+from rasteer.config.shared import ModelOptions
 from rasteer.measure.examples import encode_rows
 from rasteer.measure.side_effects import over_production, spread_out
 from rasteer.tasks import load_task, row_to_record
@@ -34,7 +35,7 @@ def main() -> None:
         print(f"{name} ({size} rows): {before.groups[name]:.1%} -> {after.groups[name]:.1%}")
     removed = (after.accuracy - before.accuracy) / (1 - before.accuracy)
     print(f"All: {before.accuracy:.1%} -> {after.accuracy:.1%}; {removed:.0%} of the errors removed")
-    with opened(arguments.model, {}, result.patch) as runner:
+    with opened(arguments.model, ModelOptions(), result.patch) as runner:
         extra = over_production(
             runner, encode_rows(runner.encoder, rows), runner.steer(result.patch.gains), 128
         )

@@ -17,6 +17,7 @@ from rasteer.baselines.control import generality_counts
 from rasteer.commands.opening import opened
 from rasteer.config.baselines import BASELINES
 from rasteer.config.methods import GridOptions
+from rasteer.config.shared import ModelOptions
 from rasteer.diagnosis.scan import diagnose_components
 from rasteer.diagnosis.scores import Ranking, Scores
 from rasteer.measure.accuracy import Outcome, score_gains
@@ -205,7 +206,7 @@ def parse() -> argparse.Namespace:
 def main() -> None:
     arguments = parse()
     loading = {name: getattr(arguments, name) for name in ("device", "dtype", "quantize")}
-    with opened(arguments.model, {"bos": True, **loading}) as runner:
+    with opened(arguments.model, ModelOptions(bos=True, **loading)) as runner:
         print(f"# {runner.name}\n\nAccuracy in percent on test rows: by tokens (by text).")
         parens = experiment(runner, arguments.data, arguments)
         for part in (base, claims, steering, thresholds):

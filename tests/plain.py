@@ -11,6 +11,7 @@ from tiny import tiny_model, tiny_tokenizer
 
 import rasteer
 from rasteer.commands.opening import opened
+from rasteer.config.shared import ModelOptions
 from rasteer.measure.examples import encode_rows
 from rasteer.model.anatomy import discover
 from rasteer.patches.low_rank import LowRank, rounded
@@ -23,7 +24,7 @@ QUICK = {"max_kl": 1.0, "guard_tokens": 512, "steps": 8}
 @contextmanager
 def running(model=None, tokenizer=None, **options):
     tokenizer = tokenizer or (None if isinstance(model, str) else tiny_tokenizer())
-    with opened(model or tiny_model(), {"tokenizer": tokenizer, **options}) as runner:
+    with opened(model or tiny_model(), ModelOptions(tokenizer=tokenizer, **options)) as runner:
         yield runner
 
 
@@ -111,6 +112,22 @@ def colour_rows(model, tokenizer, count=60):
     if rasteer.evaluate(model, rows, tokenizer=tokenizer, split="all").accuracy <= 0.5:
         return rows
     return [row | {"answer": row["distractors"][0], "distractors": [row["answer"]]} for row in rows]
+
+
+def chat_rows(count=130):
+    """The last word of the message sets the reply, which must then end."""
+    splits = ("train", "train", "train", "dev", "test")
+    return [
+        {
+            "messages": [
+                {"role": "system", "content": "red or blue"},
+                {"role": "user", "content": f"{n} {('yes', 'no')[n % 2]}"},
+                {"role": "assistant", "content": ("red", "blue")[n % 2]},
+            ],
+            "split": splits[n % 5],
+        }
+        for n in range(count)
+    ]
 
 
 def write_rows(path, rows):

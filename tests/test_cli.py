@@ -64,15 +64,13 @@ def test_a_finished_result_is_kept_without_force_and_after_a_failure(home, monke
     assert {path: path.read_bytes() for path in (home / "out").iterdir()} == files
 
 
-def test_no_repair_exits_3_and_removes_a_forced_over_patch(home):
-    rasteer.load("out").save("again")
+def test_no_repair_exits_3_and_keeps_an_earlier_patch(home):
+    earlier = rasteer.load("out").save("again")
     result = cli("repair", "model", "rows.jsonl", "-o", "again", "--force", *QUICK, "--max-kl", "1e-9")
-    assert result.exit_code == 3
-    assert sorted(path.name for path in (home / "again").iterdir()) == [
-        "report.html",
-        "results.json",
-        "scores.safetensors",
-    ]
+    assert (result.exit_code, "no-patch-1" in result.stdout) == (3, True)
+    assert rasteer.load("again").patch == earlier.patch
+    assert not rasteer.load("again/no-patch-1").repaired
+    assert cli("diagnose", "model", "rows.jsonl", "-o", "again", "--force").exit_code == 2
 
 
 def test_diagnose_prints_the_contracts_fields():
@@ -123,6 +121,8 @@ def test_the_patch_is_used_only_if_the_plain_output_is_invalid():
         ("evaluate model rows.jsonl --patch wide.json", "L9H0"),
         ("evaluate model rows.jsonl --patch out/results.json", "patch.json"),
         ("generate model ''", "empty"),
+        ("evaluate model rows.jsonl --patch out --patch wide.json", "--patch is given 2 times"),
+        ("repair model rows.jsonl --keep rows.jsonl --keep wide.json", "--keep is given 2 times"),
     ],
 )
 def test_bad_input_exits_2_with_one_message(home, arguments, named):
@@ -140,7 +140,7 @@ def test_ctrl_c_exits_cleanly(home, monkeypatch):
     def interrupt(*_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("rasteer.commands.repairing.Repairer.run", interrupt)
+    monkeypatch.setattr("rasteer.pipeline.repair.run_repair", interrupt)
     result = cli("repair", "model", "rows.jsonl", "-o", "stopped")
     assert (result.exit_code, "resumes" in result.stderr, (home / "stopped").exists()) == (130, True, False)
 

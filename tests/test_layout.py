@@ -1,54 +1,57 @@
-"""A module imports only from those above it in docs/development.md."""
+"""A module imports only from the layers above it in docs/development.md, and no import is circular."""
 
 import ast
+from graphlib import TopologicalSorter
 from pathlib import Path
-
-import pytest
 
 import rasteer
 
 ORDER = [
-    *(
-        "_version",
-        "errors",
-        "workers",
-        "storage",
-        "progress",
-        "config",
-        "tasks",
-        "model",
-        "patches",
-        "measure",
-    ),
-    *(
-        "diagnosis",
-        "methods",
-        "baselines",
-        "selection",
-        "checks",
-        "harvesting",
-        "exporters",
-        "results",
-        "report",
-    ),
-    *("pipeline", "commands", "cli"),
+    *("_version", "errors", "workers", "storage", "progress", "config", "tasks", "model", "patches"),
+    *("measure", "diagnosis", "methods", "baselines", "selection", "checks", "harvesting", "exporters"),
+    *("results", "pipeline", "report", "commands", "cli", "__main__"),
 ]
 ROOT = Path(rasteer.__file__).parent
+FILES = {
+    ".".join(file.relative_to(ROOT.parent).with_suffix("").parts).removesuffix(".__init__"): file
+    for file in ROOT.rglob("*.py")
+}
 
 
-def imported_by(part):
-    files = [ROOT / f"{part}.py"] if (ROOT / f"{part}.py").exists() else (ROOT / part).rglob("*.py")
-    for file in files:
-        for node in ast.walk(ast.parse(file.read_text(encoding="utf-8"))):
-            if isinstance(node, ast.ImportFrom) and (node.module or "").startswith("rasteer."):
-                yield node.module.split(".")[1]
+def imports(source, typing_too=True):
+    """The project's modules that `source` imports, in any form and at any depth."""
+    waiting = [ast.parse(source)]
+    while waiting:
+        node = waiting.pop()
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names if alias.name in FILES)
+        elif isinstance(node, ast.ImportFrom):
+            assert not node.level, "Imports are absolute."
+            names = (f"{node.module}.{alias.name}" for alias in node.names)
+            yield from (name if name in FILES else node.module for name in names if node.module in FILES)
+        elif typing_too or not (isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING"):
+            waiting += ast.iter_child_nodes(node)
 
 
-@pytest.mark.parametrize("part", ORDER)
-def test_imports_point_upwards(part):
-    allowed = ORDER[: ORDER.index(part) + 1] + (["report"] if part == "results" else [])
-    assert set(imported_by(part)) <= set(allowed)
+def layer(module):
+    """The package itself exports the commands, so it stands with them."""
+    return ORDER.index(f"{module}.commands".split(".")[1])
 
 
-def test_every_public_name_exists():
-    assert all(getattr(rasteer, name) for name in rasteer.__all__)
+def test_every_form_of_import_is_seen():
+    source = "import rasteer.cli\nfrom rasteer import workers\ndef f():\n    from rasteer.errors import log"
+    assert set(imports(source)) == {"rasteer.cli", "rasteer.workers", "rasteer.errors"}
+
+
+def test_imports_point_upwards():
+    pairs = [(own, other) for own, file in FILES.items() for other in imports(file.read_text("utf-8"))]
+    assert [(own, other) for own, other in pairs if layer(other) > layer(own)] == []
+
+
+def test_no_import_is_circular():
+    graph = {own: set(imports(file.read_text("utf-8"), typing_too=False)) for own, file in FILES.items()}
+    assert len(list(TopologicalSorter(graph).static_order())) == len(FILES)
+
+
+def test_every_public_name_is_what_it_says():
+    assert all(getattr(rasteer, name).__name__ == name for name in rasteer.__all__ if name != "__version__")

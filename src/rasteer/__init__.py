@@ -1,12 +1,14 @@
-"""Find the heads and neurons behind a language model's mistakes, rescale them, and export the result.
+"""Find why a language model fails, make the smallest change that fixes it, and export the result.
 
 Names load on first use, so that importing rasteer imports no torch.
 """
 
+from functools import partial
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from rasteer._version import __version__
+from rasteer.results.base import Result
 
 if TYPE_CHECKING:
     from rasteer.commands.check import check
@@ -17,12 +19,12 @@ if TYPE_CHECKING:
     from rasteer.commands.export import export
     from rasteer.commands.generate import generate
     from rasteer.commands.harvest import harvest
+    from rasteer.commands.load import load
     from rasteer.commands.preview import preview
     from rasteer.commands.repair import repair
     from rasteer.commands.sweep import sweep
     from rasteer.errors import InputError, RasteerError
     from rasteer.patches.patch import Patch
-    from rasteer.results.loading import load
 
 __all__ = [
     "InputError",
@@ -46,8 +48,11 @@ _HOMES = {
     "InputError": "errors",
     "RasteerError": "errors",
     "Patch": "patches.patch",
-    "load": "results.loading",
 }
+
+
+# Results know nothing of how they are shown, so they are told here, above both layers.
+Result.display = staticmethod(partial(import_module, "rasteer.report"))
 
 
 def __getattr__(name: str) -> Any:

@@ -9,6 +9,7 @@ import pytest
 from rasteer import InputError, check
 from rasteer.checks import harness_tasks
 from rasteer.commands.opening import opened
+from rasteer.config.shared import ModelOptions
 
 pytest.importorskip("lm_eval")
 datasets = pytest.importorskip("datasets")
@@ -73,7 +74,7 @@ def test_the_adapter_agrees_with_lm_evals_own(model):
     pairs = requests(("The capital is", " Paris"), ("x = ", "1"), ("z " * 200 + "is", " red or blue"))
     documents = requests(("I like football. " * 70,), ("x = 1",))
     prompts = requests(*((text, {"until": ["e"], "max_gen_toks": 6}) for text in ("print(", "It is yes")))
-    with opened(model, {}) as runner:
+    with opened(model, ModelOptions()) as runner:
         ours = HarnessModel(runner, "", False, None, 0)
         found = ours.loglikelihood(pairs), ours.loglikelihood_rolling(documents), ours.generate_until(prompts)
     theirs = HFLM(model[0], tokenizer=model[1], prefix_token_id=0)

@@ -11,6 +11,7 @@ from rasteer.checks.completing import Completion, complete
 from rasteer.checks.sandbox import FAULT, Run, Sandbox
 from rasteer.checks.solutions import Problem
 from rasteer.commands.opening import opened
+from rasteer.config.shared import ModelOptions
 
 DOUBLE = Problem(
     "Own/0",
@@ -55,7 +56,7 @@ def test_generation_goes_on_until_the_function_is_whole():
 
 
 def test_instalments_write_what_one_generation_would(model, monkeypatch):
-    with opened(model, {}) as runner:
+    with opened(model, ModelOptions()) as runner:
         prompts = [runner.encoder.encode(text) for text in ("x = 1", "I like football")]
         whole = complete(runner, prompts, 12, lambda index, text: False, "")
         monkeypatch.setattr(completing, "_FIRST_INSTALMENT", 2)

@@ -1,6 +1,7 @@
 import json
 
 import pytest
+from pydantic import TypeAdapter
 from report.made_up import HOSTILE
 from rich.console import Console
 
@@ -9,6 +10,7 @@ from rasteer.diagnosis.records import Failures, PatchParts, Undoing
 from rasteer.measure.examples import Example, Option
 from rasteer.report import failures, patch_parts
 from rasteer.report.markup import render
+from rasteer.results.base import plain
 from rasteer.tasks import Prompt, Row
 
 
@@ -74,7 +76,7 @@ def test_the_confusion_matrix_counts_every_row():
     assert found.confusion.labels == ["No", "Yes", "Yes please"]
     assert found.confusion.counts == [[1, 0, 0, 1], [1, 0, 1, 0], [0, 1, 1, 0]]
     assert (found.rows, found.failing, found.kinds[0].kind, found.kinds[0].rows) == (6, 4, "wrong label", 3)
-    assert Failures.from_dict(json.loads(json.dumps(found.to_dict()))) == found
+    assert TypeAdapter(Failures).validate_json(json.dumps(plain(found))) == found
 
 
 def test_mislabelled_rows_are_suspected_and_a_models_own_mistake_is_not():

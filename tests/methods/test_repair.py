@@ -9,7 +9,6 @@ from plain import QUICK, colour_rows, folded, patch_of, running, state_of
 from tiny import FAMILIES, tiny_model, tiny_tokenizer
 
 import rasteer
-from rasteer.methods.evidence import chance_of_guessing
 from rasteer.methods.fit import descent
 
 
@@ -32,10 +31,13 @@ def result(model, rows):
 def test_every_family_is_diagnosed_and_fitted(family):
     model, tokenizer = tiny_model(family), tiny_tokenizer()
     rows = colour_rows(model, tokenizer, count=100)
-    # Mixtral's eight heads can mend some of these rows, but too few to beat guessing.
-    alpha = 1.0 if family == "mixtral" else 0.05
-    result = rasteer.repair(model, rows, tokenizer=tokenizer, alpha=alpha, **QUICK | {"max_kl": 2.0})
+    result = rasteer.repair(model, rows, tokenizer=tokenizer, method="fit", **QUICK | {"max_kl": 2.0})
+    if family == "mixtral":
+        # Its eight heads can mend some of these rows, but too few to beat guessing.
+        assert (result.reason, result.verdict["fixed"] > 0) == ("method_limit", True)
+        return
     assert result.repaired, result.message
+    assert result.after.accuracy > max(result.before.accuracy, 0.6)
     assert result.diagnosis.heads
     assert result.kl <= 2.0
     edited = rasteer.evaluate(folded(model, result.patch.gains), rows, tokenizer=tokenizer)
@@ -154,7 +156,7 @@ def test_an_interrupted_repair_resumes_and_a_damaged_cache_is_rebuilt(
         patcher.setattr(descent, "linearise", interrupt)
         rasteer.repair(model, rows, **QUICK)
     finished = {path: path.stat().st_mtime_ns for path in tmp_path.glob("*/*")}
-    assert {"diagnosis", "guard", "harm"} <= {path.parent.name for path in finished}
+    assert {"diagnosis", "guard", "fisher"} <= {path.parent.name for path in finished}
     assert rasteer.repair(model, rows, **QUICK).patch == result.patch
     assert {path: path.stat().st_mtime_ns for path in finished} == finished
     for path in tmp_path.glob("*/*"):
@@ -168,20 +170,6 @@ def test_a_changed_weight_does_not_reuse_the_cache(rows):
     first = rasteer.diagnose(model, rows, tokenizer=tiny_tokenizer())
     model.lm_head.weight.data[tiny_tokenizer().encode(" red")[0]] *= -1
     assert rasteer.diagnose(model, rows, tokenizer=tiny_tokenizer()).faulty != first.faulty
-
-
-@pytest.mark.parametrize(
-    ("recalls", "sizes", "guessing"),
-    [
-        ((1, 0), (80, 20), True),
-        ((0.55, 0.5), (50, 50), True),
-        ((0.95, 0.8), (40, 5), False),
-        ((0.4,), (50,), False),
-    ],
-)
-def test_guessing_is_told_from_knowing_however_skewed_the_answers(recalls, sizes, guessing):
-    pairs = [(str(a), n < recalls[a] * size) for a, size in enumerate(sizes) for n in range(size)]
-    assert (chance_of_guessing(*zip(*pairs, strict=True)) > 0.05) == guessing
 
 
 def test_repeating_a_few_prompts_is_no_evidence(model, rows):

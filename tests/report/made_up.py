@@ -10,9 +10,10 @@ from rasteer.diagnosis.scores import Ranking, Scores
 from rasteer.model.shape import Shape
 from rasteer.patches.patch import Patch
 from rasteer.results.diagnosis import Diagnosis
+from rasteer.results.evaluation import Evaluation
 from rasteer.results.explanation import Explanation
 from rasteer.results.repair import Repair
-from rasteer.results.simple import Evaluation, Sweep
+from rasteer.results.sweep import Sweep
 
 SMALL = Shape(32, (4,) * 3, (48,) * 3)
 GROUPS = ["easy", "hard", "other"]

@@ -6,7 +6,7 @@ from report import made_up
 
 from rasteer import InputError, report
 from rasteer.report.safety import csv_cell
-from rasteer.results.simple import Generation
+from rasteer.results.generation import Generation
 
 
 def table(path):

@@ -17,7 +17,7 @@ from rasteer import report
 from rasteer.report import next_steps, waterfall
 from rasteer.report.shell import Command
 from rasteer.report.words import percent, small
-from rasteer.results.simple import Generation
+from rasteer.results.generation import Generation
 
 
 def flowing(result):

@@ -10,7 +10,9 @@ from contextlib import contextmanager, redirect_stdout, suppress
 from typing import Any
 
 from rasteer import workers
-from rasteer.errors import EXIT_FAILED, EXIT_INTERRUPTED, EXIT_NO_REPAIR, RasteerError, log
+from rasteer.cli.options import single_files
+from rasteer.config.base import flag_of
+from rasteer.errors import EXIT_FAILED, EXIT_INTERRUPTED, EXIT_NO_REPAIR, InputError, RasteerError, log
 from rasteer.results.folder import new_folder
 
 _WRITES_A_FOLDER = ("repair", "diagnose", "compare")
@@ -67,6 +69,10 @@ def run(function: Callable[..., Any], arguments: dict[str, Any], as_json: bool) 
 
 
 def _run(function: Callable[..., Any], arguments: dict[str, Any], as_json: bool) -> int:
+    for name in set(single_files(function)) & set(arguments):
+        if len(arguments[name]) > 1:
+            raise InputError(f"{flag_of(name)} is given {len(arguments[name])} times, and takes only one.")
+        (arguments[name],) = arguments[name]
     if isinstance(arguments.get("rows"), list):
         arguments["rows"] = [name.strip() for names in arguments["rows"] for name in names.split(",")]
     # Libraries print as they load; stdout is for the result alone.

@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from rasteer.commands.interface import command, command_line
-from rasteer.commands.opening import open_model
-from rasteer.commands.preparing import task_of
+from rasteer.commands.opening import opened
+from rasteer.commands.preparing import read_task
 from rasteer.config.commands import COMPARE_ROWS, CompareConfig
 from rasteer.errors import InputError, log, require
 from rasteer.results.comparison import Comparison, ComparisonRow
@@ -24,7 +24,7 @@ def compare(model: Any, task: Any, config: CompareConfig) -> Comparison:
     The base model is always shown. `k` and `gain` are the grid of every row that scales by one gain.
     """
     check_free(config.output, config.force, makes_patch=False)
-    data = task_of(task, config)
+    data = read_task(task, config)
     _need_every_split(data)
     kept = [] if config.keep is None else load_keep(config.keep)
     texts = [] if config.text is None else _paragraphs(Path(config.text))
@@ -34,7 +34,7 @@ def compare(model: Any, task: Any, config: CompareConfig) -> Comparison:
     from rasteer.pipeline.inputs import encode_inputs
     from rasteer.pipeline.records import model_record, task_record
 
-    with open_model(model, config) as runner:
+    with opened(model, config) as runner:
         inputs, human = encode_inputs(runner, data, kept, config), text_passages(runner.encoder, texts)
         if texts and not human:
             raise InputError(f"{config.text} is too short to measure KL on.")

@@ -3,20 +3,20 @@
 from typing import Any
 
 from rasteer.commands.interface import command
-from rasteer.commands.opening import open_model
-from rasteer.commands.preparing import need_rows, task_of
+from rasteer.commands.opening import opened
+from rasteer.commands.preparing import need_rows, read_task
 from rasteer.config.commands import EvaluateConfig
 from rasteer.errors import log
 from rasteer.patches.change import Change
 from rasteer.patches.patch import Patch, as_patch
-from rasteer.results.simple import Evaluation
+from rasteer.results.evaluation import Evaluation
 
 
 @command
 def evaluate(model: Any, task: Any, config: EvaluateConfig) -> Evaluation:
     """Measure accuracy on one split of a task, by group, with or without a patch."""
     patch = None if config.patch is None else as_patch(config.patch)
-    rows = task_of(task, config, warn=False)
+    rows = read_task(task, config, warn=False)
     need_rows(rows, config.split)
     if patch:
         _warn_of_another_split(patch, config.seed)
@@ -25,7 +25,7 @@ def evaluate(model: Any, task: Any, config: EvaluateConfig) -> Evaluation:
     from rasteer.measure.preview import chat_note
     from rasteer.pipeline.records import evaluation
 
-    with open_model(model, config, patch) as runner:
+    with opened(model, config, patch) as runner:
         examples = encode_rows(runner.encoder, rows.split(config.split), config.match)
         if note := chat_note(runner.encoder, rows.rows):
             log.info("%s", note)

@@ -1,10 +1,12 @@
 """`export`: write a patch in a form that runs without rasteer."""
 
 import os
+from collections.abc import Collection
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from rasteer.commands.opening import check_choice
+from rasteer.commands.interface import command
+from rasteer.config.commands import ExportConfig
 from rasteer.errors import InputError
 from rasteer.exporters.destination import check_apart, check_free, publish, scratch_beside, size_of
 from rasteer.exporters.formats import FORMATS
@@ -20,40 +22,22 @@ if TYPE_CHECKING:
     from rasteer.exporters.source import Source
 
 
+@command
 def export(
-    patch: Patch | str | os.PathLike,
-    format: str,
-    output: str | os.PathLike,
-    *,
-    model: Any = None,
-    tokenizer: Any = None,
-    force: bool = False,
-    verify: bool = True,
-    dtype: str | None = None,
-    gguf_type: str | None = None,
-    llama_cpp: str | os.PathLike | None = None,
-    trust_remote_code: bool = False,
+    patch: Patch | str | os.PathLike, format: str, output: str | os.PathLike, config: ExportConfig
 ) -> ExportResult:
-    """Write `patch` to `output` as a "checkpoint", an "ia3" or "lora" adapter, a "gguf" or a "gguf-lora".
+    """Write a patch as a checkpoint, an adapter or a GGUF file that runs without rasteer.
 
-    model: a hub id, a folder, a loaded model or a (model, tokenizer) pair; by default the patch's own.
-    tokenizer: saved with a checkpoint or GGUF file, in place of the model's own.
-    force: replace what an earlier export wrote there. No other file is ever replaced.
-    verify: reload the export in another process, and keep it only if its logits are right.
-    dtype: of the weights written; by default the source's, and for adapters float32, or
-        float16 if the patch is an update alone.
-    gguf_type: F32, BF16, F16, or a type of llama-quantize such as Q8_0 or Q4_K_M.
-    llama_cpp: the folder of llama.cpp; by default $RASTEER_LLAMA_CPP, and then PATH. A "gguf-lora"
-        needs none, and is verified in llama.cpp only if this is given.
+    `model` may also be a loaded model, and `tokenizer` is then saved in place of the model's own.
     """
-    check_choice("format", format, tuple(FORMATS))
+    _check_choice("format", format, FORMATS)
     target = Path(output).expanduser()
     patch = _read_patch(patch, format, target)
-    model, tokenizer = model if isinstance(model, tuple) else (model, tokenizer)
+    model, tokenizer = config.model if isinstance(config.model, tuple) else (config.model, config.tokenizer)
     model = patch.model["name"] if model is None else model
     check_apart(target, _known_homes(model), "the source model")
-    check_free(target, FORMATS[format].is_gguf, force)
-    options = _options(format, target, verify, dtype, gguf_type, llama_cpp, trust_remote_code)
+    check_free(target, FORMATS[format].is_gguf, config.force)
+    options = _options(format, target, config)
 
     from rasteer.exporters.plan import make_plan
 
@@ -66,7 +50,7 @@ def export(
             plan.warn(caution)
         if draft.is_dir():
             _add_record(draft, patch, written)
-        for file, renamed in publish(draft, target, force).items():
+        for file, renamed in publish(draft, target, config.force).items():
             plan.warn(f"{file} was not as an export wrote it, so it is kept as {renamed.name}.")
     if hasattr(writer, "write_beside"):
         writer.write_beside(plan)
@@ -127,26 +111,23 @@ def _known_homes(model: Any) -> list[Path]:
     return [cached] if cached.is_dir() else []
 
 
-def _options(
-    format: str,
-    output: Path,
-    verify: bool,
-    dtype: Any,
-    gguf_type: str | None,
-    llama_cpp: str | os.PathLike | None,
-    trust_remote_code: bool,
-) -> Options:
-    dtype = None if dtype in (None, "auto") else str(dtype).removeprefix("torch.")
+def _check_choice(name: str, value: str, choices: Collection[str]) -> None:
+    if value not in choices:
+        raise InputError(f"--{name} must be one of {', '.join(choices)}, not {value!r}.")
+
+
+def _options(format: str, output: Path, config: ExportConfig) -> Options:
+    dtype = None if config.dtype in (None, "auto") else str(config.dtype).removeprefix("torch.")
     if dtype is not None:
-        check_choice("dtype", dtype, DTYPES)
-    if gguf_type and format != "gguf":
+        _check_choice("dtype", dtype, DTYPES)
+    if config.gguf_type and format != "gguf":
         raise InputError(f"A GGUF type applies to the format gguf, not to {format}. Use --dtype.")
-    gguf_type = gguf_type.upper() if gguf_type else None
-    is_run = FORMATS[format].needs_llama_cpp or (FORMATS[format].is_gguf and llama_cpp)
-    tools = find_llama_cpp(llama_cpp) if is_run else None
+    gguf_type = config.gguf_type.upper() if config.gguf_type else None
+    is_run = FORMATS[format].needs_llama_cpp or (FORMATS[format].is_gguf and config.llama_cpp)
+    tools = find_llama_cpp(config.llama_cpp) if is_run else None
     if tools and gguf_type:
         tools.check_type(gguf_type)
-    return Options(output, verify, dtype, gguf_type, tools, trust_remote_code)
+    return Options(output, config.verify, dtype, gguf_type, tools, config.trust_remote_code)
 
 
 def _source(model: Any, patch: Patch, output: Path, scratch: Path) -> "Source":

@@ -1,15 +1,16 @@
 """`rasteer generate`"""
 
-import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, Unpack
+from typing import TYPE_CHECKING, Any
 
-from rasteer.commands.opening import ModelOptions, check_range, opened
+from rasteer.commands.interface import command
+from rasteer.commands.opening import opened
+from rasteer.config.commands import GenerateConfig
 from rasteer.errors import InputError, log
 from rasteer.patches.change import Change
 from rasteer.patches.patch import Patch, as_patch
-from rasteer.results.simple import Generation
+from rasteer.results.generation import Generation
 from rasteer.tasks import Message, Prompt, Rule, load_rule
 from rasteer.tasks.chat import read_messages
 
@@ -17,29 +18,19 @@ if TYPE_CHECKING:
     from rasteer.model.runner import Runner
 
 
-def generate(
-    model: Any,
-    prompt: str | Sequence[Message],
-    *,
-    patch: Patch | str | os.PathLike | None = None,
-    chat: bool = False,
-    system: str | None = None,
-    max_new_tokens: int = 64,
-    only_if_invalid: str | Callable[..., bool] | None = None,
-    **options: Unpack[ModelOptions],
-) -> Generation:
-    """Greedy text. With `only_if_invalid`, the patch is used only when the plain output fails that rule."""
-    check_range("max_new_tokens", max_new_tokens, 1)
-    asked = as_prompt(prompt, chat, system)
-    steering = None if patch is None else as_patch(patch)
-    if only_if_invalid is not None and steering is None:
+@command
+def generate(model: Any, prompt: str | Sequence[Message], config: GenerateConfig) -> Generation:
+    """Continue a prompt greedily, with or without a patch."""
+    asked = as_prompt(prompt, config.chat, config.system)
+    steering = None if config.patch is None else as_patch(config.patch)
+    if config.only_if_invalid is not None and steering is None:
         raise InputError("--only-if-invalid needs --patch.")
-    rule = None if only_if_invalid is None else load_rule(only_if_invalid)
-    with opened(model, options, steering) as runner:
-        if rule and (plain := _write(runner, asked, None, max_new_tokens, rule)).valid:
+    rule = None if config.only_if_invalid is None else load_rule(config.only_if_invalid)
+    with opened(model, config, steering) as runner:
+        if rule and (plain := _write(runner, asked, None, config.max_new_tokens, rule)).valid:
             log.info("The plain output passes the rule, so the patch was not used.")
             return plain
-        result = _write(runner, asked, steering, max_new_tokens, rule)
+        result = _write(runner, asked, steering, config.max_new_tokens, rule)
     if rule:
         log.info(
             "The plain output fails the rule; the patched one %s.", "passes" if result.valid else "fails too"

@@ -2,64 +2,53 @@
 
 import json
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Unpack
+from typing import Any
 
 from rasteer import workers
 from rasteer.commands.generate import as_prompt
-from rasteer.commands.opening import ModelOptions, check_range, opened, plain_numbers
+from rasteer.commands.interface import command
+from rasteer.commands.opening import opened
+from rasteer.config.commands import HarvestConfig
 from rasteer.errors import InputError, log
 from rasteer.results.harvest import Harvest
 from rasteer.storage import write_text
 from rasteer.tasks import Prompt, Rule, load_prompts, load_rule
 
 
-@plain_numbers
+@command
 def harvest(
-    model: Any,
-    prompts: Any,
-    validate: str | Rule | Callable[..., object],
-    *,
-    output: str | os.PathLike | None = None,
-    force: bool = False,
-    chat: bool = False,
-    system: str | None = None,
-    column: Mapping[str, str] | Sequence[str] | None = None,
-    max_new_tokens: int = 48,
-    samples: int = 8,
-    temperature: float = 0.8,
-    seed: int = 0,
-    **options: Unpack[ModelOptions],
+    model: Any, prompts: Any, validate: str | Rule | Callable[..., object], config: HarvestConfig
 ) -> Harvest:
-    """Generate from each prompt, judge the outputs by the rule `validate`, and make task rows of them.
+    """Turn prompts and a rule for good outputs into task rows.
 
-    `prompts` is a file, a list of strings, or anything that can be a task. Where the rule cannot mend a
-    failing output, up to `samples` others are drawn at `temperature`. `output` gets the rows as JSONL.
+    `prompts` is a file, a list of strings, or anything that can be a task. Where the rule `validate`
+    cannot mend a failing output, others are sampled.
     """
-    for name, value, low in (
-        ("max_new_tokens", max_new_tokens, 1),
-        ("samples", samples, 0),
-        ("seed", seed, 0),
-    ):
-        check_range(name, value, low)
-    check_range("temperature", temperature, 0.01)
-    file = None if output is None else Path(output).expanduser()
+    file = None if config.output is None else Path(config.output).expanduser()
     if file:
-        _check_free(file, prompts, force)
+        _check_free(file, prompts, config.force)
     rule = load_rule(validate)
-    asked = _distinct(load_prompts(prompts, column), chat, system)
+    asked = _distinct(load_prompts(prompts, config.column), config.chat, config.system)
     from rasteer.harvesting.harvester import gather
     from rasteer.harvesting.writing import Writer
 
-    with opened(model, options) as runner:
-        result = Harvest(**gather(Writer(runner, rule, max_new_tokens, seed), asked, samples, temperature))
+    with opened(model, config) as runner:
+        result = Harvest(
+            **gather(
+                Writer(runner, rule, config.max_new_tokens, config.seed),
+                asked,
+                config.samples,
+                config.temperature,
+            )
+        )
     _advise(result)
     if file is None or not result.rows:
         return result
     if workers.is_first():
-        _check_free(file, prompts, force)
+        _check_free(file, prompts, config.force)
         write_text(file, "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in result.rows))
     return replace(result, output=file)
 

@@ -5,8 +5,8 @@ from dataclasses import replace
 from typing import Any
 
 from rasteer.commands.interface import command, command_line
-from rasteer.commands.opening import open_model
-from rasteer.commands.preparing import need_rows, task_of
+from rasteer.commands.opening import opened
+from rasteer.commands.preparing import need_rows, read_task
 from rasteer.config.commands import RepairConfig
 from rasteer.results.folder import check_free
 from rasteer.results.repair import Repair
@@ -15,7 +15,7 @@ from rasteer.tasks import load_keep
 
 @command
 def repair(model: Any, task: Any, config: RepairConfig) -> Repair:
-    """Find the smallest change that fixes a task within a KL budget.
+    """Find the smallest change that fixes a task within a KL budget; write a patch and a report.
 
     `model` is a hub id, a folder, or a loaded model (with `tokenizer=`), which is left as it was.
     `task` is a file, a built-in name, a list of dicts, a DataFrame or a dataset. When there is no
@@ -23,12 +23,12 @@ def repair(model: Any, task: Any, config: RepairConfig) -> Repair:
     """
     started = time.monotonic()
     check_free(config.output, config.force)
-    rows = task_of(task, config)
+    rows = read_task(task, config)
     need_rows(rows, "train")
     kept = [] if config.keep is None else load_keep(config.keep)
     from rasteer.pipeline.repair import run_repair
 
-    with open_model(model, config) as runner:
+    with opened(model, config) as runner:
         result = run_repair(
             runner, rows, kept, config, command_line("repair", [runner.name, rows.name], config)
         )

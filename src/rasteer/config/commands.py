@@ -1,20 +1,29 @@
 """The options of each command. They are its function's keyword arguments, and its flags."""
 
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from pydantic import model_validator
 
 from rasteer.config.base import Names, PathLike, option
-from rasteer.config.methods import AdaptOptions, FitOptions, GridOptions
+from rasteer.config.methods import AdaptOptions, FitOptions, GridOptions, Sizes
 from rasteer.config.shared import (
+    RULES,
     BudgetOptions,
+    ColumnOptions,
+    Components,
     Criteria,
     FolderOptions,
+    ForceOptions,
     MatchOptions,
     ModelOptions,
     PatchOptions,
+    PromptOptions,
     RankingOptions,
+    SeedOptions,
+    SourceOptions,
     TaskOptions,
+    TokenizerOptions,
+    TrustOptions,
 )
 
 _RANK_ROWS = (f"rank{over}{by}" for over in ("", "-neurons", "-both") for by in ("", "-precision", "-recall"))
@@ -71,3 +80,86 @@ class CompareConfig(ModelOptions, GridOptions, TaskOptions, MatchOptions, Budget
 
 class EvaluateConfig(ModelOptions, TaskOptions, MatchOptions, PatchOptions):
     split: Literal["test", "dev", "train", "all"] = option("test", "The rows to score.")
+
+
+class PreviewConfig(TokenizerOptions, TaskOptions, MatchOptions):
+    rows: int = option(3, "How many rows to show; 0 shows all.", ge=0)
+
+
+class DiagnoseConfig(ModelOptions, RankingOptions, TaskOptions, MatchOptions, FolderOptions):
+    top: int = option(20, "How many components to list; 0 lists all.", ge=0)
+    components: Components = option("both", "What to score.")
+
+
+class SweepConfig(ModelOptions, RankingOptions, TaskOptions, MatchOptions):
+    k: Sizes = option((5, 10, 20, 40, 60), "The numbers of components to scale.", min_length=1)
+    gain: tuple[float, ...] = option((1.2, 1.6, 2.0), "The gains to scale them by.", min_length=1)
+    components: Components = option("heads", "What to scale.")
+    split: Literal["train", "dev", "test"] = option("dev", "The rows to score.")
+
+
+class ExplainConfig(ModelOptions, MatchOptions, PromptOptions, PatchOptions):
+    against: str | None = option(
+        None, "A wrong answer to set it against; by default the model's own.", metavar="TEXT"
+    )
+    top: int = option(6, "How many components to list on each side; 0 lists all.", ge=0)
+    max_new_tokens: int = option(
+        12, "Tokens of output to show. A chat reply gets enough to see it end.", ge=1
+    )
+
+
+class GenerateConfig(ModelOptions, PromptOptions, PatchOptions):
+    max_new_tokens: int = option(64, "The most tokens to generate.", ge=1)
+    only_if_invalid: Any = option(
+        None, f"Use the patch only if the plain output fails: {RULES}.", metavar="RULE"
+    )
+
+
+class HarvestConfig(ModelOptions, SeedOptions, ColumnOptions, PromptOptions, ForceOptions):
+    output: PathLike | None = option(None, "The JSONL file to write.", "--output", "-o", metavar="FILE")
+    max_new_tokens: int = option(48, "The most tokens in an output.", ge=1)
+    samples: int = option(8, "Samples to draw for a failing prompt, in search of a passing output.", ge=0)
+    temperature: float = option(0.8, "The temperature of those samples.", ge=0.01)
+
+
+class CheckConfig(ModelOptions, SeedOptions, SourceOptions):
+    text: Any = option(None, "Measure KL and perplexity on this file, or list of passages.", metavar="FILE")
+    benchmark: Names = option(
+        (), "humaneval, an lm-eval task, or an lm-eval task file. Repeat it for more.", metavar="NAME"
+    )
+    limit: int | None = option(None, "The most problems from each benchmark.", ge=1)
+    allow_code_execution: bool = option(False, "Consent to running the code that the model writes.")
+    no_sandbox: bool = option(
+        False, "Run that code even without bubblewrap, with all your rights and no isolation."
+    )
+    max_new_tokens: int | None = option(None, "The most tokens in a benchmark's answer.", ge=1)
+    chat: bool = option(False, "Ask a benchmark's questions through the chat template.")
+    time_limit: float = option(10.0, "Seconds for each generated program.", ge=0.01, le=86_400)
+    memory_limit: int = option(2048, "Megabytes for each generated program.", ge=64, le=999_999)
+
+    @model_validator(mode="after")
+    def _has_a_benchmark(self) -> Self:
+        if not self.benchmark and (self.limit or self.max_new_tokens or self.chat):
+            raise ValueError("--limit, --max-new-tokens and --chat apply only to a --benchmark.")
+        return self
+
+
+class ExportConfig(TrustOptions, ForceOptions, SourceOptions):
+    verify: bool = option(
+        True,
+        "Reload the export in a fresh process, and keep it only if its logits are right.",
+        "--verify/--no-verify",
+    )
+    dtype: Any = option(
+        None,
+        "The dtype to write: by default the source's; for an adapter float32, or float16 without gains.",
+        metavar="NAME",
+    )
+    gguf_type: str | None = option(
+        None, "gguf: the tensor type, such as f16, bf16, q8_0 or q4_k_m.", metavar="TYPE"
+    )
+    llama_cpp: PathLike | None = option(
+        None,
+        "The folder of llama.cpp, which gguf needs. With it, a gguf-lora is verified too.",
+        metavar="DIR",
+    )

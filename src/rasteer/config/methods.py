@@ -116,7 +116,7 @@ class AdaptConfig(AdaptOptions):
     # The lowest layers read single words, so an update there leaks into all text that has them. Leaving
     # them alone also saves a third of the backward pass.
     frozen_share: float = 1 / 3
-    # The directions of each site's inputs that are whitened one by one. The rest of the spectrum is nearly flat.
+    # The directions of each site's inputs that are whitened one by one. The rest are nearly alike.
     sketch: int = 384
     # As a share of the mean eigenvalue. Undamped, what the guard text happens to lack looks free.
     damping: float = 0.1
@@ -166,4 +166,6 @@ class AdaptConfig(AdaptOptions):
 
     def most_steps_for(self, rows: int) -> int:
         """Many rows get about two epochs, up to four times the usual run. A handful needs half of it."""
-        return max(min(self.most_steps, self.most_steps // 2 + rows), min(2 * rows // self.rows, 4 * self.most_steps))
+        return max(
+            min(self.most_steps, self.most_steps // 2 + rows), min(2 * rows // self.rows, 4 * self.most_steps)
+        )

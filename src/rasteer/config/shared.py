@@ -20,10 +20,13 @@ class TrustOptions(Config):
     trust_remote_code: bool = option(False, "Run code that comes with the model.")
 
 
-class ModelOptions(TrustOptions):
+class TokenizerOptions(TrustOptions):
     bos: bool | None = option(
         None, "Force one BOS token. A patch remembers its own setting.", "--bos/--no-bos"
     )
+
+
+class ModelOptions(TokenizerOptions):
     device: Any = option(None, "auto (every GPU, or else the CPU), cpu, cuda:0, mps ...", metavar="NAME")
     dtype: Any = option(
         None,
@@ -49,12 +52,15 @@ def _as_pairs(columns: Any) -> Any:
     return [f"{field}={name}" for field, name in columns.items()] if isinstance(columns, Mapping) else columns
 
 
-class TaskOptions(SeedOptions):
-    chat: bool = option(
-        False, "Send plain prompts through the chat template, and take answers as whole replies."
-    )
+class ColumnOptions(Config):
     column: Annotated[Names | None, BeforeValidator(_as_pairs)] = option(
         None, "Read a field from a column of another name. Repeat it for more.", metavar="FIELD=NAME"
+    )
+
+
+class TaskOptions(SeedOptions, ColumnOptions):
+    chat: bool = option(
+        False, "Send plain prompts through the chat template, and take answers as whole replies."
     )
     source_folder: PathLike | None = option(
         None, "code-closers: mine this Python code, not the standard library.", metavar="DIR"
@@ -77,6 +83,10 @@ class FolderOptions(ForceOptions):
 
 class PatchOptions(Config):
     patch: Any = option(None, "Steer the model with this patch.", metavar="PATCH")
+
+
+class SourceOptions(Config):
+    model: Any = option(None, "The model to use, in place of the one that the patch names.", metavar="MODEL")
 
 
 class PromptOptions(Config):

@@ -80,7 +80,7 @@ def account(
         "correct": outcome.correct(match),
         "respelled": outcome.by_text and not outcome.by_tokens,
         "causes": _ends(causes, top),
-        "head_causes": _ends([cause for cause in causes if "H" in cause["name"]], top),
+        "head_causes": _ends([cause for cause in causes if "H" in str(cause["name"])], top),
         "tokens": tokens,
         **direct,
     }

@@ -1,7 +1,7 @@
 """The few components whose silencing flips the most failing rows, judged on rows that did not choose them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import numpy as np
@@ -50,7 +50,7 @@ def find_culprits(
     """`failed` marks the train rows that fail. Without `held_out` rows, a third of those is held out."""
 
     def build() -> dict[str, Any]:
-        return _find(runner, train, failed, held_out, components, seed).to_dict()
+        return asdict(_find(runner, train, failed, held_out, components, seed))
 
     key = runner.key, hash_examples(train), hash_examples(held_out), list(failed), components, seed
     return Culprits(**cached_json("culprits", key, build))

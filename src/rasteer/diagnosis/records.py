@@ -1,23 +1,10 @@
 """What a diagnosis finds, as records that JSON can hold. No torch, so that a saved one opens at once."""
 
-from dataclasses import asdict, dataclass
-from typing import Any, Self
+from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class Record:
-    def to_dict(self) -> dict[str, Any]:
-        return asdict(self)
-
-    @classmethod
-    def from_dict(cls, fields: dict[str, Any]) -> Self:
-        from pydantic import TypeAdapter
-
-        return TypeAdapter(cls).validate_python(fields)
-
-
-@dataclass(frozen=True)
-class Excerpt(Record):
+class Excerpt:
     """The end of a row's prompt, and the start of its answer."""
 
     prompt: str
@@ -25,7 +12,7 @@ class Excerpt(Record):
 
 
 @dataclass(frozen=True)
-class Description(Record):
+class Description:
     """What one component does on a task.
 
     `favours` and `opposes` are the task's own tokens that it most often puts first, and last.
@@ -38,7 +25,7 @@ class Description(Record):
 
 
 @dataclass(frozen=True)
-class Culprits(Record):
+class Culprits:
     """The components whose silencing together flips the most failing rows, judged on held-out `rows`.
 
     The random counts are means over sets of as many components from the same layers. `diffuse` says that
@@ -56,7 +43,7 @@ class Culprits(Record):
 
 
 @dataclass(frozen=True)
-class Sample(Record):
+class Sample:
     """A row that fails, and the model's whole reply to it."""
 
     where: str
@@ -67,7 +54,7 @@ class Sample(Record):
 
 
 @dataclass(frozen=True)
-class FailureKind(Record):
+class FailureKind:
     """`kind` is "wrong format", "ran on", "wrong label", "wrong argument" or "other"."""
 
     kind: str
@@ -76,7 +63,7 @@ class FailureKind(Record):
 
 
 @dataclass(frozen=True)
-class Confusion(Record):
+class Confusion:
     """`counts[i][j]` rows have label i, and a reply with label j. A last column counts replies with none."""
 
     labels: list[str]
@@ -84,7 +71,7 @@ class Confusion(Record):
 
 
 @dataclass(frozen=True)
-class Suspect(Record):
+class Suspect:
     """A row whose own answer looks wrong, the answer that looks `likelier`, and why."""
 
     where: str
@@ -95,7 +82,7 @@ class Suspect(Record):
 
 
 @dataclass(frozen=True)
-class Failures(Record):
+class Failures:
     """How one model fails on some rows. The commonest of `kinds` comes first."""
 
     rows: int
@@ -106,7 +93,7 @@ class Failures(Record):
 
 
 @dataclass(frozen=True)
-class Undoing(Record):
+class Undoing:
     """How many rows are `right` with the first `parts` parts of a patch undone."""
 
     parts: int
@@ -114,7 +101,7 @@ class Undoing(Record):
 
 
 @dataclass(frozen=True)
-class PatchParts(Record):
+class PatchParts:
     """Which of a patch's `total` parts carry its repair, on `rows` rows.
 
     `parts` are the shortlisted ones, strongest first. Undoing the first `carrying` of them loses at least

@@ -77,7 +77,9 @@ def strongest_distractor(readings: Sequence[Reading]) -> Reading:
     return max(readings[1:], key=lambda reading: float(reading.log_probability))
 
 
-def read(encoder: Encoder, examples: Sequence[Example], batch: Batch, logits: Tensor, normalise: bool = False) -> list[list[Reading]]:
+def read(
+    encoder: Encoder, examples: Sequence[Example], batch: Batch, logits: Tensor, normalise: bool = False
+) -> list[list[Reading]]:
     """For each example, a reading of each option. `logits` is [wanted, vocabulary].
 
     Everything is gathered for the whole batch, so that a GPU is not asked once for each row.

@@ -1,13 +1,14 @@
 """Whole replies, for people to read: to a task's rows, and to everyday questions before and after a patch."""
 
 from collections.abc import Sequence
-from typing import NamedTuple, TypedDict
+from typing import NamedTuple
 
 from rasteer.measure.accuracy import Outcome
 from rasteer.measure.drift import drift_of
 from rasteer.measure.examples import Example
 from rasteer.measure.guard import Passage
 from rasteer.measure.guard_prompts import chat_opening
+from rasteer.measure.records import Exchange
 from rasteer.measure.side_effects import repetition
 from rasteer.model.encoding import Tokens
 from rasteer.model.generation import generate_tokens
@@ -41,16 +42,6 @@ class Written(NamedTuple):
     @property
     def shown(self) -> str:
         return self.text if self.ended else self.text + "…"
-
-
-class Exchange(TypedDict):
-    """`kl` is on the base model's reply. `problem` says how the patched one is plainly worse, if it is."""
-
-    question: str
-    before: str
-    after: str
-    kl: float
-    problem: str | None
 
 
 def whole_replies(runner: Runner, change: Change, scored: Sequence[tuple[Example, Outcome]]) -> list[Written]:

@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 from contextlib import nullcontext
-from typing import TypedDict, TypeVar
+from typing import TypeVar
 
 import torch
 
 from rasteer.measure.examples import Example
 from rasteer.measure.guard import Passage
 from rasteer.measure.guard_prompts import text_openings
+from rasteer.measure.records import FreeGeneration, OverProduction, TextFigures
 from rasteer.model.batching import Batch
 from rasteer.model.encoding import Encoder, Tokens
 from rasteer.model.generation import Continuation, generate_tokens
@@ -18,25 +19,6 @@ T = TypeVar("T")
 _REACH = 16
 _FREE_PROMPTS = 8
 _FREE_TOKENS = 32
-
-
-class OverProduction(TypedDict):
-    before: float
-    after: float
-    places: int
-
-
-class TextFigures(TypedDict):
-    repetition: float
-    stopped: float
-
-
-class FreeGeneration(TypedDict):
-    prompts: int
-    tokens: int
-    before: TextFigures
-    after: TextFigures
-    degraded: bool
 
 
 def spread_out(items: Sequence[T], count: int) -> list[T]:

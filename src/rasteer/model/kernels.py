@@ -14,7 +14,7 @@ _TOKENS_AT_ONCE = 1024
 
 
 @contextmanager
-def quickened(model: Any) -> Iterator[None]:
+def fast_cpu_kernels(model: Any) -> Iterator[None]:
     """Only for fp32 on a CPU: in 16 bits the rounding would differ from that of the model as it ships."""
     with ExitStack() as undo:
         if all(w.device.type == "cpu" and w.dtype == torch.float32 for w in model.parameters()):

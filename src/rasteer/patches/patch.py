@@ -199,6 +199,8 @@ def new_patch(runner: "Runner", change: Change, details: dict[str, Any]) -> Patc
 
 
 def as_patch(patch: "Patch | str | os.PathLike") -> Patch:
+    if not isinstance(patch, Patch | str | os.PathLike):
+        raise InputError(f"The patch must be one Patch, or the path of one, not {patch!r:.60}.")
     return patch if isinstance(patch, Patch) else Patch.load(patch)
 
 

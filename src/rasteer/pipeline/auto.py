@@ -45,8 +45,9 @@ def shortfall(context: Context) -> float:
 def _gains_may_suffice(context: Context, config: RepairConfig) -> bool:
     if any(getattr(config, name) != getattr(FitOptions(), name) for name in ("size", "margin", "max_gain")):
         return True  # Whoever tunes `fit` wants it tried.
-    # Margins grow as the root of the KL, but only while the model responds linearly.
-    reach = AUTO.reach * max(1, config.max_kl / BudgetOptions().max_kl) ** 0.25
+    # A larger budget takes gains further. But on whole replies, an update gets as far for much less.
+    looser = 1 if _has_whole_replies(context) else max(1, config.max_kl / BudgetOptions().max_kl)
+    reach = AUTO.reach * looser**0.25
     needed = shortfall(context)
     choice = "gains are tried first" if needed <= reach else "it needs a low-rank update"
     log.info("A typical failing row is %.1f logits from being right, so %s.", needed, choice)
@@ -56,8 +57,11 @@ def _gains_may_suffice(context: Context, config: RepairConfig) -> bool:
 def _suffices(context: Context, verdict: Verdict) -> bool:
     if verdict.finding.reason:
         return verdict.finding.reason == "nothing_to_repair"
-    whole_replies = any(example.answer.ends_turn for example in context.train)
-    return not whole_replies or _share_removed(verdict) >= AUTO.sufficient
+    return not _has_whole_replies(context) or _share_removed(verdict) >= AUTO.sufficient
+
+
+def _has_whole_replies(context: Context) -> bool:
+    return any(example.answer.ends_turn for example in context.train)
 
 
 def _share_removed(verdict: Verdict) -> float:

@@ -1,35 +1,67 @@
-"""From every component's scores to a diagnosis."""
+"""The stages of `diagnose`. `repair` shares the step from scores to a diagnosis."""
 
-from rasteer.config.shared import RankingOptions
+from dataclasses import replace
+
+from rasteer.config.commands import DiagnoseConfig
+from rasteer.diagnosis.culprits import find_culprits
+from rasteer.diagnosis.scan import diagnose_components
 from rasteer.diagnosis.scores import Ranking, Scores
-from rasteer.diagnosis.tokens import promoted_tokens
+from rasteer.diagnosis.tokens import describe
+from rasteer.measure.accuracy import score_change
 from rasteer.measure.examples import Example
 from rasteer.model.runner import Runner
+from rasteer.patches.change import Change
+from rasteer.pipeline.inputs import check_components, encode_splits
 from rasteer.pipeline.records import model_record, task_record
+from rasteer.pipeline.samples import failures_of, shown_rows
 from rasteer.results.diagnosis import Diagnosis
 from rasteer.tasks import Task
 
-TOP = 20
+# Components further down a list are not described, however long the list is.
+_DESCRIBED = 20
+
+
+def run_diagnosis(runner: Runner, task: Task, config: DiagnoseConfig, command: str) -> Diagnosis:
+    check_components(runner, config.components)
+    splits = encode_splits(runner, task, config.match)
+    train = splits["train"]
+    scores = diagnose_components(runner, train, config.components, config.promotion_threshold)
+    result = diagnosis_of(runner, task, train, scores, config, command)
+    culprits = find_culprits(
+        runner, train, scores.failed.tolist(), splits["dev"], config.components, config.seed
+    )
+    new = [name for name in culprits.components if name not in result.descriptions]
+    descriptions, promotes = describe(runner, train, new, at_mistakes=new)
+    rows = shown_rows(train, config.seed)
+    outcomes = score_change(runner, rows, Change(), "Scoring the base model")
+    return replace(
+        result,
+        culprits=culprits,
+        descriptions=result.descriptions | descriptions,
+        promotes=result.promotes | promotes,
+        failures=failures_of(runner, Change(), rows, outcomes, config.match, train),
+    )
 
 
 def diagnosis_of(
-    runner: Runner, task: Task, train: list[Example], scores: Scores, config: RankingOptions, command: str
+    runner: Runner, task: Task, train: list[Example], scores: Scores, config: DiagnoseConfig, command: str
 ) -> Diagnosis:
     ranking = Ranking(config.metric, config.accuracy_threshold, config.near_top_only)
-    names = [
-        scores.name(index)
-        for kind in ("heads", "neurons")
-        for index in scores.ranked(kind, ranking)[:TOP].tolist()
-    ]
-    names += [entry["name"] for sign in (1, -1) for entry in scores.pushing(sign, TOP)]
-    promotes = promoted_tokens(runner, train, list(dict.fromkeys(names)))
+    ranked = (scores.ranked(kind, ranking)[:_DESCRIBED].tolist() for kind in ("heads", "neurons"))
+    names = [scores.name(index) for indices in ranked for index in indices]
+    sound = [entry["name"] for entry in scores.sound_entries() or ()]
+    names += [name for letter in "HN" for name in [own for own in sound if letter in own][:_DESCRIBED]]
+    pushing = [entry["name"] for sign in (1, -1) for entry in scores.pushing(sign, _DESCRIBED)]
+    descriptions, promotes = describe(
+        runner, train, list(dict.fromkeys(names + pushing)), set(pushing) - set(sound)
+    )
+    settings = ranking, config.promotion_threshold, config.top
     return Diagnosis(
         model_record(runner),
         task_record(task),
         scores,
-        ranking,
-        config.promotion_threshold,
-        TOP,
+        *settings,
         promotes,
         command,
+        descriptions=descriptions,
     )

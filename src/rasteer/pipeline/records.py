@@ -12,9 +12,9 @@ from rasteer.measure.statistics import accuracy
 from rasteer.model.runner import Runner
 from rasteer.patches.change import Change
 from rasteer.patches.patch import Patch, new_patch
+from rasteer.results.evaluation import Evaluation
 from rasteer.results.records import CandidateRecord, ModelRecord, PatchSize, TaskRecord
 from rasteer.results.repair import Repair
-from rasteer.results.simple import Evaluation
 from rasteer.selection.budget import Selection
 from rasteer.tasks import SPLITS, Task
 

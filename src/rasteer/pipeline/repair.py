@@ -3,7 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from rasteer.config.commands import RepairConfig
+from rasteer.config.commands import DiagnoseConfig, RepairConfig
+from rasteer.config.shared import RankingOptions
+from rasteer.diagnosis.patch_parts import find_patch_parts
 from rasteer.errors import log
 from rasteer.measure.accuracy import Outcome, encoding_warnings, score_change
 from rasteer.measure.examples import Example
@@ -34,7 +36,14 @@ def run_repair(
     inputs = encode_inputs(runner, task, keep, config)
     context = inputs.context(("choose", "verdict")) if is_rank else inputs.context()
     warnings = [*task.warnings, *_first_look(context)]
-    diagnosis = diagnosis_of(runner, task, context.train, context.diagnosis, config, command)
+    diagnosis = diagnosis_of(
+        runner,
+        task,
+        context.train,
+        context.diagnosis,
+        DiagnoseConfig(**dict(RankingOptions.of(config))),
+        command,
+    )
     split = next(split for split in ("test", "dev", "train") if inputs.splits[split])
     method, verdict = method_and_verdict(context, config, has_test=split == "test")
     rows, finding = inputs.splits[split], verdict.finding
@@ -56,7 +65,7 @@ def run_repair(
         warnings=warnings,
     )
     if not result.repaired:
-        return replace(result, examples=samples.sample_rows(context, rows, before, before, Change()))
+        return samples.with_replies(result, context, rows, before, Change())
     return _with_patch(result, context, task, rows, verdict.selection)
 
 
@@ -78,6 +87,7 @@ def _with_patch(
     assert selection.chosen and isinstance(selection.chosen.change, Change)
     change, before = selection.chosen.change, context.base(rows)
     after = score_change(context.runner, rows, change, "Scoring the patched model")
+    result = samples.with_replies(result, context, rows, after, change)
     result = _with_effects(result, context, rows, after, change, selection)
     result = replace(
         result, message=summary(result), warnings=cautions(result, before, after) + result.warnings
@@ -107,7 +117,7 @@ def _with_effects(
         generation=free_generation(runner, rows, steer),
         everyday=everyday_replies(runner, change),
         kept=samples.kept_figures(context, change),
-        examples=samples.sample_rows(context, rows, before, after, change),
+        parts=find_patch_parts(runner, rows, change, context.seed),
         passages=samples.changed_passages(runner, selection.kl),
         leading_gains=samples.leading_gains(context, change.gains),
     )

@@ -1,38 +1,76 @@
 """What a repair's result shows beyond its figures: some rows, some guard passages, and the leading gains."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
+from rasteer.diagnosis.failures import Reply, find_failures
+from rasteer.diagnosis.records import Failures
 from rasteer.diagnosis.tokens import promoted_tokens
 from rasteer.measure.accuracy import Outcome, score_change
 from rasteer.measure.drift import Drift, drift_of
 from rasteer.measure.examples import Example
-from rasteer.measure.replies import whole_replies
-from rasteer.measure.side_effects import spread_out
-from rasteer.methods.context import Context
+from rasteer.measure.replies import Written, whole_replies
+from rasteer.methods.context import Context, interleaved
 from rasteer.model.runner import Runner
 from rasteer.patches.change import Change
 from rasteer.results.records import ChangedPassage, Kept, LeadingGain, SampleRow
+from rasteer.results.repair import Repair
 
 _EXAMPLES = 8
+_READ_ROWS = 64
 _PASSAGES = 3
 _LEADING_GAINS = 40
 _SHOWN_CHARACTERS = 600
 _KINDS = {(False, True): "fixed", (True, False): "broken", (False, False): "still_wrong"}
 
 
-def sample_rows(
-    context: Context,
-    rows: Sequence[Example],
-    before: Sequence[Outcome],
-    after: Sequence[Outcome],
+def shown_rows(rows: Sequence[Example], seed: int) -> list[Example]:
+    """Those whose whole replies are read. Writing a reply costs several times as much as scoring it."""
+    return interleaved(rows, seed)[:_READ_ROWS]
+
+
+def failures_of(
+    runner: Runner,
     change: Change,
-) -> dict[str, list[SampleRow]]:
+    rows: Sequence[Example],
+    outcomes: Sequence[Outcome],
+    match: str,
+    others: Sequence[Example],
+) -> Failures:
+    written = whole_replies(runner, change, list(zip(rows, outcomes, strict=True)))
+    return _failures(rows, written, outcomes, match, others)
+
+
+def _failures(
+    rows: Sequence[Example],
+    written: Sequence[Written],
+    outcomes: Sequence[Outcome],
+    match: str,
+    others: Sequence[Example],
+) -> Failures:
+    replies = [
+        Reply(own.text, own.ended, outcome.correct(match))
+        for own, outcome in zip(written, outcomes, strict=True)
+    ]
+    unread = {id(example): example for example in others}
+    for example in rows:
+        unread.pop(id(example), None)
+    return find_failures(rows, replies, list(unread.values()))
+
+
+def with_replies(
+    result: Repair, context: Context, rows: Sequence[Example], after: Sequence[Outcome], change: Change
+) -> Repair:
+    """Add the kinds of failure and some rows of each outcome, before the change and after it."""
+    before, places = context.base(rows), {id(row): index for index, row in enumerate(rows)}
+    read = [places[id(row)] for row in shown_rows(rows, context.seed)]
     by_kind: dict[str | None, list[int]] = {}
-    for index in sorted(range(len(rows)), key=lambda index: rows[index].row.group):
+    # The rows that are read anyway come first. They also take the groups in turn.
+    for index in dict.fromkeys([*read, *range(len(rows))]):
         kind = _KINDS.get((before[index].correct(context.match), after[index].correct(context.match)))
         by_kind.setdefault(kind, []).append(index)
-    shown = {kind: spread_out(by_kind.get(kind, []), _EXAMPLES) for kind in _KINDS.values()}
-    indices = [index for own in shown.values() for index in own]
+    shown = {kind: by_kind.get(kind, [])[:_EXAMPLES] for kind in _KINDS.values()}
+    indices = list(dict.fromkeys([*read, *(index for own in shown.values() for index in own)]))
     old, new = (
         dict(
             zip(
@@ -42,6 +80,16 @@ def sample_rows(
             )
         )
         for own, side in ((Change(), before), (change, after))
+    )
+    first, second = (
+        _failures(
+            [rows[i] for i in read],
+            [written[i] for i in read],
+            [side[i] for i in read],
+            context.match,
+            [*context.train, *context.dev, *rows],
+        )
+        for written, side in ((old, before), (new, after))
     )
 
     def record(index: int) -> SampleRow:
@@ -55,7 +103,10 @@ def sample_rows(
             "respelled": before[index].by_text and not before[index].by_tokens,
         }
 
-    return {kind: list(map(record, own)) for kind, own in shown.items()}
+    examples = {kind: list(map(record, own)) for kind, own in shown.items()}
+    return replace(
+        result, examples=examples, failures_before=first, failures_after=second if change else None
+    )
 
 
 def changed_passages(runner: Runner, moved: Drift) -> list[ChangedPassage]:

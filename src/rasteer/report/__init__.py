@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
     from rasteer.report.chart import Chart
 
-__all__ = ["charts", "figures", "notebook", "page", "save_figures", "terminal", "text"]
+__all__ = ["charts", "figures", "notebook", "page", "save_figures", "summary", "terminal", "text"]
 
 
 def _display(result: Any) -> ModuleType:
@@ -40,6 +40,11 @@ def _recorded(result: Any) -> Console:
 def text(result: Any) -> str:
     """What the terminal shows, at 80 columns and without colour."""
     return "\n".join(line.rstrip() for line in _recorded(result).export_text().splitlines())
+
+
+def summary(result: Any) -> str:
+    """Plain lines, for a result whose commands must be copied unwrapped."""
+    return _display(result).summary(result)
 
 
 def charts(result: Any) -> "dict[str, Chart]":

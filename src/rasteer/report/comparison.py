@@ -1,13 +1,15 @@
 """Displaying a comparison."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 from rich.console import RenderableType
 
+from rasteer.measure.records import OverProduction
 from rasteer.report.printing import QUIET, facts, section, stacked, table
 from rasteer.report.safety import figure_label, literal, shortened
 from rasteer.report.words import UNKNOWN, percent, small
 from rasteer.results.comparison import Comparison, ComparisonRow
+from rasteer.results.records import Seconds
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -141,11 +143,11 @@ def _figures(result: Comparison) -> Grid:
     ]
 
 
-def _growth(produced: dict | None) -> str:
+def _growth(produced: OverProduction | None) -> str:
     return f"×{produced['after'] / produced['before']:.2f}" if produced and produced["before"] else UNKNOWN
 
 
-def _seconds(time: dict | None, clock: str = "seconds") -> str:
+def _seconds(time: Seconds | None, clock: Literal["seconds", "cpu_seconds"] = "seconds") -> str:
     return f"{time[clock]:,.0f} s" if time else UNKNOWN
 
 

@@ -6,7 +6,7 @@ from rich.console import RenderableType
 from rich.text import Text
 
 from rasteer.report import diagnosis_findings as findings
-from rasteer.report import next_steps
+from rasteer.report import failures, next_steps
 from rasteer.report.printing import QUIET, RIGHT, WRONG, bullets, section, stacked, table, tokens
 from rasteer.report.safety import literal, shortened, visible
 from rasteer.report.shell import to_try
@@ -32,7 +32,10 @@ def terminal(result: Diagnosis) -> RenderableType:
         "it most often puts first. promotes: the vocabulary's, where they stand out from noise."
     )
     return stacked(
-        section(f"Diagnosis of {result.model['name']} on {result.task['name']}", findings.soundness(result)),
+        literal(f"Diagnosis of {result.model['name']} on {result.task['name']}", "bold"),
+        bullets("Warnings", [*result.task["warnings"], *findings.skipped(result)], "!", WRONG),
+        failures.terminal(result.failures) if result.failures else None,
+        literal(findings.soundness(result)),
         _sound(result),
         _culprits(result),
         literal(findings.reach(result)),
@@ -43,7 +46,6 @@ def terminal(result: Diagnosis) -> RenderableType:
         literal(f"Each list stops at {listed.top}; --json and to_frame() have all.", QUIET)
         if is_cut
         else None,
-        bullets("Warnings", [*result.task["warnings"], *findings.skipped(result)], "!", WRONG),
         section("Files", f"{result.folder}: {REPORT}, {RESULTS}, {SCORES}") if result.folder else None,
         to_try(next_steps.after_diagnosis(result)),
     )

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from rasteer.report import diagnosis_findings, next_steps, waterfall
+from rasteer.report import diagnosis_findings, failures, next_steps, waterfall
 from rasteer.report.diagnosis_findings import mean_accuracy
 from rasteer.report.head_maps import head_maps
 from rasteer.report.markup import render
@@ -16,7 +16,12 @@ _SOUND_LISTED = 5
 
 def diagnosis_fragment(result: Diagnosis) -> str:
     commands = [next_steps.again(result), *next_steps.after_diagnosis(result)]
-    return render("diagnosis.html", commands=commands, **why_values(result))
+    return render(
+        "diagnosis.html",
+        commands=commands,
+        failures=result.failures and failures.overview(result.failures),
+        **why_values(result),
+    )
 
 
 def why_values(diagnosis: Diagnosis) -> dict[str, Any]:

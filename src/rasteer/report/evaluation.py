@@ -9,7 +9,7 @@ from rasteer.report import findings
 from rasteer.report.printing import QUIET, RIGHT, WRONG, stacked, table
 from rasteer.report.safety import literal, printable, shortened
 from rasteer.report.words import count, percent
-from rasteer.results.simple import Evaluation
+from rasteer.results.evaluation import Evaluation
 
 if TYPE_CHECKING:
     from rasteer.report.chart import Chart

@@ -1,12 +1,11 @@
 """What a result means, in the sentences that the terminal and the page share."""
 
-from typing import Any
-
+from rasteer.measure.records import Evidence, FreeGeneration, OverProduction
 from rasteer.report.words import count, file_size, kl_in_words, percent, small
+from rasteer.results.evaluation import Evaluation
 from rasteer.results.records import Kept, PatchSize
 from rasteer.results.repair import Repair
 from rasteer.results.side_effects import Harm, concerns, worst_harm
-from rasteer.results.simple import Evaluation
 
 _REASONS = {
     "nothing_to_repair": "Nothing to repair",
@@ -79,21 +78,7 @@ def side_effects(result: Repair) -> str:
     return f"{harm.name.capitalize()}. {concerns(result)[0].text if concerns(result) else ''}"
 
 
-def recommendation(result: Repair) -> str:
-    """Whether to ship."""
-    assert result.after
-    if worst_harm(result) is Harm.SEVERE:
-        return "Do not ship this patch: its side effects are severe."
-    if result.after.accuracy <= result.before.accuracy < 1:
-        return f"Do not ship this patch yet: the {result.split} rows show no gain."
-    if result.all_warnings:
-        return "Read the warnings before you ship this patch."
-    return (
-        f"Fit to ship if {percent(result.after.accuracy, 0)} is enough: no check found a reason against it."
-    )
-
-
-def evidence(verdict: dict[str, Any]) -> str:
+def evidence(verdict: Evidence) -> str:
     where = "On {}" if verdict["basis"] == "dev" else "Cross-validated on {}"
     rows = count(verdict["rows"], "dev row" if verdict["basis"] == "dev" else "row")
     p_value = "p < 0.0001" if verdict["p_value"] < 1e-4 else f"p = {small(verdict['p_value'])}"
@@ -109,10 +94,8 @@ def drift(result: Repair) -> str:
     return f"{small(result.kl)} nats per token, of a budget of {budget:g}. {kl_in_words(result.kl)}"
 
 
-def over_production(figures: Any) -> str:
-    if not figures:
-        return "Not measured: the prompts have no place where the model writes and no answer is due."
-    before, after = (percent(figures[side], 2) for side in ("before", "after"))
+def over_production(figures: OverProduction) -> str:
+    before, after = percent(figures["before"], 2), percent(figures["after"], 2)
     return f"{before} → {after}: the chance of an answer's token where none is due."
 
 
@@ -128,11 +111,10 @@ def side_checks(result: Repair) -> list[tuple[str, str]]:
     return checks
 
 
-def _free_text(figures: dict[str, Any]) -> str:
-    repetition, stopped = (
-        " → ".join(percent(figures[side][name], 0) for side in ("before", "after"))
-        for name in ("repetition", "stopped")
-    )
+def _free_text(figures: FreeGeneration) -> str:
+    sides = figures["before"], figures["after"]
+    repetition = " → ".join(percent(side["repetition"], 0) for side in sides)
+    stopped = " → ".join(percent(side["stopped"], 0) for side in sides)
     return (
         f"{'Worse on' if figures['degraded'] else 'On'} {count(figures['prompts'], 'prompt')}: "
         f"repetition {repetition}; stops within {figures['tokens']} tokens {stopped}."

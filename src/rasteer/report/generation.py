@@ -4,7 +4,7 @@ from rich.console import RenderableType
 
 from rasteer.report.printing import RIGHT, WRONG, stacked
 from rasteer.report.safety import literal
-from rasteer.results.simple import Generation
+from rasteer.results.generation import Generation
 
 
 def terminal(result: Generation) -> RenderableType:

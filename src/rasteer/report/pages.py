@@ -3,10 +3,11 @@
 from typing import Any
 
 from rasteer.model.shape import parse_name
-from rasteer.report import candidates, findings, next_steps
+from rasteer.report import candidates, failures, findings, next_steps, patch_parts
 from rasteer.report.diagnosis_page import why_values
 from rasteer.report.markup import render
 from rasteer.report.plots import gains, trade
+from rasteer.report.summary import first_screen
 from rasteer.results.repair import Repair
 
 # The limits keep a page under 3 MB. The files beside it hold everything.
@@ -26,6 +27,10 @@ def repair_fragment(result: Repair) -> str:
         candidate_rows=candidates.rows_name(result),
         commands=[next_steps.again(result), *next_steps.after_repair(result)],
         findings=findings,
+        summary=first_screen(result),
+        failures=result.failures_before and failures.overview(result.failures_before, result.failures_after),
+        patch_parts=result.parts,
+        patch_finding=result.parts and patch_parts.finding(result.parts),
         **why_values(result.diagnosis),
     )
 
@@ -35,7 +40,7 @@ def _gain_rows(result: Repair) -> list[dict[str, Any]]:
     if result.patch is None:
         return []
     scores, all_gains = result.diagnosis.scores, result.patch.gains
-    leading = {entry["name"]: entry for entry in result.leading_gains}
+    leading: dict[str, dict[str, Any]] = {entry["name"]: dict(entry) for entry in result.leading_gains}
     others = sorted((name for name in all_gains if name not in leading), key=lambda n: -abs(all_gains[n] - 1))
     rows = [*leading.values(), *({"name": name, "gain": all_gains[name]} for name in others)][:_MOST_GAINS]
     return [

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 from rich.console import Group, RenderableType
 
-from rasteer.report import diagnosis, evaluation, findings, next_steps
+from rasteer.report import diagnosis, evaluation, failures, findings, next_steps, patch_parts
 from rasteer.report.printing import QUIET, RIGHT, WRONG, bullets, facts, section, stacked
 from rasteer.report.safety import literal
 from rasteer.report.shell import to_try
@@ -24,8 +24,10 @@ def terminal(result: Repair) -> RenderableType:
         evaluation.accuracy_table(result.before, result.after),
         *map(literal, findings.spelling_notes(result.before, "The base model")),
         _effects(result) if result.repaired else None,
+        failures.terminal(result.failures_before, result.failures_after) if result.failures_before else None,
         _most_changed(result) if result.everyday else None,
         None if result.reason == "nothing_to_repair" else diagnosis.in_brief(result.diagnosis),
+        patch_parts.terminal(result.parts) if result.parts else None,
         bullets("What to try", result.advice),
         _files(result),
         to_try(next_steps.after_repair(result)),

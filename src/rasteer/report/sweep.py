@@ -7,7 +7,7 @@ from rich.console import RenderableType
 from rasteer.report.printing import QUIET, RIGHT, section, stacked, table
 from rasteer.report.safety import literal, printable, shortened
 from rasteer.report.words import UNKNOWN, count, percent, small
-from rasteer.results.simple import Sweep
+from rasteer.results.sweep import Sweep
 
 if TYPE_CHECKING:
     from rasteer.report.chart import Chart

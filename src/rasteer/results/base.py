@@ -2,7 +2,8 @@
 
 import math
 import os
-from dataclasses import dataclass, fields
+from collections.abc import Callable
+from dataclasses import dataclass, fields, is_dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -16,6 +17,8 @@ class Result:
     kind: ClassVar[str]
     # Fields that the JSON leaves out.
     _unlisted: ClassVar[tuple[str, ...]] = ()
+    # Gives whatever shows results: their `terminal`, `text`, `notebook`, `page` and `figures`.
+    display: ClassVar[Callable[[], Any]]
 
     def to_dict(self) -> dict[str, Any]:
         """What `--json` prints."""
@@ -24,36 +27,28 @@ class Result:
 
     def figures(self) -> "dict[str, Figure]":
         """This result's matplotlib figures, by name."""
-        from rasteer.report import figures
-
-        return figures(self)
+        return Result.display().figures(self)
 
     def save_figures(self, folder: str | os.PathLike, format: str = "pdf") -> list[Path]:
         """Write each figure, with its data beside it as CSV."""
-        from rasteer.report import save_figures
-
-        return save_figures(self, Path(folder), format)
+        return Result.display().save_figures(self, Path(folder), format)
 
     def __rich__(self) -> "RenderableType":
-        from rasteer.report import terminal
-
-        return terminal(self)
+        return Result.display().terminal(self)
 
     def __repr__(self) -> str:
-        from rasteer.report import text
-
-        return text(self)
+        return Result.display().text(self)
 
     def _repr_html_(self) -> str:
-        from rasteer.report import notebook
-
-        return notebook(self)
+        return Result.display().notebook(self)
 
 
 def plain(value: Any) -> Any:
     """Strict JSON: a number that is not finite becomes null."""
     if hasattr(value, "to_dict"):
         return plain(value.to_dict())
+    if is_dataclass(value):
+        return plain(vars(value))
     if isinstance(value, dict):
         return {key: plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -61,6 +56,14 @@ def plain(value: Any) -> Any:
     if isinstance(value, float) and not math.isfinite(value):
         return None
     return str(value) if isinstance(value, Path) else value
+
+
+def validated(kind: type, stored: dict[str, Any], *names: str) -> dict[str, Any]:
+    """Those stored fields, as the types that `kind` declares for them. An older file may lack some."""
+    from pydantic import TypeAdapter
+
+    types: dict[str, Any] = {field.name: field.type for field in fields(kind)}
+    return {name: TypeAdapter(types[name]).validate_python(stored[name]) for name in names if name in stored}
 
 
 def known_fields(kind: type, stored: dict[str, Any]) -> Any:

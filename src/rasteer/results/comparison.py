@@ -1,15 +1,16 @@
 """Methods and their rivals, side by side."""
 
 import os
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from rasteer.errors import require
-from rasteer.results.base import Result, known_fields, plain
-from rasteer.results.folder import REPORT, write_folder
+from rasteer.measure.records import OverProduction
+from rasteer.results.base import Result, known_fields, validated
+from rasteer.results.evaluation import Evaluation
+from rasteer.results.folder import REPORT, folder_for, write_folder
 from rasteer.results.records import CandidateRecord, ModelRecord, RowTime, TaskRecord
-from rasteer.results.simple import Evaluation
 
 
 @dataclass(frozen=True)
@@ -31,19 +32,11 @@ class ComparisonRow:
     test: Evaluation | None = None
     kl: float | None = None
     text_kl: float | None = None
-    over_production: dict[str, Any] | None = None
+    over_production: OverProduction | None = None
     size: int | None = None
     time: RowTime | None = None
     candidates: list[CandidateRecord] = field(default_factory=list)
     generality: dict[str, dict[str, list[int]]] | None = None
-
-    def to_dict(self) -> dict[str, Any]:
-        return {own.name: plain(getattr(self, own.name)) for own in fields(self)}
-
-    @classmethod
-    def from_dict(cls, stored: dict[str, Any]) -> "ComparisonRow":
-        test = Evaluation(**known_fields(Evaluation, stored["test"])) if stored.get("test") else None
-        return cls(**known_fields(cls, stored) | {"test": test})
 
 
 @dataclass(frozen=True, repr=False)
@@ -67,11 +60,8 @@ class Comparison(Result):
         return [self._record(row) for row in self.rows]
 
     def _record(self, row: ComparisonRow) -> dict[str, Any]:
-        groups, time, produced = (
-            row.test.groups if row.test else {},
-            row.time or {},
-            row.over_production or {},
-        )
+        groups = row.test.groups if row.test else {}
+        time, produced = dict(row.time or {}), dict(row.over_production or {})
         return {
             "name": row.name,
             "status": row.status,
@@ -93,13 +83,11 @@ class Comparison(Result):
 
     def save(self, folder: str | os.PathLike, *, force: bool = False) -> "Comparison":
         """Write results.json and report.html. `rasteer.load` reads them back."""
-        from rasteer.report import page
-
-        saved = replace(self, folder=Path(folder))
-        write_folder(Path(folder), saved.to_dict(), {REPORT: page(saved)}, force)
+        folder = folder_for(folder, force, has_patch=False)
+        saved = replace(self, folder=folder)
+        write_folder(Path(folder), saved.to_dict(), {REPORT: Result.display().page(saved)}, force)
         return saved
 
     @classmethod
     def from_stored(cls, fields: dict[str, Any], folder: Path) -> "Comparison":
-        rows = [ComparisonRow.from_dict(row) for row in fields["rows"]]
-        return cls(**known_fields(cls, fields) | {"rows": rows, "folder": folder})
+        return cls(**known_fields(cls, fields) | validated(cls, fields, "rows") | {"folder": folder})

@@ -7,17 +7,18 @@ from typing import Any
 
 import numpy as np
 
-from rasteer.diagnosis.records import Culprits, Description
+from rasteer.diagnosis.records import Culprits, Description, Failures
 from rasteer.diagnosis.scores import Ranking, Scores
 from rasteer.errors import InputError, require
 from rasteer.model.shape import Shape, parse_name
-from rasteer.results.base import Result, known_fields, plain
-from rasteer.results.folder import REPORT, SCORES, write_folder
+from rasteer.results.base import Result, known_fields, plain, validated
+from rasteer.results.folder import REPORT, SCORES, folder_for, write_folder
+from rasteer.results.records import ModelRecord, TaskRecord
 
 
 @dataclass(frozen=True, repr=False)
 class Diagnosis(Result):
-    """`model` has `name`, `shape` and `skipped`; `task` has `name`, `hash`, `rows`, `groups` and `warnings`.
+    """docs/diagnosis.md describes each field.
 
     For the leading components, `descriptions` says what they do on the task, and `promotes` gives the
     vocabulary's tokens that stand out. `top` limits each list but `sound`; 0 means all. `culprits` is None
@@ -26,8 +27,8 @@ class Diagnosis(Result):
 
     kind = "diagnosis"
 
-    model: dict[str, Any]
-    task: dict[str, Any]
+    model: ModelRecord
+    task: TaskRecord
     scores: Scores
     ranking: Ranking
     promotion_threshold: float
@@ -37,6 +38,7 @@ class Diagnosis(Result):
     folder: Path | None = None
     descriptions: dict[str, Description] = field(default_factory=dict)
     culprits: Culprits | None = None
+    failures: Failures | None = None
 
     @property
     def sound(self) -> list[dict[str, Any]] | None:
@@ -131,6 +133,7 @@ class Diagnosis(Result):
         names = [
             "sound",
             "culprits",
+            "failures",
             "heads",
             "neurons",
             "faulty",
@@ -157,11 +160,13 @@ class Diagnosis(Result):
 
     def save(self, folder: str | os.PathLike, *, force: bool = False) -> "Diagnosis":
         """Write results.json, scores.safetensors and report.html. `rasteer.load` reads them back."""
-        from rasteer.report import page
-
-        saved = replace(self, folder=Path(folder))
+        folder = folder_for(folder, force, has_patch=False)
+        saved = replace(self, folder=folder)
         write_folder(
-            Path(folder), saved.to_dict(), {REPORT: page(saved), SCORES: self.scores.to_bytes()}, force
+            Path(folder),
+            saved.to_dict(),
+            {REPORT: Result.display().page(saved), SCORES: self.scores.to_bytes()},
+            force,
         )
         return saved
 
@@ -172,11 +177,7 @@ class Diagnosis(Result):
             (folder / SCORES).read_bytes(), shape, fields["components"], fields["groups"]
         )
         ranking = Ranking(**known_fields(Ranking, fields["ranking"]))
-        described, culprits = dict(fields.get("descriptions", {})), fields.get("culprits")
-        typed = {
-            "descriptions": {name: Description.from_dict(own) for name, own in described.items()},
-            "culprits": Culprits.from_dict(culprits) if culprits else None,
-        }
+        typed = validated(cls, fields, "descriptions", "culprits", "failures")
         return cls(
             **known_fields(cls, fields) | typed | {"scores": scores, "ranking": ranking, "folder": folder}
         )

@@ -44,6 +44,4 @@ class ExportResult(Result):
 
     def summary(self) -> str:
         """What the command prints. Lines are not wrapped, so that its commands can be copied."""
-        from rasteer.report.export import summary
-
-        return summary(self)
+        return Result.display().summary(self)

@@ -1,6 +1,9 @@
 """The objects inside results. They are plain dicts, as in the JSON; docs/formats.md describes each field."""
 
-from typing import NotRequired, TypedDict
+from typing import NotRequired
+
+# Before Python 3.12, pydantic reads only this TypedDict.
+from typing_extensions import TypedDict
 
 
 class ModelRecord(TypedDict):

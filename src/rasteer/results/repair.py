@@ -3,19 +3,16 @@
 import os
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from rasteer.diagnosis.records import Failures, PatchParts
+from rasteer.measure.records import Evidence, Exchange, FreeGeneration, OverProduction
 from rasteer.patches.patch import Patch
-from rasteer.results.base import Result, known_fields
+from rasteer.results.base import Result, known_fields, validated
 from rasteer.results.diagnosis import Diagnosis
+from rasteer.results.evaluation import Evaluation
 from rasteer.results.folder import PATCH, REPORT, SCORES, folder_for, write_folder
 from rasteer.results.records import CandidateRecord, ChangedPassage, Kept, LeadingGain, PatchSize, SampleRow
-from rasteer.results.simple import Evaluation
-
-if TYPE_CHECKING:
-    from rasteer.measure.replies import Exchange
-    from rasteer.measure.side_effects import FreeGeneration, OverProduction
-    from rasteer.selection.evidence import Evidence
 
 
 @dataclass(frozen=True, repr=False)
@@ -39,15 +36,18 @@ class Repair(Result):
     fixed: int | None = None
     broken: int | None = None
     size: PatchSize | None = None
-    verdict: "Evidence | None" = None
-    over_production: "OverProduction | None" = None
-    generation: "FreeGeneration | None" = None
-    everyday: "list[Exchange]" = field(default_factory=list)
+    verdict: Evidence | None = None
+    over_production: OverProduction | None = None
+    generation: FreeGeneration | None = None
+    everyday: list[Exchange] = field(default_factory=list)
     kept: Kept | None = None
     candidates: list[CandidateRecord] = field(default_factory=list)
     examples: dict[str, list[SampleRow]] = field(default_factory=dict)
     passages: list[ChangedPassage] = field(default_factory=list)
     leading_gains: list[LeadingGain] = field(default_factory=list)
+    failures_before: Failures | None = None
+    failures_after: Failures | None = None
+    parts: PatchParts | None = None
     template: dict[str, Any] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
     seconds: float = 0.0
@@ -67,23 +67,21 @@ class Repair(Result):
 
     def save(self, folder: str | os.PathLike, *, force: bool = False) -> "Repair":
         """Write results.json, report.html, scores.safetensors and any patch."""
-        from rasteer.report import page
-
-        saved = replace(self, folder=folder_for(folder, force, has_patch=self.patch is not None))
-        files: dict[str, str | bytes] = {REPORT: page(saved), SCORES: self.diagnosis.scores.to_bytes()}
+        folder = folder_for(folder, force, has_patch=self.patch is not None)
+        saved = replace(self, folder=folder)
+        files: dict[str, str | bytes] = {
+            REPORT: Result.display().page(saved),
+            SCORES: self.diagnosis.scores.to_bytes(),
+        }
         if self.patch:
             files |= self.patch.files()
-        write_folder(saved.folder or Path(folder), saved.to_dict(), files, force)
+        write_folder(folder, saved.to_dict(), files, force)
         return saved
 
     @classmethod
     def from_stored(cls, fields: dict[str, Any], folder: Path) -> "Repair":
-        def evaluation(stored: dict[str, Any] | None) -> Evaluation | None:
-            return Evaluation(**known_fields(Evaluation, stored)) if stored else None
-
         typed = {
-            "before": evaluation(fields["before"]),
-            "after": evaluation(fields["after"]),
+            **validated(cls, fields, "before", "after", "failures_before", "failures_after", "parts"),
             "diagnosis": replace(Diagnosis.from_stored(fields["diagnosis"], folder), folder=None),
             "patch": Patch.load(folder / PATCH) if fields["repaired"] else None,
             "folder": folder,

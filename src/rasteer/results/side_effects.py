@@ -2,10 +2,9 @@
 
 from collections.abc import Iterator
 from enum import IntEnum
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
-if TYPE_CHECKING:
-    from rasteer.results.repair import Repair
+from rasteer.results.repair import Repair
 
 
 class Harm(IntEnum):
@@ -28,17 +27,17 @@ def harm_of_kl(kl: float) -> Harm:
     return Harm(sum(not kl <= limit for limit in _KL_LIMITS))
 
 
-def worst_harm(result: "Repair") -> Harm:
+def worst_harm(result: Repair) -> Harm:
     return max([harm_of_kl(result.kl or 0), *(concern.harm for concern in concerns(result))])
 
 
-def concerns(result: "Repair") -> list[Concern]:
+def concerns(result: Repair) -> list[Concern]:
     """The measures that show more than slight harm, worst first."""
     found = [*_of_kl(result), *_of_text(result), *_of_kept(result)]
     return sorted(found, key=lambda concern: -concern.harm)
 
 
-def _of_kl(result: "Repair") -> Iterator[Concern]:
+def _of_kl(result: Repair) -> Iterator[Concern]:
     if (harm := harm_of_kl(result.kl or 0)) > Harm.SLIGHT:
         degree = "a lot" if harm is Harm.SEVERE else "noticeably"
         yield Concern(
@@ -53,7 +52,7 @@ def _of_kl(result: "Repair") -> Iterator[Concern]:
         )
 
 
-def _of_text(result: "Repair") -> Iterator[Concern]:
+def _of_text(result: Repair) -> Iterator[Concern]:
     if result.generation and result.generation["degraded"]:
         text = "With the patch, free text repeats more or stops elsewhere. Lower --max-kl, and compare."
         yield Concern(Harm.SEVERE, text)
@@ -63,7 +62,7 @@ def _of_text(result: "Repair") -> Iterator[Concern]:
         yield Concern(Harm.SEVERE if len(spoilt) > 1 else Harm.MARKED, text)
 
 
-def _of_kept(result: "Repair") -> Iterator[Concern]:
+def _of_kept(result: Repair) -> Iterator[Concern]:
     kept = result.kept
     if kept and kept.get("after", 1) < kept.get("before", 0):
         yield Concern(Harm.MARKED, "The patch breaks some of the rows given with --keep.")

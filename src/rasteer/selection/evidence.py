@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal, TypedDict
+from typing import Literal
 
 import numpy as np
 from scipy import stats
@@ -12,23 +12,12 @@ from rasteer.config.selection import SELECTION
 from rasteer.config.shared import Criteria
 from rasteer.measure.accuracy import Outcome
 from rasteer.measure.examples import Example
+from rasteer.measure.records import Evidence
 from rasteer.measure.statistics import mcnemar
 
 Reason = Literal[
     "nothing_to_repair", "over_budget", "chance", "no_mechanism", "method_limit", "sacrifices_group"
 ]
-
-
-class Evidence(TypedDict):
-    """The counts are of prompts, with near-copies counted once."""
-
-    basis: str
-    rows: int
-    errors: int
-    fixed: int
-    broken: int
-    p_value: float
-    candidates: int
 
 
 @dataclass(frozen=True)

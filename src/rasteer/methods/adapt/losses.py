@@ -12,7 +12,7 @@ from rasteer.model.runner import Runner
 
 
 def row_loss(readings: list[Reading], sure: float) -> tuple[Tensor, float]:
-    """One row's cross-entropy, and its least lead. A token that leads by `sure` logits asks for no more change."""
+    """One row's cross-entropy, and its least lead. A token that leads by `sure` logits is left alone."""
     answer = readings[0]
     if len(readings) > 1:
         leads = margin(readings)[None]
@@ -26,12 +26,14 @@ def row_loss(readings: list[Reading], sure: float) -> tuple[Tensor, float]:
 
 
 def passage_kls(runner: Runner, passages: list[Passage], batch: Batch, base: dict[Passage, Tensor]) -> Tensor:
-    """KL(base || the model as now steered), summed over each passage: [passages]. `base` holds hidden states."""
+    """KL(base || the model as now steered), summed by passage: [passages]. `base` holds hidden states."""
     states = runner.hidden(batch)[[slot for slots in batch.slots for slot in slots]]
     with torch.no_grad():
         target = runner.anatomy.logits(torch.cat([base[own] for own in passages]).to(states)).log_softmax(-1)
     changed = runner.anatomy.logits(states).log_softmax(-1)
-    return summed_by_span(functional.kl_div(changed, target, reduction="none", log_target=True).sum(-1), batch)
+    return summed_by_span(
+        functional.kl_div(changed, target, reduction="none", log_target=True).sum(-1), batch
+    )
 
 
 def base_states(runner: Runner, passages: list[Passage]) -> dict[Passage, Tensor]:

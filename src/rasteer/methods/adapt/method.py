@@ -25,7 +25,12 @@ class Adapt(Method):
         weaker = main.at_strength(0.98 * (allowance / main.kl) ** 0.5)
         self.context.measure([weaker])
         # Far from the base model, KL falls more slowly than the square of the strength.
-        return [weaker if weaker.kl <= allowance else main.at_strength(0.95 * allowance / (main.kl * weaker.kl) ** 0.5), main]
+        return [
+            weaker
+            if weaker.kl <= allowance
+            else main.at_strength(0.95 * allowance / (main.kl * weaker.kl) ** 0.5),
+            main,
+        ]
 
     def beyond_budget(self, train: Sequence[Example]) -> list[Candidate]:
         config = AdaptConfig.of(self.options)
@@ -56,7 +61,9 @@ class Adapt(Method):
     def _sites(self, config: AdaptConfig) -> list[Site]:
         runner = self.context.runner
         allowed = [site for site in runner.anatomy.sites if config.components in (None, "both", site.kind)]
-        return [site for site in allowed if site.layer >= int(config.frozen_share * runner.shape.layers)] or allowed
+        return [
+            site for site in allowed if site.layer >= int(config.frozen_share * runner.shape.layers)
+        ] or allowed
 
     def _sure(self, train: Sequence[Example], config: AdaptConfig) -> float:
         """A short raw answer needs only the lead that its rows' scatter calls for, as in `fit`."""

@@ -21,7 +21,7 @@ class HardRowSampler:
 
     def __init__(self, rows: Sequence[Example], config: AdaptConfig, seed: int) -> None:
         self._config, self._rng, self._count = config, random.Random(seed), min(config.rows, len(rows))
-        # The first steps meet every group, so that a run on many rows does not end before it has seen a rare one.
+        # The first steps meet every group, so that a run on many rows cannot end without seeing a rare one.
         self._first = interleaved(rows, seed)[: config.rows * config.least_steps][::-1]
         self._later = epochs(rows, self._rng)
         self._chances: dict[int, float] = {}
@@ -46,4 +46,6 @@ class HardRowSampler:
         for row, loss, lead in zip(rows, losses, leads, strict=True):
             stands_for = 1 / self._chances.get(id(row), 1)
             self._right, self._seen = self._right + stands_for * (lead > 0), self._seen + stands_for
-            self._chances[id(row)] = max(config.least_chance, loss / config.hard_loss) if loss < config.hard_loss else 1
+            self._chances[id(row)] = (
+                max(config.least_chance, loss / config.hard_loss) if loss < config.hard_loss else 1
+            )

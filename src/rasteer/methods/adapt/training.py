@@ -49,14 +49,18 @@ class Training:
             (epochs(near, rng), 1, config.neighbourhood_weight),
         ]
         self._allowance = SELECTION.headroom * budget * config.budget_share
-        self.update.radius = self._largest_radius = (config.radius_per_kl * min(budget, config.largest_budget)) ** 0.5
+        self.update.radius = self._largest_radius = (
+            config.radius_per_kl * min(budget, config.largest_budget)
+        ) ** 0.5
         # The measured KL for each unit of the predicted. Until it is known, the budget does not bind.
         self._calibration = 0.0
 
     def run(self) -> None:
-        """The learning rate holds until the rows are learnt, and then falls to zero over as many steps again."""
+        """The learning rate holds until the rows are learnt, and falls to zero over as many steps again."""
         config, weights = self._config, self.update.weights
-        optimiser = torch.optim.AdamW(weights, betas=config.betas, weight_decay=config.weight_decay, eps=1e-12)
+        optimiser = torch.optim.AdamW(
+            weights, betas=config.betas, weight_decay=config.weight_decay, eps=1e-12
+        )
         steps, step, done = config.steps or config.most_steps_for(self._rows), 0, 0.0
         with progress("Training a low-rank update", 1) as advance:
             while step < steps:
@@ -72,7 +76,14 @@ class Training:
                 if step in (steps // 2, steps * 4 // 5):
                     self._calibrate()
                 self._resize(leads, pace)
-                log.debug("Step %d: %.2f right, radius %.3g, predicted KL %.2g x %.2g", step, self._sampler.accuracy, self.update.radius, self.update.predicted_kl(), self._calibration)
+                log.debug(
+                    "Step %d: %.2f right, radius %.3g, predicted KL %.2g x %.2g",
+                    step,
+                    self._sampler.accuracy,
+                    self.update.radius,
+                    self.update.predicted_kl(),
+                    self._calibration,
+                )
                 advance(share := (1 - done) / (steps - step))
                 step, done = step + 1, done + share
 
@@ -111,7 +122,9 @@ class Training:
             return passage_kls(self._runner, passages, batch, self._base)
 
     def _calibrate(self) -> None:
-        sums = self._runner.map(self._held_out, Passage.spans, lambda *own: self._kls(*own).tolist(), "Measuring KL")
+        sums = self._runner.map(
+            self._held_out, Passage.spans, lambda *own: self._kls(*own).tolist(), "Measuring KL"
+        )
         self._calibration = sum(sums) / sum(map(len, self._held_out)) / max(self.update.predicted_kl(), 1e-30)
 
     def _resize(self, leads: list[float], pace: float) -> None:

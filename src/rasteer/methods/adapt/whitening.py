@@ -66,7 +66,9 @@ def guard_statistics(
         )
         for site in sites
     }
-    return GuardStatistics(whiteners, dict(zip(passages, found["states"].split(list(map(len, passages))), strict=True)))
+    return GuardStatistics(
+        whiteners, dict(zip(passages, found["states"].split(list(map(len, passages))), strict=True))
+    )
 
 
 class _Moments:
@@ -77,7 +79,7 @@ class _Moments:
         self.trace, self.weight, self.gradients = (probes.new_zeros(()) for _ in range(3))
 
     def add(self, inputs: Tensor, gradients: Tensor) -> None:
-        """A position counts by how much the predictions depend on it: a shared prefix much, padding not at all."""
+        """A position counts as far as predictions depend on it: a shared prefix much, padding nothing."""
         inputs, lengths = inputs.flatten(0, -2).float(), gradients.flatten(0, -2).float().norm(dim=1)
         self.sketch.addmm_(inputs.T, (inputs @ self.probes) * lengths[:, None])
         self.trace += lengths @ inputs.square().sum(1)
@@ -117,7 +119,8 @@ def _estimate(
         return torch.linalg.qr(drawn).Q.to(device)
 
     moments = {site.name: _Moments(probes(site.count * site.width, device_of(site.module))) for site in sites}
-    work, states = partial(_accumulate, runner, sites, moments), {}
+    work = partial(_accumulate, runner, sites, moments)
+    states: dict[int, Tensor] = {}
     for indices, found in runner.batches(passages, Passage.spans, work, "Estimating Fisher information"):
         states.update(zip(indices, found, strict=True))
     tensors = {"states": torch.cat([states[index] for index in range(len(passages))])}
@@ -130,7 +133,7 @@ def _estimate(
 def _accumulate(
     runner: Runner, sites: Sequence[Site], moments: dict[str, _Moments], passages: list[Passage], batch: Batch
 ) -> list[Tensor]:
-    """Returns each passage's states. The model sampled their tokens, so these gradients give its true Fisher."""
+    """Returns each passage's states. The model sampled their tokens, so this is its true Fisher matrix."""
     # Asking for the anchor's gradient makes autograd visit every site, and compute nothing for the weights.
     anchor = torch.zeros((), requires_grad=True)
 
@@ -145,5 +148,7 @@ def _accumulate(
         states = runner.hidden(batch)[[slot for slots in batch.slots for slot in slots]]
         logits = runner.anatomy.logits(states)
         tokens = torch.tensor([token for passage in passages for token in passage.tokens[passage.start :]])
-        torch.autograd.grad(nn.functional.cross_entropy(logits, tokens.to(logits.device), reduction="sum"), anchor)
+        torch.autograd.grad(
+            nn.functional.cross_entropy(logits, tokens.to(logits.device), reduction="sum"), anchor
+        )
     return list(states.detach().cpu().split(list(map(len, passages))))

@@ -7,7 +7,7 @@ from rasteer.report.chart import BLUE, GREY, INK, Chart, legend, new_figure
 from rasteer.report.findings import shown_groups
 from rasteer.report.plots.scales import as_percent
 from rasteer.report.safety import figure_label
-from rasteer.results.simple import Evaluation
+from rasteer.results.evaluation import Evaluation
 
 _MOST_GROUPS = 40
 

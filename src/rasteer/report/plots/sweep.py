@@ -4,7 +4,7 @@ from itertools import cycle
 
 from rasteer.report.chart import BLUE, GREEN, INK, MUTED, ORANGE, PURPLE, Chart, legend, new_figure
 from rasteer.report.plots.scales import LEAST_KL, as_logarithmic, as_percent, as_whole
-from rasteer.results.simple import Sweep
+from rasteer.results.sweep import Sweep
 
 
 def sweep_lines(result: Sweep, key: str) -> Chart:

@@ -1,4 +1,4 @@
-"""Opening a saved result."""
+"""`rasteer.load`"""
 
 import os
 from typing import Any

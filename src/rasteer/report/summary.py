@@ -1,0 +1,68 @@
+"""The first screen of a repair's page: all that someone needs to decide whether to ship."""
+
+from rasteer.report import findings
+from rasteer.report.evaluation import interval
+from rasteer.report.failures import MEANINGS
+from rasteer.report.safety import shortened
+from rasteer.report.words import count, percent, small
+from rasteer.results.evaluation import Evaluation
+from rasteer.results.repair import Repair
+from rasteer.results.side_effects import Harm, worst_harm
+
+
+def first_screen(result: Repair) -> list[tuple[str, str]]:
+    if not result.repaired:
+        return [("The model now", _wrong(result))]
+    return [
+        ("What was wrong", _wrong(result)),
+        ("What is fixed", _fixed(result)),
+        ("What else changed", _changed(result)),
+        ("Whether to ship", recommendation(result)),
+    ]
+
+
+def recommendation(result: Repair) -> str:
+    assert result.after
+    if worst_harm(result) is Harm.SEVERE:
+        return "Do not ship this patch: its side effects are severe."
+    if result.after.accuracy <= result.before.accuracy < 1:
+        return f"Do not ship this patch yet: the {result.split} rows show no gain."
+    if result.all_warnings:
+        return "Read the warnings before you ship this patch."
+    return f"Ship it if {percent(result.after.accuracy)} is enough: no check found a reason against it."
+
+
+def _wrong(result: Repair) -> str:
+    before, failures = result.before, result.failures_before
+    wrong = round((1 - before.accuracy) * before.rows)
+    said = f"The model got {wrong:,} of {count(before.rows, f'{result.split} row')} wrong.{_weakest(before)}"
+    if failures and failures.kinds and failures.kinds[0].kind != "other":
+        said += f" Most often its reply was {MEANINGS[failures.kinds[0].kind]}."
+    return said
+
+
+def _fixed(result: Repair) -> str:
+    assert result.after and result.size
+    rows = "played no part in making it" if result.split == "test" else "helped to make it, and flatter it"
+    return (
+        f"The patch fixes {result.fixed:,} of those rows and breaks {result.broken:,}; they {rows}. "
+        f"On new rows like them, expect {interval(result.after)} to be right, by {result.after.match}."
+        f"{_weakest(result.after)} It holds {findings.patch_size(result.size)}, and folds into the weights."
+    )
+
+
+def _changed(result: Repair) -> str:
+    kl, budget = small(result.kl), result.options["max_kl"]
+    said = f"{findings.side_effects(result)} The KL on other text is {kl}, of a budget of {budget:g}."
+    if result.everyday:
+        same = sum(own["before"] == own["after"] for own in result.everyday)
+        said += f" Of {len(result.everyday)} everyday questions, {same} get the very same reply."
+    return said
+
+
+def _weakest(evaluation: Evaluation) -> str:
+    shares = evaluation.groups
+    if min(shares.values()) == max(shares.values()):
+        return ""
+    name = min(shares, key=shares.__getitem__)
+    return f" The weakest group is {shortened(name, 60)}, at {percent(shares[name], 0)}."

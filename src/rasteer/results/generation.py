@@ -1,0 +1,21 @@
+"""What `generate` returns."""
+
+from dataclasses import dataclass
+
+from rasteer.results.base import Result
+
+
+@dataclass(frozen=True, repr=False)
+class Generation(Result):
+    """`text` is the continuation alone. `valid` is the rule's verdict on it, if a rule was given."""
+
+    kind = "generation"
+
+    prompt: str
+    text: str
+    patched: bool
+    stopped: bool
+    valid: bool | None = None
+
+    def __str__(self) -> str:
+        return self.text

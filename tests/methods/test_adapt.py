@@ -1,0 +1,180 @@
+"""Method `adapt`, and `auto`, on chats."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+from plain import chat_rows, colour_rows, examples_of, greedy, logits_of, merged, running, state_of
+from tiny import FAMILIES, save_tiny, tiny_model, tiny_tokenizer
+
+import rasteer
+from rasteer.config.methods import AdaptConfig
+from rasteer.measure.drift import mean_kls
+from rasteer.measure.guard import Guard
+from rasteer.methods.adapt.update import Update
+from rasteer.methods.adapt.whitening import _Moments, guard_statistics
+from rasteer.methods.fit import Fit
+from rasteer.methods.gradients import answer_spans
+from rasteer.model.batching import lay_out
+
+QUICK = {"max_kl": 1.0, "guard_tokens": 512}
+
+
+@pytest.fixture(scope="module")
+def model():
+    return tiny_model("llama"), tiny_tokenizer()
+
+
+@pytest.fixture(scope="module")
+def result(model):
+    with pytest.MonkeyPatch.context() as patcher:
+        patcher.setattr(Fit, "propose", lambda *_: pytest.fail("The probe let a whole fit be spent."))
+        return rasteer.repair(model, chat_rows(), **QUICK)
+
+
+def test_auto_repairs_a_chat_with_an_update_as_plain_decoding_confirms(model, result):
+    assert (result.before.accuracy, result.patch.details["method"], result.patch.gains) == (0, "adapt", {})
+    assert result.after.accuracy >= 0.9
+    assert result.kl <= 1
+    edited, tokenizer = merged(model[0], result.patch), model[1]
+    right = []
+    for row in chat_rows():
+        if row["split"] == "test":
+            *asked, reply = row["messages"]
+            wanted = tokenizer.encode(reply["content"] + "<|end|>")
+            prompt = tokenizer.apply_chat_template(asked, add_generation_prompt=True).input_ids
+            right.append(greedy(edited, prompt, len(wanted)) == wanted)
+    assert np.mean(right) == result.after.accuracy
+
+
+def test_auto_gives_gains_where_they_suffice(model):
+    patch = rasteer.repair(model, colour_rows(*model, count=100), steps=8, **QUICK).patch
+    assert (patch.details["method"], patch.to_dict()["format"]) == ("fit", 1)
+
+
+def test_the_saved_repair_opens_whole_and_serves_every_command(model, result, tmp_path):
+    result.save(tmp_path)
+    assert json.loads((tmp_path / "patch.json").read_text())["format"] == 2
+    opened = rasteer.load(tmp_path)
+    assert (opened.patch, opened.to_dict() | {"folder": None}) == (result.patch, result.to_dict())
+    assert rasteer.evaluate(model, chat_rows(), patch=tmp_path) == result.after
+    *asked, reply = chat_rows()[0]["messages"]
+    written = rasteer.generate(model, asked, patch=tmp_path)
+    assert (written.text, written.stopped) == (reply["content"], True)
+    assert rasteer.explain(model, asked, reply["content"], patch=tmp_path).after["correct"]
+    assert rasteer.check(tmp_path, model=model).kl > 0
+
+
+def test_people_can_read_the_everyday_replies(model, result):
+    first = result.everyday[0]
+    assert first["before"] != first["after"]
+    for side, patch in (("before", None), ("after", result.patch)):
+        written = rasteer.generate(model, first["question"], chat=True, patch=patch, max_new_tokens=128)
+        assert first[side].removesuffix("…") == written.text
+    assert "This changed most" in repr(result)
+    assert all(own["question"].replace("'", "&#39;") in result._repr_html_() for own in result.everyday)
+
+
+def test_the_same_seed_gives_the_same_update_and_leaves_the_model_alone(result, tmp_path, monkeypatch):
+    monkeypatch.setenv("RASTEER_CACHE", str(tmp_path))
+    model = tiny_model("llama").train()
+    before, numbers = state_of(model), torch.get_rng_state()
+    with torch.inference_mode():
+        again = rasteer.repair((model, tiny_tokenizer()), chat_rows(), **QUICK)
+    assert again.patch.update == result.patch.update
+    assert state_of(model) == before
+    assert torch.equal(torch.get_rng_state(), numbers)
+
+
+def test_forty_chats_without_splits_get_a_cross_validated_patch(model):
+    result = rasteer.repair(model, [{"messages": row["messages"]} for row in chat_rows()[:40]], **QUICK)
+    assert result.repaired, result.message
+    assert (result.verdict["basis"], result.verdict["rows"]) == ("cross-validation", 32)
+
+
+def test_too_small_a_budget_is_named_with_what_a_larger_one_buys(model, monkeypatch):
+    monkeypatch.setattr(AdaptConfig, "of", lambda _: AdaptConfig(usual_budget=0.05))
+    result = rasteer.repair(model, chat_rows(), **QUICK | {"max_kl": 1e-5})
+    assert result.reason == "over_budget"
+    assert "of held-out rows right: it needs --max-kl" in result.message
+
+
+def test_when_gains_cannot_learn_a_chat_the_method_is_blamed(model):
+    result = rasteer.repair(model, chat_rows(), method="fit", steps=2, size=4, **QUICK)
+    assert result.reason == "method_limit"
+    assert "mechanism" not in repr(result)
+    assert "--method adapt" in result.advice[0]
+
+
+def test_kept_text_moves_less(model, result):
+    text = ["Q" * 30 + f" {n}" for n in range(4)]
+    guarded = rasteer.repair(model, chat_rows(), keep=text, **QUICK)
+    assert guarded.kept["kl"] < rasteer.check(result.patch, model=model, text=text).kl / 2
+
+
+def test_rank_and_components_limit_the_update(model):
+    patch = rasteer.repair(model, chat_rows(), method="adapt", rank=3, components="neurons", **QUICK).patch
+    assert patch.update.ranks.keys() <= {"L0.mlp", "L1.mlp"}
+    assert max(patch.update.ranks.values()) <= 3
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_stored_update_is_the_one_that_was_trained_and_fisher_predicts_its_kl(family):
+    model, config = tiny_model(family), AdaptConfig()
+    with running(model) as runner:
+        passages, sites = Guard(runner, tokens=256).samples("fit"), runner.anatomy.sites
+        update = Update(sites, guard_statistics(runner, passages, sites, config).whiteners, 32, config, 0)
+        torch.manual_seed(0)
+        for weight in update.weights:
+            weight.data.normal_(std=0.3)
+        tokens = passages[0].tokens
+        with update.applied():
+            trained = logits_of(model, tokens)
+        change = rasteer.Patch({"name": "tiny"}, update=update.pruned(0)).change
+        with change.steer(runner)():
+            assert torch.allclose(logits_of(model, tokens), trained, atol=0.01)
+        (kl,) = mean_kls(runner, passages, [change])
+    assert 0.25 < kl / update.predicted_kl() < 4
+
+
+def test_whitened_inputs_have_an_even_spectrum_and_unit_length():
+    rng = torch.Generator().manual_seed(0)
+    inputs = (
+        torch.randn(4000, 24, generator=rng)
+        * torch.tensor([30.0, 10, 5] + [1] * 21)
+        @ torch.linalg.qr(torch.randn(24, 24, generator=rng)).Q
+    )
+    moments = _Moments(torch.linalg.qr(torch.randn(24, 24, generator=rng)).Q)
+    moments.add(inputs, torch.ones(4000, 4))
+    whitened = moments.whitener(4000, 1e-3)(inputs)
+    values = torch.linalg.eigvalsh(whitened.T @ whitened / 4000)
+    assert values.sum() == pytest.approx(1, rel=0.1)
+    assert values.max() / values.min() < 1.5
+
+
+def test_a_shared_system_prompt_runs_once_for_a_step():
+    system = "It is red or blue. " * 12
+    rows = [{"system": system, "prompt": f"{n} q w e r t y u i o p", "answer": "red"} for n in range(4)]
+    with running(tiny_model("llama", max_position_embeddings=1024)) as runner:
+        examples = examples_of(runner, rows + [row | {"prompt": "z" + row["prompt"]} for row in rows])
+        batch = lay_out([span for example in examples for span in answer_spans(example)], runner.widest)
+    shared = len(runner.encoder.encode(system))
+    assert batch.tokens.numel() <= shared + sum(
+        len(e.context) + len(e.answer.tokens) - shared for e in examples
+    )
+
+
+@pytest.mark.parametrize("load", [{"dtype": "bfloat16"}, {"quantize": "4bit"}], ids=str)
+def test_a_narrow_or_quantised_base_is_adapted(tmp_path, load):
+    if "quantize" in load:
+        pytest.importorskip("bitsandbytes")
+    folder = save_tiny(tmp_path, "llama")
+    result = rasteer.repair(folder, chat_rows(), method="adapt", **load, **QUICK)
+    assert result.after.accuracy >= 0.9
+
+
+def test_a_mixture_of_experts_is_adapted_through_its_attention():
+    result = rasteer.repair((tiny_model("mixtral"), tiny_tokenizer()), chat_rows(), **QUICK)
+    assert result.after.accuracy >= 0.9
+    assert all(name.endswith("attention") for name in result.patch.update.factors)
