@@ -18,6 +18,7 @@ from rasteer.measure.readout import read
 from rasteer.model.anatomy import Site
 from rasteer.model.batching import Batch
 from rasteer.model.capture import capture
+from rasteer.model.encoding import Tokens
 from rasteer.model.runner import Runner
 from rasteer.model.silencing import locate
 from rasteer.patches.low_rank import LowRank
@@ -33,10 +34,11 @@ _CLEAR_OF_NOISE = 2
 
 @dataclass(frozen=True)
 class _Row:
-    """`values` holds each component's activation [width], and `tokens` the task's tokens in play."""
+    """`values` holds each component's activation [width]. The tokens are those in play at each position."""
 
     values: list[Tensor]
-    tokens: list[int]
+    choice_tokens: Tokens
+    mistake_tokens: Tokens
 
 
 def describe(
@@ -53,13 +55,13 @@ def describe(
     homes = [locate(runner, runner.shape.position(name)) for name in names]
     drawn = sample(examples, _ROWS)
     rows = _read(runner, decider, drawn, homes, [name in at_mistakes for name in names])
-    tokens = sorted({token for row in rows for token in row.tokens if token < lens.size})
     values = [torch.stack(own) for own in zip(*(row.values for row in rows), strict=True)]
-    writes = writes_of(lens, homes, values)
-    pieces = [runner.encoder.pieces[token] for token in tokens]
-    descriptions = [
-        _description(lens.logits(own, torch.tensor(tokens)), pieces, own.norm(dim=1), drawn) for own in writes
-    ]
+    writes, descriptions = writes_of(lens, homes, values), []
+    for name, own in zip(names, writes, strict=True):
+        in_play = (row.mistake_tokens if name in at_mistakes else row.choice_tokens for row in rows)
+        tokens = sorted({token for part in in_play for token in part if token < lens.size})
+        logits, pieces = lens.logits(own, torch.tensor(tokens)), [runner.encoder.pieces[t] for t in tokens]
+        descriptions.append(_description(logits, pieces, own.norm(dim=1), drawn))
     promotes = standing_out(runner, lens, torch.stack([own.mean(0) for own in writes]))
     return dict(zip(names, descriptions, strict=True)), dict(zip(names, promotes, strict=True))
 
@@ -82,13 +84,15 @@ def _read(
     def work(own: list[Example], batch: Batch) -> list[_Row]:
         seen, rows = capture(runner, batch, sites), []
         for example, readings in zip(own, read(runner.encoder, own, batch, seen.logits), strict=True):
-            position = positions[id(example)]
-            slot, tokens = readings[0].slots[position], [o.tokens[position:][:1] for o in example.options]
-            wrong = mistake(readings)
+            position, wrong = positions[id(example)], mistake(readings)
+            slot = readings[0].slots[position]
+            tokens = tuple(token for option in example.options for token in option.tokens[position:][:1])
+            mistaken = (wrong.token, *wrong.rivals) if wrong else tokens
+            tokens += mistaken if wrong and wrong.slot == slot else ()
             slots = [wrong.slot if wrong and is_early else slot for is_early in early]
             pairs = zip(homes, slots, strict=True)
             values = [seen.activations[site.path][at, inputs].cpu().clone() for (site, inputs), at in pairs]
-            rows.append(_Row(values, [*sum(tokens, ()), *((wrong.token, *wrong.rivals) if wrong else ())]))
+            rows.append(_Row(values, tokens, mistaken))
         return rows
 
     shortened = [_up_to(example, decider.choice(example).position) for example in examples]
