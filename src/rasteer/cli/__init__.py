@@ -24,7 +24,7 @@ COMMANDS = (
 
 app = typer.Typer(
     help="Find why a language model fails, make the smallest change that fixes it, and export the result.",
-    epilog="Exit status: 0 done, 2 bad input or usage, 3 no repair found, 1 anything else.",
+    epilog="Exit status: 0 done, 2 bad input or usage, 3 no repair found, 4 a regression, 1 anything else.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,

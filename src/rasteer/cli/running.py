@@ -12,7 +12,15 @@ from typing import Any
 from rasteer import workers
 from rasteer.cli.options import single_files
 from rasteer.config.base import flag_of
-from rasteer.errors import EXIT_FAILED, EXIT_INTERRUPTED, EXIT_NO_REPAIR, InputError, RasteerError, log
+from rasteer.errors import (
+    EXIT_FAILED,
+    EXIT_INTERRUPTED,
+    EXIT_NO_REPAIR,
+    EXIT_REGRESSION,
+    InputError,
+    RasteerError,
+    log,
+)
 from rasteer.results.folder import new_folder
 
 _WRITES_A_FOLDER = ("repair", "diagnose", "compare")
@@ -80,6 +88,8 @@ def _run(function: Callable[..., Any], arguments: dict[str, Any], as_json: bool)
         result = function(**arguments)
     if workers.is_first():
         _show(result, as_json)
+    if getattr(result, "regressed", False):
+        return EXIT_REGRESSION
     return 0 if getattr(result, "repaired", True) else EXIT_NO_REPAIR
 
 

@@ -11,13 +11,15 @@ from rasteer.commands.interface import command
 from rasteer.commands.opening import opened
 from rasteer.config.commands import CheckConfig
 from rasteer.errors import InputError
+from rasteer.patches.change import Change
 from rasteer.patches.patch import Patch, as_patch
 from rasteer.results.check import Check
+from rasteer.results.regressions import suites_beside
 
 
 @command
 def check(patch: Patch | str | os.PathLike, config: CheckConfig) -> Check:
-    """Measure a patch's side effects on text and on benchmarks, base beside patched.
+    """Run a patch's regression suite, and measure its side effects on text and on benchmarks.
 
     By default it uses fresh guard text. Generated HumanEval programs run inside bubblewrap. Code runs
     without isolation only with `no_sandbox`: HumanEval's where bubblewrap does not work, and that of
@@ -28,7 +30,7 @@ def check(patch: Patch | str | os.PathLike, config: CheckConfig) -> Check:
         raise InputError(
             "HumanEval runs code that the model writes. To allow that, pass --allow-code-execution."
         )
-    steering = as_patch(patch)
+    steering, regressions = as_patch(patch), suites_beside(patch)
     passages = None if config.text is None else read_passages(config.text)
     suites: dict[str, Harness | humaneval.HumanEval] = {
         name: Harness(
@@ -46,6 +48,8 @@ def check(patch: Patch | str | os.PathLike, config: CheckConfig) -> Check:
         problems = humaneval.load_problems(config.limit)
         sandbox = open_sandbox(config.time_limit, config.memory_limit, config.no_sandbox)
         suites[humaneval.NAME] = humaneval.HumanEval(problems, sandbox, config.chat, config.max_new_tokens)
+    from rasteer.pipeline.regressions import run_suites
+
     with opened(steering.model["name"] if config.model is None else config.model, config, steering) as runner:
         if config.chat and not runner.encoder.is_chat:
             raise InputError(f"--chat needs a chat template, and {runner.name} has none.")
@@ -56,7 +60,8 @@ def check(patch: Patch | str | os.PathLike, config: CheckConfig) -> Check:
         elif not names:
             fields = measure_guard(runner, steer, config.seed)
         benchmarks = [suites[name].measure(runner, steer) for name in names]
-        return Check(runner.name, steering.id, benchmarks=benchmarks, **fields)
+        scores = run_suites(runner, regressions, Change(), steering.change, held_out=False)[0]
+        return Check(runner.name, steering.id, benchmarks=benchmarks, regressions=scores, **fields)
 
 
 def _names(given: Sequence[str]) -> list[str]:

@@ -8,7 +8,11 @@ from rasteer.commands.interface import command, command_line
 from rasteer.commands.opening import opened
 from rasteer.commands.preparing import need_rows, read_task
 from rasteer.config.commands import RepairConfig
+from rasteer.errors import log
+from rasteer.patches.change import Change
+from rasteer.patches.patch import as_patch
 from rasteer.results.folder import check_free
+from rasteer.results.regressions import REGRESSIONS, suites_beside
 from rasteer.results.repair import Repair
 from rasteer.tasks import load_keep
 
@@ -26,11 +30,16 @@ def repair(model: Any, task: Any, config: RepairConfig) -> Repair:
     rows = read_task(task, config)
     need_rows(rows, "train")
     kept = [] if config.keep is None else load_keep(config.keep)
+    earlier = None if config.patch is None else as_patch(config.patch)
+    suites = suites_beside(config.patch)
+    if earlier and not suites:
+        log.warning(
+            "No %s lies beside the earlier patch, so its task is neither guarded nor checked.", REGRESSIONS
+        )
     from rasteer.pipeline.repair import run_repair
 
-    with opened(model, config) as runner:
-        result = run_repair(
-            runner, rows, kept, config, command_line("repair", [runner.name, rows.name], config)
-        )
+    with opened(model, config, earlier) as runner:
+        line = command_line("repair", [runner.name, rows.name], config)
+        result = run_repair(runner, rows, kept, earlier.change if earlier else Change(), suites, config, line)
     result = replace(result, seconds=round(time.monotonic() - started, 1))
     return result if config.output is None else result.save(config.output, force=config.force)

@@ -53,6 +53,8 @@ class RepairConfig(
         "auto: fit where gains suffice, and else adapt.",
     )
 
+    patch: Any = option(None, "An earlier repair to add to. The new patch holds both.", metavar="PATCH")
+
     @model_validator(mode="after")
     def _grid_is_for_rank(self) -> Self:
         if self.method != "rank" and (self.k or self.gain):

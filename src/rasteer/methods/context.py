@@ -2,7 +2,9 @@
 
 import math
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from copy import copy
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import zip_longest
@@ -18,6 +20,7 @@ from rasteer.measure.examples import Example, hash_examples
 from rasteer.measure.guard import Guard, hash_passages
 from rasteer.model.runner import Runner
 from rasteer.patches.change import Change, Intervention
+from rasteer.storage import digest
 
 
 @dataclass(eq=False)
@@ -54,7 +57,12 @@ class Candidate:
 
 @dataclass(frozen=True, eq=False)
 class Context:
-    """It holds no test rows, so no method can see them. `kept` rows are those given with `--keep`."""
+    """It holds no test rows, so no method can see them. `kept` rows are those given with `--keep`.
+
+    A repair may start from an `earlier` one, whose `replayed` rows must stay right. Candidates hold only
+    what they add to it. The base model is then the one with the earlier change, but for KL, which is
+    always measured from the unpatched model.
+    """
 
     runner: Runner
     guard: Guard
@@ -64,6 +72,8 @@ class Context:
     match: Match
     max_kl: float
     promotion_threshold: float = RankingOptions().promotion_threshold
+    earlier: Change = field(default_factory=Change)
+    replayed: Sequence[Example] = ()
     _base: dict[int, Outcome] = field(default_factory=dict, init=False)
 
     @property
@@ -78,11 +88,39 @@ class Context:
     def key(self, train: Sequence[Example]) -> tuple:
         """Covers all that a method can learn from. Dev rows only choose."""
         guarded = self.seed, self.guard.tokens, hash_passages(self.guard.keep)
-        return self.runner.key, hash_examples(train), hash_examples(self.kept), guarded
+        return (
+            self.runner.key,
+            hash_examples(train),
+            hash_examples([*self.kept, *self.replayed]),
+            guarded,
+            self.earlier.id,
+        )
 
     @cached_property
     def diagnosis(self) -> Scores:
-        return diagnose_components(self.runner, self.train, "both", self.promotion_threshold)
+        return self.diagnose(self.train)
+
+    def diagnose(self, rows: Sequence[Example]) -> Scores:
+        with self.base_model() as runner:
+            return diagnose_components(runner, rows, "both", self.promotion_threshold)
+
+    @contextmanager
+    def base_model(self) -> Iterator[Runner]:
+        """Apply the earlier change, with a runner that has its own cache keys. Write no guard text inside."""
+        runner = copy(self.runner)
+        runner.key = digest(self.runner.key, self.earlier.id) if self.earlier else self.runner.key
+        with self.earlier.steer(runner)():
+            yield runner
+
+    def total(self, change: Intervention) -> Intervention:
+        """What the model is steered by, under a candidate."""
+        return self.earlier.then(change) if isinstance(change, Change) else change
+
+    @cached_property
+    def earlier_kl(self) -> float:
+        return (
+            mean_kls(self.runner, self.guard.held_out("choose"), [self.earlier])[0] if self.earlier else 0.0
+        )
 
     @cached_property
     def failing(self) -> list[Example]:
@@ -91,27 +129,29 @@ class Context:
 
     @cached_property
     def held(self) -> list[Example]:
-        """The kept rows that the base model gets right, which must stay right."""
+        """The rows outside the task that are right now, and must stay right."""
         return [
             row for row, outcome in zip(self.kept, self.base(self.kept), strict=True) if outcome.by_tokens
-        ]
+        ] + list(self.replayed)
 
     def base(self, examples: Sequence[Example]) -> list[Outcome]:
         """The base model's outcomes. No row is scored twice."""
         if new := [example for example in examples if id(example) not in self._base]:
-            outcomes = score_change(self.runner, new, Change(), "Scoring the base model")
+            outcomes = score_change(self.runner, new, self.earlier, "Scoring the base model")
             self._base.update(zip(map(id, new), outcomes, strict=True))
         return [self._base[id(example)] for example in examples]
 
     def score(self, candidate: Candidate, examples: Sequence[Example], label: str) -> list[Outcome]:
         if candidate.scorer:
             return candidate.scorer(examples)
-        return score_change(self.runner, examples, candidate.change, label)
+        return score_change(self.runner, examples, self.total(candidate.change), label)
 
     def measure(self, candidates: Sequence[Candidate]) -> None:
         """Give these candidates their measured KL."""
         if waiting := [candidate for candidate in candidates if not candidate.kl_measured]:
-            found = mean_kls(self.runner, self.guard.held_out("choose"), [c.change for c in waiting])
+            found = mean_kls(
+                self.runner, self.guard.held_out("choose"), [self.total(c.change) for c in waiting]
+            )
             for candidate, kl in zip(waiting, found, strict=True):
                 candidate.kl, candidate.kl_measured = kl, True
 

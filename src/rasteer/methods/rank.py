@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 from rasteer.config.methods import RankConfig
-from rasteer.diagnosis.scan import diagnose_components
 from rasteer.diagnosis.scores import Ranking, Scores
 from rasteer.measure.examples import Example
 from rasteer.methods.base import Method
@@ -16,9 +15,7 @@ class Rank(Method):
 
     def propose(self, train: Sequence[Example], varied: bool) -> list[Candidate]:
         context, config = self.context, RankConfig.of(self.options)
-        scores = context.diagnosis
-        if train is not context.train:
-            scores = diagnose_components(context.runner, train, "both", config.promotion_threshold)
+        scores = context.diagnosis if train is context.train else context.diagnose(train)
         ranking = Ranking(config.metric, config.accuracy_threshold, config.near_top_only)
         names = ranked_names(scores, config.components or "heads", ranking, max(config.sizes))
         return grid(context, names, config.sizes, config.gains)

@@ -108,17 +108,19 @@ def traced_layout(model: Any) -> tuple[list[Call], Layout]:
 
 @torch.no_grad()
 def discover(model: Any) -> Anatomy:
-    """Raise InputError, with the reason, unless embedding + heads + neurons + biases give the logits."""
+    """Raise InputError, with the reason, unless embedding + heads + neurons + biases give the logits.
+
+    Each layer is proved from its own input, and the logits from the model's own final stream. Along the
+    whole chain, rounding in 16 bits would add up to as much as a real fault.
+    """
     calls, layout = traced_layout(model)
     if not _flat(calls[-1].output).isfinite().all():
         raise unsupported(model, "its logits are not finite in this dtype; try --dtype float32")
     tolerance = _tolerance(model, calls)
-    stream = _flat(layout.layers[0].input)
     sites: list[Site] = []
     for index in range(layout.shape.layers):
-        found, carried, written = _rebuild_layer(model, layout, index, calls, tolerance)
+        found, carried = _rebuild_layer(model, layout, index, calls, tolerance)
         sites = [replace(site, multiplier=site.multiplier * carried) for site in sites] + found
-        stream = carried * stream + written
     final = _norm_fed_by(layout.layers[-1].output, calls[_index(calls, layout.layers[-1]) :])
     if final is None or final.input is None or final.output is None:
         raise unsupported(model, "no norm follows its last layer")
@@ -140,11 +142,11 @@ def discover(model: Any) -> Anatomy:
         logit_cap=cap,
         skipped=_skipped(layout),
     )
-    rebuilt = _flat(anatomy.logits(norm(stream).to(head.input)))
+    rebuilt = _flat(anatomy.logits(norm(_flat(final.input)).to(head.input)))
     error = _error(rebuilt - _flat(calls[-1].output), _flat(calls[-1].output))
     if not error <= tolerance:
         raise unsupported(
-            model, f"its heads, neurons and biases rebuild its logits only to within {error:.2%}"
+            model, f"its final norm and unembedding rebuild its logits only to within {error:.2%}"
         )
     return anatomy
 
@@ -181,8 +183,8 @@ def _norm_fed_by(tensor: Tensor | None, calls: list[Call]) -> Call | None:
 
 def _rebuild_layer(
     model: Any, layout: Layout, index: int, calls: list[Call], tolerance: float
-) -> tuple[list[Site], float, Tensor]:
-    """One layer's sites, the factor on its input, and what its blocks add: [traced tokens, hidden]."""
+) -> tuple[list[Site], float]:
+    """One layer's sites, and the factor on its input."""
     layer = layout.layers[index]
     inside = [call for call in calls if call.is_inside(layer.path)]
     blocks = [block for block in layout.blocks if block.layer == index]
@@ -191,6 +193,8 @@ def _rebuild_layer(
     terms = [_flat(layer.input), *(written for _, written in rebuilt)]
     if not rebuilt or any(term.shape != output.shape for term in terms):
         raise unsupported(model, f"layer {index} does not add its sub-blocks to one residual stream")
+    if index and not _error(terms[0] - _flat(layout.layers[index - 1].output), terms[0]) <= tolerance:
+        raise unsupported(model, f"its residual stream changes between layers {index - 1} and {index}")
     parts = torch.stack(terms, dim=-1)
     multipliers = _multipliers(parts, output, tolerance)
     error = _error(parts @ multipliers - output, output)
@@ -203,7 +207,7 @@ def _rebuild_layer(
     carried, *factors = multipliers.tolist()
     pairs = zip(rebuilt, factors, strict=True)
     sites = [replace(site, multiplier=factor) for (site, _), factor in pairs if site]
-    return sites, carried, parts[..., 1:] @ multipliers[1:]
+    return sites, carried
 
 
 def _rebuild_block(shape: Shape, block: Block, inside: list[Call]) -> tuple[Site | None, Tensor]:

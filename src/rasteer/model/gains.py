@@ -94,6 +94,8 @@ def gain_gradients(
     def report(site: Site, by_position: Tensor) -> None:
         by_component = by_position.reshape(-1, site.count, site.width)
         by_component = by_component.sum(-1) if site.width > 1 else by_component[..., 0]
+        if by_component.device.type == "mps":
+            by_component = by_component.cpu()  # It has no sparse product in every torch that we support.
         pooled[site.path] = torch.sparse.mm(pooling.to(by_component.device), by_component)
 
     def tap(site: Site, columns: Tensor, module: nn.Module, args: tuple) -> tuple:

@@ -71,9 +71,10 @@ def apply_in_fp32(module: nn.Module, inputs: Tensor) -> Tensor:
     weight = getattr(module, "weight", None)
     if type(module) is not nn.Linear or weight is None or weight.is_meta or weight.element_size() != 2:
         return module(inputs).float()
-    inputs = inputs.float()
+    # A tied weight lies with the embedding, which may be on another device than the last layer.
+    inputs = inputs.to(weight.device, torch.float32)
     outputs = torch.cat([inputs @ rows.float().T for rows in weight.split(8192)], dim=-1)
-    return outputs if module.bias is None else outputs + module.bias
+    return outputs if module.bias is None else outputs + module.bias.to(outputs.device)
 
 
 @dataclass(frozen=True)

@@ -61,6 +61,14 @@ class Change:
         gains = {name: float(gain) for name, gain in scaled.items() if gain != 1}
         return Change(gains, self.update.at_strength(strength))
 
+    def then(self, other: "Change") -> "Change":
+        """Both at once: gains multiply, and updates add."""
+        both = {
+            name: round(self.gains[name] * other.gains[name], 6)
+            for name in self.gains.keys() & other.gains.keys()
+        }
+        return Change(self.gains | other.gains | both, self.update.plus(other.update))
+
     def check_fits(self, shape: Shape, sites: "Sequence[Site]") -> None:
         for name in self.gains:
             shape.position(name)

@@ -70,6 +70,14 @@ class LowRank:
             }
         )
 
+    def plus(self, other: "LowRank") -> "LowRank":
+        """The sum of two updates, whose ranks add up."""
+        factors = self.factors | other.factors
+        for site in self.factors.keys() & other.factors.keys():
+            first, second = self.factors[site], other.factors[site]
+            factors[site] = Factors(np.vstack([first.down, second.down]), np.hstack([first.up, second.up]))
+        return LowRank(factors)
+
     def _tensors(self) -> dict[str, np.ndarray]:
         return {
             f"{site}.{part}": np.ascontiguousarray(tensor)

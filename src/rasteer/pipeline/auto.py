@@ -39,7 +39,8 @@ def shortfall(context: Context) -> float:
         return [float(-own.clamp_max(0).sum()) for own in leads]
 
     rows = interleaved(context.failing, context.seed)[: AUTO.probe_rows]
-    return median(context.runner.map(rows, Example.spans, work, "Probing")) if rows else 0.0
+    with context.base_model() as runner:
+        return median(runner.map(rows, Example.spans, work, "Probing")) if rows else 0.0
 
 
 def _gains_may_suffice(context: Context, config: RepairConfig) -> bool:

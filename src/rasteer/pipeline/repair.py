@@ -2,12 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 
 from rasteer.config.commands import DiagnoseConfig, RepairConfig
 from rasteer.config.shared import RankingOptions
 from rasteer.diagnosis.patch_parts import find_patch_parts
 from rasteer.errors import log
 from rasteer.measure.accuracy import Outcome, encoding_warnings, score_change
+from rasteer.measure.drift import Drift
 from rasteer.measure.examples import Example
 from rasteer.measure.preview import sample_note
 from rasteer.measure.replies import everyday_replies
@@ -22,51 +24,71 @@ from rasteer.pipeline.auto import method_and_verdict
 from rasteer.pipeline.diagnose import diagnosis_of
 from rasteer.pipeline.inputs import check_components, encode_inputs
 from rasteer.pipeline.records import candidate_records, evaluation, patch_of, size_of
+from rasteer.pipeline.regressions import new_suite, replayed_rows, run_suites
+from rasteer.results.diagnosis import Diagnosis
+from rasteer.results.regressions import Suite
 from rasteer.results.repair import Repair
-from rasteer.selection.budget import Selection
+from rasteer.selection.verdict import Verdict
 from rasteer.tasks import Row, Task
 
 
 def run_repair(
-    runner: Runner, task: Task, keep: Sequence[str | Row], config: RepairConfig, command: str
+    runner: Runner,
+    task: Task,
+    keep: Sequence[str | Row],
+    earlier: Change,
+    suites: Sequence[Suite],
+    config: RepairConfig,
+    command: str,
 ) -> Repair:
-    is_rank = config.method == "rank"
-    components = config.components or ("heads" if is_rank else "both")
-    check_components(runner, components)
-    inputs = encode_inputs(runner, task, keep, config)
-    context = inputs.context(("choose", "verdict")) if is_rank else inputs.context()
+    """`earlier` is a repair to add to, and `suites` are the rows that it gets right."""
+    context, test = _prepare(runner, task, keep, earlier, suites, config)
+    rows = test or context.dev or context.train
     warnings = [*task.warnings, *_first_look(context)]
-    diagnosis = diagnosis_of(
-        runner,
-        task,
-        context.train,
-        context.diagnosis,
-        DiagnoseConfig(**dict(RankingOptions.of(config))),
-        command,
-    )
-    split = next(split for split in ("test", "dev", "train") if inputs.splits[split])
-    method, verdict = method_and_verdict(context, config, has_test=split == "test")
-    rows, finding = inputs.splits[split], verdict.finding
-    before = context.base(rows)
-    used = config.replace(method=method, components=components, bos=runner.encoder.bos)
-    result = Repair(
-        repaired=finding.reason is None,
-        reason=finding.reason,
-        message=finding.message,
-        advice=advice(finding.reason, used, before),
-        split=split,
-        before=evaluation(rows, before, split, config.match),
-        options=used.recorded(),
-        command=command,
-        diagnosis=diagnosis,
-        verdict=finding.evidence,
-        candidates=candidate_records(verdict.selection, config.match, finding.reason is None),
-        template=runner.encoder.template_settings,
-        warnings=warnings,
+    diagnosis = _diagnose(context, task, config, command)
+    method, verdict = method_and_verdict(context, config, has_test=bool(test))
+    result = replace(
+        _summarise(context, rows, diagnosis, verdict, config.replace(method=method)), warnings=warnings
     )
     if not result.repaired:
-        return samples.with_replies(result, context, rows, before, Change())
-    return _with_patch(result, context, task, rows, verdict.selection)
+        return samples.with_replies(result, context, rows, context.base(rows), earlier)
+    chosen, kl = verdict.selection.chosen, verdict.selection.kl
+    assert chosen and isinstance(chosen.change, Change) and kl
+    change = earlier.then(chosen.change)
+    after = score_change(runner, rows, change, "Scoring the patched model")
+    result = samples.with_replies(result, context, rows, after, change)
+    result = _with_effects(result, context, rows, after, change, kl)
+    scores, remaining = run_suites(runner, suites, earlier, change, held_out=True)
+    result = replace(
+        result, earlier=scores, suites=[*remaining, new_suite(context, Path(task.name).name, test, change)]
+    )
+    result = replace(
+        result, message=summary(result), warnings=cautions(result, context.base(rows), after) + warnings
+    )
+    patch = patch_of(runner, task, change, result)
+    return replace(result, patch=patch, size=size_of(patch))
+
+
+def _components(config: RepairConfig) -> str:
+    return config.components or ("heads" if config.method == "rank" else "both")
+
+
+def _prepare(
+    runner: Runner,
+    task: Task,
+    keep: Sequence[str | Row],
+    earlier: Change,
+    suites: Sequence[Suite],
+    config: RepairConfig,
+) -> tuple[Context, list[Example]]:
+    """What the methods are given, and the test rows, which they are not."""
+    check_components(runner, _components(config))
+    inputs = encode_inputs(runner, task, keep, config)
+    context = inputs.context(("choose", "verdict")) if config.method == "rank" else inputs.context()
+    # The new task has the last word on a prompt that both have, and its held-out rows stay held out.
+    own = {row.prompt.loose_key for row in task.rows}
+    replayed = [row for row in replayed_rows(runner, suites) if row.row.prompt.loose_key not in own]
+    return replace(context, earlier=earlier, replayed=replayed), inputs.splits["test"]
 
 
 def _first_look(context: Context) -> list[str]:
@@ -81,36 +103,47 @@ def _first_look(context: Context) -> list[str]:
     return warnings
 
 
-def _with_patch(
-    result: Repair, context: Context, task: Task, rows: list[Example], selection: Selection
+def _diagnose(context: Context, task: Task, config: RepairConfig, command: str) -> Diagnosis:
+    scores, options = context.diagnosis, DiagnoseConfig(**dict(RankingOptions.of(config)))
+    with context.base_model() as runner:
+        return diagnosis_of(runner, task, context.train, scores, options, command)
+
+
+def _summarise(
+    context: Context, rows: list[Example], diagnosis: Diagnosis, verdict: Verdict, config: RepairConfig
 ) -> Repair:
-    assert selection.chosen and isinstance(selection.chosen.change, Change)
-    change, before = selection.chosen.change, context.base(rows)
-    after = score_change(context.runner, rows, change, "Scoring the patched model")
-    result = samples.with_replies(result, context, rows, after, change)
-    result = _with_effects(result, context, rows, after, change, selection)
-    result = replace(
-        result, message=summary(result), warnings=cautions(result, before, after) + result.warnings
+    """All that is known whether or not there is a repair."""
+    finding, before, split, encoder = (
+        verdict.finding,
+        context.base(rows),
+        rows[0].row.split,
+        context.runner.encoder,
     )
-    patch = patch_of(context.runner, task, change, result)
-    return replace(result, patch=patch, size=size_of(patch))
+    return Repair(
+        repaired=finding.reason is None,
+        reason=finding.reason,
+        message=finding.message,
+        advice=advice(finding.reason, config, before),
+        split=split,
+        before=evaluation(rows, before, split, config.match),
+        options=config.replace(components=_components(config), bos=encoder.bos).recorded(),
+        command=diagnosis.command,
+        diagnosis=diagnosis,
+        verdict=finding.evidence,
+        candidates=candidate_records(verdict.selection, config.match, finding.reason is None),
+        template=encoder.template_settings,
+    )
 
 
 def _with_effects(
-    result: Repair,
-    context: Context,
-    rows: list[Example],
-    after: list[Outcome],
-    change: Change,
-    selection: Selection,
+    result: Repair, context: Context, rows: list[Example], after: list[Outcome], change: Change, kl: Drift
 ) -> Repair:
-    assert selection.kl
-    runner, before, steer = context.runner, context.base(rows), change.steer(context.runner)
-    fixed, broken = changes(before, after, context.match)
+    runner, steer = context.runner, change.steer(context.runner)
+    fixed, broken = changes(context.base(rows), after, context.match)
     return replace(
         result,
         after=evaluation(rows, after, result.split, context.match),
-        kl=selection.kl.kl,
+        kl=kl.kl,
         fixed=fixed,
         broken=broken,
         over_production=over_production(runner, rows, steer),
@@ -118,6 +151,6 @@ def _with_effects(
         everyday=everyday_replies(runner, change),
         kept=samples.kept_figures(context, change),
         parts=find_patch_parts(runner, rows, change, context.seed),
-        passages=samples.changed_passages(runner, selection.kl),
+        passages=samples.changed_passages(runner, kl),
         leading_gains=samples.leading_gains(context, change.gains),
     )

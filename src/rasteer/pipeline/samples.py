@@ -79,7 +79,7 @@ def with_replies(
                 strict=True,
             )
         )
-        for own, side in ((Change(), before), (change, after))
+        for own, side in ((context.earlier, before), (change, after))
     )
     first, second = (
         _failures(
@@ -105,7 +105,7 @@ def with_replies(
 
     examples = {kind: list(map(record, own)) for kind, own in shown.items()}
     return replace(
-        result, examples=examples, failures_before=first, failures_after=second if change else None
+        result, examples=examples, failures_before=first, failures_after=second if result.repaired else None
     )
 
 

@@ -20,9 +20,24 @@ _STYLES = {"better": RIGHT, "worse": WRONG}
 def terminal(result: "Check") -> RenderableType:
     return stacked(
         literal(f"Side effects of the patch on {result.model}", "bold"),
+        _regressions(result) if result.regressions else None,
         _text(result),
         _generation(result.generation) if result.generation else None,
         *map(_benchmark, result.benchmarks),
+    )
+
+
+def _regressions(result: "Check") -> RenderableType:
+    rows = [
+        (own["task"], f"{own['rows']:,}", percent(own["before"]), percent(own["after"]))
+        for own in result.regressions
+    ]
+    failing = [where for own in result.regressions for where in own["failing"]]
+    title = f"Regression suite: {'some rows now fail' if result.regressed else 'every row is still right'}"
+    return section(
+        title,
+        table(("task", "rows", *_HEADERS[1:3]), rows),
+        bullets("The first of them", failing, "!", WRONG),
     )
 
 

@@ -3,7 +3,7 @@
 from rasteer.measure.records import Evidence, FreeGeneration, OverProduction
 from rasteer.report.words import count, file_size, kl_in_words, percent, small
 from rasteer.results.evaluation import Evaluation
-from rasteer.results.records import Kept, PatchSize
+from rasteer.results.records import Kept, PatchSize, SuiteScore
 from rasteer.results.repair import Repair
 from rasteer.results.side_effects import Harm, concerns, worst_harm
 
@@ -106,9 +106,15 @@ def side_checks(result: Repair) -> list[tuple[str, str]]:
         checks.append(("Free text", _free_text(result.generation)))
     if result.kept:
         checks.append(("Kept", _kept(result.kept)))
+    checks += [("Earlier", suite_score(suite)) for suite in result.earlier]
     if result.verdict:
         checks.append(("Evidence", evidence(result.verdict)))
     return checks
+
+
+def suite_score(suite: SuiteScore) -> str:
+    change = f"{percent(suite['before'])} → {percent(suite['after'])}"
+    return f"{suite['task']}: {change} of {count(suite['rows'], 'row')} that its repair got right."
 
 
 def _free_text(figures: FreeGeneration) -> str:

@@ -10,6 +10,7 @@ from rasteer.report.safety import literal
 from rasteer.report.shell import to_try
 from rasteer.report.words import count
 from rasteer.results.folder import REPORT, RESULTS
+from rasteer.results.regressions import REGRESSIONS
 from rasteer.results.repair import Repair
 
 if TYPE_CHECKING:
@@ -73,7 +74,12 @@ def _most_changed(result: Repair) -> RenderableType:
 def _files(result: Repair) -> RenderableType:
     if result.folder is None:
         return literal("Not saved: .save(FOLDER) writes the files.", QUIET)
-    names = [REPORT, *(result.patch.files() if result.patch else []), RESULTS]
+    names = [
+        REPORT,
+        *(result.patch.files() if result.patch else []),
+        *([REGRESSIONS] if result.suites else []),
+        RESULTS,
+    ]
     return section("Files", *(f"  {result.folder / name}" for name in names))
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from rasteer.checks.findings import Benchmark, Change
 from rasteer.results.base import Result
+from rasteer.results.records import SuiteScore
 
 
 @dataclass(frozen=True, repr=False)
@@ -25,3 +26,9 @@ class Check(Result):
     perplexity: Change | None = None
     generation: dict[str, Any] | None = None
     benchmarks: list[Benchmark] = field(default_factory=list)
+    regressions: list[SuiteScore] = field(default_factory=list)
+
+    @property
+    def regressed(self) -> bool:
+        """Whether a row of the patch's regression suite now fails."""
+        return any(suite["after"] < 1 for suite in self.regressions)

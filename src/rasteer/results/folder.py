@@ -11,12 +11,13 @@ from typing import Any
 from rasteer import workers
 from rasteer.errors import InputError, log
 from rasteer.patches.patch import TENSOR_FILE
+from rasteer.results.regressions import REGRESSIONS
 from rasteer.storage import parse_json, write_files
 from rasteer.tasks import read_text
 
 FORMAT = 1
 RESULTS, PATCH, REPORT, SCORES = "results.json", "patch.json", "report.html", "scores.safetensors"
-_NAMES = (RESULTS, PATCH, TENSOR_FILE, REPORT, SCORES)
+_NAMES = (RESULTS, PATCH, TENSOR_FILE, REPORT, SCORES, REGRESSIONS)
 # In every page that any release has written.
 _REPORT_MARK = b'<body class="rasteer">'
 
@@ -117,6 +118,8 @@ def _is_ours(file: Path) -> bool:
         return {"format", "kind"} <= _fields(file).keys()
     if file.name == PATCH:
         return {"format", "model"} <= _fields(file).keys()
+    if file.name == REGRESSIONS:
+        return {"format", "suites"} <= _fields(file).keys()
     if file.name == REPORT:
         return _REPORT_MARK in file.read_bytes()
     if file.name == TENSOR_FILE:

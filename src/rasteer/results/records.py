@@ -72,6 +72,16 @@ class LeadingGain(TypedDict):
     promotes: list[str]
 
 
+class SuiteScore(TypedDict):
+    """The shares of an earlier task's rows that are right, and where the first that now fail are."""
+
+    task: str
+    rows: int
+    before: float
+    after: float
+    failing: list[str]
+
+
 class Seconds(TypedDict):
     seconds: float
     cpu_seconds: float

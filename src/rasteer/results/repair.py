@@ -12,7 +12,16 @@ from rasteer.results.base import Result, known_fields, validated
 from rasteer.results.diagnosis import Diagnosis
 from rasteer.results.evaluation import Evaluation
 from rasteer.results.folder import PATCH, REPORT, SCORES, folder_for, write_folder
-from rasteer.results.records import CandidateRecord, ChangedPassage, Kept, LeadingGain, PatchSize, SampleRow
+from rasteer.results.records import (
+    CandidateRecord,
+    ChangedPassage,
+    Kept,
+    LeadingGain,
+    PatchSize,
+    SampleRow,
+    SuiteScore,
+)
+from rasteer.results.regressions import REGRESSIONS, Suite, suites_beside, suites_to_json
 
 
 @dataclass(frozen=True, repr=False)
@@ -20,7 +29,7 @@ class Repair(Result):
     """docs/formats.md describes each field. Without a repair, `patch`, `after` and `kl` are None."""
 
     kind = "repair"
-    _unlisted = ("patch",)
+    _unlisted = ("patch", "suites")
 
     repaired: bool
     reason: str | None
@@ -48,6 +57,8 @@ class Repair(Result):
     failures_before: Failures | None = None
     failures_after: Failures | None = None
     parts: PatchParts | None = None
+    earlier: list[SuiteScore] = field(default_factory=list)
+    suites: list[Suite] = field(default_factory=list)
     template: dict[str, Any] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
     seconds: float = 0.0
@@ -66,7 +77,7 @@ class Repair(Result):
         return frame.assign(gain=[gains.get(name, 1.0) for name in frame["name"]])
 
     def save(self, folder: str | os.PathLike, *, force: bool = False) -> "Repair":
-        """Write results.json, report.html, scores.safetensors and any patch."""
+        """Write results.json, report.html, scores.safetensors and any patch with its regression suite."""
         folder = folder_for(folder, force, has_patch=self.patch is not None)
         saved = replace(self, folder=folder)
         files: dict[str, str | bytes] = {
@@ -75,6 +86,8 @@ class Repair(Result):
         }
         if self.patch:
             files |= self.patch.files()
+        if self.suites:
+            files[REGRESSIONS] = suites_to_json(self.suites)
         write_folder(folder, saved.to_dict(), files, force)
         return saved
 
@@ -84,6 +97,7 @@ class Repair(Result):
             **validated(cls, fields, "before", "after", "failures_before", "failures_after", "parts"),
             "diagnosis": replace(Diagnosis.from_stored(fields["diagnosis"], folder), folder=None),
             "patch": Patch.load(folder / PATCH) if fields["repaired"] else None,
+            "suites": suites_beside(folder),
             "folder": folder,
         }
         return cls(**known_fields(cls, fields) | typed)

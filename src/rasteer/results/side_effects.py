@@ -33,7 +33,7 @@ def worst_harm(result: Repair) -> Harm:
 
 def concerns(result: Repair) -> list[Concern]:
     """The measures that show more than slight harm, worst first."""
-    found = [*_of_kl(result), *_of_text(result), *_of_kept(result)]
+    found = [*_of_kl(result), *_of_text(result), *_of_kept(result), *_of_earlier(result)]
     return sorted(found, key=lambda concern: -concern.harm)
 
 
@@ -60,6 +60,14 @@ def _of_text(result: Repair) -> Iterator[Concern]:
     for exchange in spoilt:
         text = f'Asked "{exchange["question"]}", the patched model {exchange["problem"]}.'
         yield Concern(Harm.SEVERE if len(spoilt) > 1 else Harm.MARKED, text)
+
+
+def _of_earlier(result: Repair) -> Iterator[Concern]:
+    for suite in result.earlier:
+        # A few rows on the border flip under any change.
+        if (lost := suite["before"] - suite["after"]) > 0.03:
+            text = f"The earlier task {suite['task']} loses {lost:.0%} of the rows that were right."
+            yield Concern(Harm.SEVERE if lost > 0.2 else Harm.MARKED, text)
 
 
 def _of_kept(result: Repair) -> Iterator[Concern]:

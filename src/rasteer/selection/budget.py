@@ -24,7 +24,9 @@ def select(halving: SuccessiveHalving, proposed: list[Candidate]) -> Selection:
         chosen = halving.best(field)
         if chosen is None or not chosen.change:
             return Selection(candidates, chosen)
-        found = drift_of(context.runner, context.guard.held_out("verdict", attempt), chosen.change)
+        found = drift_of(
+            context.runner, context.guard.held_out("verdict", attempt), context.total(chosen.change)
+        )
         if found.kl <= context.max_kl:
             return Selection(candidates, chosen, found)
         # That text has now shaped the patch, so the next attempt draws new text.

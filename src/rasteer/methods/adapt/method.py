@@ -5,6 +5,7 @@ from pathlib import Path
 
 from rasteer import workers
 from rasteer.config.methods import AdaptConfig, FitConfig
+from rasteer.config.selection import SELECTION
 from rasteer.measure.examples import Example
 from rasteer.methods.adapt.training import Training
 from rasteer.methods.base import Method
@@ -19,18 +20,17 @@ from rasteer.storage import cached
 
 class Adapt(Method):
     def propose(self, train: Sequence[Example], varied: bool) -> list[Candidate]:
-        main, allowance = self._trained(train, self.context.max_kl), self.context.allowance
-        if main.kl <= allowance or not allowance:
-            return [main]
-        weaker = main.at_strength(0.98 * (allowance / main.kl) ** 0.5)
-        self.context.measure([weaker])
-        # Far from the base model, KL falls more slowly than the square of the strength.
-        return [
-            weaker
-            if weaker.kl <= allowance
-            else main.at_strength(0.95 * allowance / (main.kl * weaker.kl) ** 0.5),
-            main,
-        ]
+        context = self.context
+        main = weaker = self._trained(train, context.max_kl)
+        room, strength = context.allowance - context.earlier_kl, 1.0
+        # KL falls about as the square of the strength, but more slowly far from the base model.
+        for _ in range(SELECTION.attempts):
+            if weaker.kl <= context.allowance or room <= 0:
+                break
+            strength *= 0.98 * (room / (weaker.kl - context.earlier_kl)) ** 0.5
+            weaker = main.at_strength(strength)
+            context.measure([weaker])
+        return list(dict.fromkeys([weaker, main]))
 
     def beyond_budget(self, train: Sequence[Example]) -> list[Candidate]:
         config = AdaptConfig.of(self.options)
@@ -45,7 +45,8 @@ class Adapt(Method):
 
         def build() -> LowRank:
             training = Training(context, train, self._sites(config), config, sure, budget)
-            training.run()
+            with context.base_model():
+                training.run()
             # Every process trains alike, but two devices may round otherwise.
             return workers.gathered(training.update.pruned(config.pruned_share))[0]
 

@@ -19,17 +19,20 @@ def epochs(items: Sequence[T], rng: random.Random) -> Iterator[T]:
 class HardRowSampler:
     """Rows come in shuffled epochs, but one that had little loss last time is mostly passed over."""
 
-    def __init__(self, rows: Sequence[Example], config: AdaptConfig, seed: int) -> None:
+    def __init__(
+        self, train: Sequence[Example], held: Sequence[Example], config: AdaptConfig, seed: int
+    ) -> None:
+        rows, self._held = [*train, *held], set(map(id, held))
         self._config, self._rng, self._count = config, random.Random(seed), min(config.rows, len(rows))
         # The first steps meet every group, so that a run on many rows cannot end without seeing a rare one.
         self._first = interleaved(rows, seed)[: config.rows * config.least_steps][::-1]
         self._later = epochs(rows, self._rng)
-        self._chances: dict[int, float] = {}
+        self._chances = dict.fromkeys(self._held, config.least_chance)
         self._right = self._seen = 0.0
 
     @property
     def accuracy(self) -> float:
-        """Over the last few steps, as if rows had been drawn evenly."""
+        """On train rows over the last few steps, as if they had been drawn evenly."""
         return self._right / max(self._seen, 1e-9)
 
     def take(self) -> list[Example]:
@@ -44,7 +47,7 @@ class HardRowSampler:
         config = self._config
         self._right, self._seen = config.accuracy_memory * self._right, config.accuracy_memory * self._seen
         for row, loss, lead in zip(rows, losses, leads, strict=True):
-            stands_for = 1 / self._chances.get(id(row), 1)
+            stands_for = (id(row) not in self._held) / self._chances.get(id(row), 1)
             self._right, self._seen = self._right + stands_for * (lead > 0), self._seen + stands_for
             self._chances[id(row)] = (
                 max(config.least_chance, loss / config.hard_loss) if loss < config.hard_loss else 1

@@ -40,7 +40,7 @@ class Training:
         self._runner, self._config, self._sure, self._rows = runner, config, sure, len(train)
         statistics = guard_statistics(runner, guard.samples("fit"), sites, config)
         self.update = Update(sites, statistics.whiteners, runner.shape.hidden, config, context.seed)
-        self._sampler = HardRowSampler([*train, *context.held], config, context.seed)
+        self._sampler = HardRowSampler(train, context.held, config, context.seed)
         kept, near, self._held_out = guard.kept("fit"), guard.neighbourhood(train), guard.held_out("choose")
         self._base = statistics.states | base_states(runner, kept + near + self._held_out)
         self._guards = [
@@ -48,7 +48,8 @@ class Training:
             (epochs(kept, rng), 1, config.keep_weight),
             (epochs(near, rng), 1, config.neighbourhood_weight),
         ]
-        self._allowance = SELECTION.headroom * budget * config.budget_share
+        self._earlier_kl = context.earlier_kl
+        self._allowance = max(SELECTION.headroom * budget - self._earlier_kl, 0) * config.budget_share
         self.update.radius = self._largest_radius = (
             config.radius_per_kl * min(budget, config.largest_budget)
         ) ** 0.5
@@ -125,7 +126,8 @@ class Training:
         sums = self._runner.map(
             self._held_out, Passage.spans, lambda *own: self._kls(*own).tolist(), "Measuring KL"
         )
-        self._calibration = sum(sums) / sum(map(len, self._held_out)) / max(self.update.predicted_kl(), 1e-30)
+        added = sum(sums) / sum(map(len, self._held_out)) - self._earlier_kl
+        self._calibration = added / max(self.update.predicted_kl(), 1e-30)
 
     def _resize(self, leads: list[float], pace: float) -> None:
         """Narrow the trust region if the budget is passed or every row is safely right, and else widen it."""

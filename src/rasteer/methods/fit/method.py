@@ -65,7 +65,9 @@ class Fit(Method):
         def build() -> list[Fitted]:
             fisher = self._fisher(train, config)
             descent = Descent(context.runner, fisher, config, Schedule.of(config, len(train), spread))
-            full = descent.run(Sampler(train, context.failing, context.held, context.seed, config.sampler))
+            sampler = Sampler(train, context.failing, context.held, context.seed, config.sampler)
+            with context.base_model():
+                full = descent.run(sampler)
             sizes = [size for size in (config.size // 4, config.size // 16) if 0 < size < len(full.nonzero())]
             changes = [full, *(descent.shrunk(full, size) for size in sizes)]
             return [(gains(change), fisher.cost(change)) for change in changes]

@@ -1,0 +1,59 @@
+"""Making a regression suite, and running one."""
+
+from collections.abc import Sequence
+
+from rasteer.measure.accuracy import score_change
+from rasteer.measure.examples import Example, encode_rows
+from rasteer.methods.context import Context, interleaved
+from rasteer.model.runner import Runner
+from rasteer.patches.change import Change
+from rasteer.results.records import SuiteScore
+from rasteer.results.regressions import Suite
+
+# Beside the test rows, a suite has at most this many train and dev rows, for a later repair to train on.
+_TRAINING_ROWS = 128
+_NAMED_ROWS = 10
+
+
+def new_suite(context: Context, task: str, test: Sequence[Example], change: Change) -> Suite:
+    parts = interleaved(context.train + context.dev, context.seed)[:_TRAINING_ROWS], test
+    right = [row.row for rows in parts for row in _right(context.runner, rows, context.match, change)]
+    return Suite.of(task, context.match, right)
+
+
+def replayed_rows(runner: Runner, suites: Sequence[Suite]) -> list[Example]:
+    """Test rows are left out, so that they can still show whether an earlier repair holds."""
+    return [row for suite in suites for row in _examples(runner, suite) if row.row.split != "test"]
+
+
+def run_suites(
+    runner: Runner, suites: Sequence[Suite], before: Change, after: Change, held_out: bool
+) -> tuple[list[SuiteScore], list[Suite]]:
+    """Each suite's scores, and its rows that are still right. With `held_out`, test rows alone count."""
+    scores, remaining = [], []
+    for suite in suites:
+        rows = _examples(runner, suite)
+        right = _right(runner, rows, suite.match, after)
+        counted = [row for row in rows if held_out and row.row.split == "test"] or rows
+        right_ids = set(map(id, right))
+        wrong = [row for row in counted if id(row) not in right_ids]
+        scores.append(
+            SuiteScore(
+                task=suite.task,
+                rows=len(counted),
+                before=len(_right(runner, counted, suite.match, before)) / len(counted),
+                after=1 - len(wrong) / len(counted),
+                failing=[row.row.where for row in wrong[:_NAMED_ROWS]],
+            )
+        )
+        remaining.append(Suite.of(suite.task, suite.match, [row.row for row in right]))
+    return scores, [suite for suite in remaining if suite.records]
+
+
+def _examples(runner: Runner, suite: Suite) -> list[Example]:
+    return encode_rows(runner.encoder, suite.rows(), suite.match)
+
+
+def _right(runner: Runner, rows: Sequence[Example], match: str, change: Change) -> list[Example]:
+    outcomes = score_change(runner, rows, change, "Scoring the regression suite")
+    return [row for row, outcome in zip(rows, outcomes, strict=True) if outcome.correct(match)]

@@ -1,0 +1,82 @@
+"""Adding to an earlier repair, and its regression suite."""
+
+import json
+import shutil
+
+import pytest
+import torch
+from plain import QUICK, chat_rows, colour_rows, logits_of, low_rank_patch, merged, running
+from tiny import save_tiny, tiny_model, tiny_tokenizer
+from typer.testing import CliRunner
+
+import rasteer
+from rasteer.cli import app
+from rasteer.measure.drift import mean_kls
+from rasteer.measure.guard import Guard
+
+WIDE = {"max_kl": 3.0, "guard_tokens": 512}
+
+
+@pytest.fixture(scope="module")
+def home(tmp_path_factory):
+    home = tmp_path_factory.mktemp("home")
+    save_tiny(home / "model", "llama")
+    first = colour_rows(tiny_model("llama"), tiny_tokenizer(), 100)
+    rasteer.repair(home / "model", first, output=home / "first", **QUICK)
+    rasteer.repair(home / "model", chat_rows(), output=home / "second", patch=home / "first", **WIDE)
+    return home
+
+
+def test_one_patch_holds_both_repairs_and_its_kl_is_from_the_unpatched_model(home):
+    first, second = rasteer.load(home / "first"), rasteer.load(home / "second")
+    assert second.patch.gains == first.patch.gains
+    assert second.after.accuracy >= 0.9
+    (earlier,) = second.earlier
+    assert (earlier["rows"], earlier["before"]) == (round(first.after.accuracy * first.after.rows), 1)
+    assert earlier["after"] >= 0.95
+    assert "Earlier" in repr(second)
+    with running(tiny_model("llama")) as runner:
+        assert [second.kl] == pytest.approx(
+            mean_kls(runner, Guard(runner).held_out("verdict"), [second.patch.change]), rel=0.05
+        )
+
+
+def test_gains_are_added_to_an_update(home):
+    rows = colour_rows(tiny_model("llama"), tiny_tokenizer(), 100)
+    rasteer.repair(home / "model", chat_rows(), output=home / "chat", **WIDE | {"max_kl": 1.0})
+    result = rasteer.repair(home / "model", rows, patch=home / "chat", method="fit", steps=8, **WIDE)
+    assert result.before == rasteer.evaluate(home / "model", rows, patch=home / "chat")
+    assert result.after.accuracy > result.before.accuracy
+    assert result.patch.update == rasteer.Patch.load(home / "chat").update
+    assert result.earlier[0]["after"] >= 0.9
+
+
+def test_check_runs_every_suite_and_exits_4_on_a_regression(home, tmp_path):
+    passed = CliRunner().invoke(app, ["check", str(home / "second"), "--json"])
+    assert (passed.exit_code, [own["after"] for own in json.loads(passed.stdout)["regressions"]]) == (
+        0,
+        [1, 1],
+    )
+    spoilt = shutil.copytree(home / "second", tmp_path / "spoilt")
+    shutil.copy(home / "first/patch.json", spoilt)
+    failed = CliRunner().invoke(app, ["check", str(spoilt / "patch.json")])
+    assert (failed.exit_code, "some rows now fail" in failed.stdout) == (4, True)
+
+
+def test_an_export_holds_no_row(home, tmp_path):
+    rasteer.export(home / "second", "lora", tmp_path / "lora", verify=False)
+    assert b"red or blue" in (home / "second/regressions.json").read_bytes()
+    assert not any(b"red or blue" in file.read_bytes() for file in (tmp_path / "lora").iterdir())
+
+
+def test_two_changes_act_as_one():
+    model, tokens = tiny_model(), range(5, 20)
+    first, second = (
+        low_rank_patch(model, L0H1=1.5),
+        low_rank_patch(model, 3, slice(1, 3), 1, L0H1=0.4, L1N2=2.0),
+    )
+    with first.applied(model), second.applied(model):
+        expected = logits_of(model, tokens)
+    both = first.change.then(second.change)
+    patch = rasteer.Patch({"name": "tiny"}, both.gains, update=both.update)
+    assert torch.allclose(logits_of(merged(model, patch), tokens), expected, atol=1e-4)
