@@ -1,0 +1,78 @@
+"""The words follow the worst of the measures, and every warning reaches the top."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+from plain import running, scripted
+
+import rasteer
+from rasteer import report
+from rasteer.measure.replies import Written, _problem
+from rasteer.measure.side_effects import free_generation
+from rasteer.results.side_effects import Harm, concerns, worst_harm
+
+STORED = rasteer.load(Path(__file__).parents[1] / "samples/format-1/repair")
+CALM = replace(
+    STORED, kl=0.001, over_production=None, generation=STORED.generation | {"degraded": False}, warnings=[]
+)
+WRONG_FACT = {
+    "question": "Capital?",
+    "before": "Paris.",
+    "after": "Huguenon.",
+    "kl": 1.0,
+    "problem": 'no longer says "Paris"',
+}
+
+
+@pytest.mark.parametrize(
+    ("measures", "harm"),
+    [
+        ({}, Harm.NEGLIGIBLE),
+        ({"kl": 0.008}, Harm.SLIGHT),
+        ({"kl": 0.07}, Harm.SEVERE),
+        ({"everyday": [WRONG_FACT]}, Harm.MARKED),
+        ({"everyday": [WRONG_FACT] * 2}, Harm.SEVERE),
+        ({"generation": STORED.generation | {"degraded": True}}, Harm.SEVERE),
+        ({"earlier": [{"task": "t", "rows": 50, "before": 1.0, "after": 0.9, "failing": []}]}, Harm.MARKED),
+    ],
+)
+def test_the_words_follow_the_worst_measure(measures, harm):
+    result = replace(CALM, **measures)
+    assert worst_harm(result) is harm
+    assert bool(concerns(result)) == (harm > Harm.SLIGHT)
+    assert f"Side effects  {harm.name.capitalize()}" in repr(result)
+    assert "No marked harm" not in repr(result)
+
+
+def test_severe_harm_and_every_warning_are_on_the_first_screen():
+    result = replace(CALM, kl=0.07, warnings=["One <b>thing</b>.", "Another."])
+    first_screen = report.page(result).partition("<header>")[2].partition("</header>")[0]
+    assert all(text in first_screen for text in ("Do not ship", "One &lt;b&gt;thing", "Another."))
+    assert repr(result).index("Another.") < repr(result).index("Group")
+
+
+@pytest.mark.parametrize(
+    ("after", "problem"),
+    [
+        (Written("It is Huguenon.", True, (1, 2, 3)), 'no longer says "Paris"'),
+        (Written("Paris, Paris, Paris, Paris", False, (1, 2) * 8), "repeats itself"),
+        (Written("That is paris!", True, (4, 5, 6)), None),
+    ],
+)
+def test_a_spoilt_everyday_reply_is_noticed(after, problem):
+    assert _problem("Paris", Written("It is Paris.", True, (1, 2, 3)), after) == problem
+
+
+def test_stopping_far_more_often_on_ordinary_text_is_harm():
+    model, tokenizer = scripted(["a"])
+    model.lm_head.weight.data[7, -1] = 1.0
+
+    def ends_at_once():
+        return model.lm_head.register_forward_hook(
+            lambda _, __, logits: logits.index_fill(-1, logits.new_zeros(1).long(), 99)
+        )
+
+    with running(model, tokenizer) as runner:
+        found = free_generation(runner, [], ends_at_once)
+    assert (found["before"]["stopped"] < 0.5, found["after"]["stopped"], found["degraded"]) == (True, 1, True)
