@@ -17,9 +17,9 @@ import transformers
 import rasteer
 from rasteer.commands.opening import opened
 from rasteer.config.commands import CompareConfig
-from rasteer.measure.drift import mean_kls
 from rasteer.measure.examples import encode_rows
 from rasteer.measure.guard import Passage, text_passages
+from rasteer.measure.kl import mean_kls
 from rasteer.pipeline.compare import select_row
 from rasteer.pipeline.inputs import encode_inputs
 from rasteer.tasks import load_task

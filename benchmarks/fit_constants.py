@@ -1,4 +1,4 @@
-"""What each of `fit`'s optional mechanisms is worth: dev accuracy and KL with it turned off, on three tasks."""
+"""What each of `fit`'s optional mechanisms is worth: dev accuracy and KL without it, on three tasks."""
 
 import argparse
 from pathlib import Path

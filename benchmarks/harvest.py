@@ -18,6 +18,7 @@ from rasteer.commands.opening import opened
 from rasteer.config.shared import ModelOptions
 from rasteer.model.generation import generate_tokens
 from rasteer.model.runner import Runner
+from rasteer.patches.change import Change
 from rasteer.tasks import load_rule
 
 RULE = "python"
@@ -40,16 +41,16 @@ FUNCTIONS = (
 NAMES = ("x", "n", "key", "value", "name", "count", "text", "index", "price", "width", "line", "size")
 
 
-def open_statement(chance: random.Random) -> str:
+def open_statement(rng: random.Random) -> str:
     """A statement that stops inside four to six calls, such as `print(abs(int(len(key`."""
-    openers = (chance.choice(FUNCTIONS) + "(" for _ in range(chance.randint(3, 5)))
-    return chance.choice(STATEMENTS) + "".join(openers) + chance.choice(NAMES)
+    openers = (rng.choice(FUNCTIONS) + "(" for _ in range(rng.randint(3, 5)))
+    return rng.choice(STATEMENTS) + "".join(openers) + rng.choice(NAMES)
 
 
 def prompts(count: int, seed: str, taken: list[str]) -> list[str]:
-    chance, found = random.Random(seed), list(taken)
+    rng, found = random.Random(seed), list(taken)
     while len(found) < len(taken) + count:
-        if (prompt := open_statement(chance)) not in found:
+        if (prompt := open_statement(rng)) not in found:
             found.append(prompt)
     return found[len(taken) :]
 
@@ -58,8 +59,8 @@ def free_generation(model: str, patch: rasteer.Patch, new: list[str]) -> dict:
     """An output that the token limit cuts off counts as invalid."""
     sides = []
     with opened(model, ModelOptions(), patch) as runner:
-        for gains in ({}, patch.gains):
-            with runner.scaled(gains):
+        for change in (Change(), patch.change):
+            with change.steer(runner)():
                 sides.append(judged(runner, new))
     before, after = ([valid for valid, _ in side] for side in sides)
     return {

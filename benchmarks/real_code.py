@@ -37,7 +37,7 @@ def main() -> None:
     print(f"All: {before.accuracy:.1%} -> {after.accuracy:.1%}; {removed:.0%} of the errors removed")
     with opened(arguments.model, ModelOptions(), result.patch) as runner:
         extra = over_production(
-            runner, encode_rows(runner.encoder, rows), runner.steer(result.patch.gains), 128
+            runner, encode_rows(runner.encoder, rows), result.patch.change.steer(runner), 128
         )
     print("A closer where none is due: {before:.2%} -> {after:.2%} at {places} places".format(**extra))
     human = rasteer.check(result.patch, text=arguments.text).kl

@@ -25,16 +25,16 @@ def agreement(data: Path) -> Path:
 
 
 def mislabelled(data: Path) -> list[dict]:
-    rows, chance = parens(data), random.Random(0)
+    rows, rng = parens(data), random.Random(0)
     train = [row for row in rows if row["split"] == "train"]
-    for row in chance.sample(train, len(train) // 10):
-        row["answer"] = chance.choice([other for other in CLOSERS if other != row["answer"]])
+    for row in rng.sample(train, len(train) // 10):
+        row["answer"] = rng.choice([other for other in CLOSERS if other != row["answer"]])
     return rows
 
 
 def random_labels(data: Path) -> list[dict]:
-    chance = random.Random(0)
-    return [{"prompt": row["prompt"], "answer": chance.choice(CLOSERS)} for row in parens(data)[::3]]
+    rng = random.Random(0)
+    return [{"prompt": row["prompt"], "answer": rng.choice(CLOSERS)} for row in parens(data)[::3]]
 
 
 def few(count: int):
@@ -78,6 +78,7 @@ RUNS = {
     "gpt2-random-labels": (GPT2, random_labels, {}),
     "smollm2-subtraction": (SMOL, subtraction, {}),
     **{f"gpt2-{count}-rows": (GPT2, few(count), {}) for count in (4, 16, 64)},
+    "gpt2-adapt": (GPT2, parens, {"method": "adapt"}),
     "gpt2-rank": (GPT2, parens, {"method": "rank", "match": "tokens", "max_kl": 0.05}),
 }
 
@@ -94,7 +95,7 @@ def table_row(name: str, result, data: Path) -> str:
             percentages(result.after.groups),
             f"{human:.2g}",
             f"{result.kl:.2g}",
-            str(len(result.patch.gains)),
+            str(result.size["numbers"]),
         ]
     else:
         cells += [f"no repair: {result.message}", "", "", ""]
@@ -109,7 +110,7 @@ def main() -> None:
     arguments = parser.parse_args()
     if unknown := set(arguments.runs) - set(RUNS):
         parser.error(f"unknown run {min(unknown)}")
-    print("| run | before, % | after, % | KL, WikiText | KL, guard | gains |\n|---|---|---|---|---|---|")
+    print("| run | before, % | after, % | KL, WikiText | KL, guard | numbers |\n|---|---|---|---|---|---|")
     for name in arguments.runs or RUNS:
         model, task, options = RUNS[name]
         output = arguments.save / name if arguments.save else None

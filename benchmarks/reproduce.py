@@ -20,10 +20,11 @@ from rasteer.config.methods import GridOptions
 from rasteer.config.shared import ModelOptions
 from rasteer.diagnosis.scan import diagnose_components
 from rasteer.diagnosis.scores import Ranking, Scores
-from rasteer.measure.accuracy import Outcome, score_gains
+from rasteer.measure.accuracy import Outcome, score_change
 from rasteer.measure.examples import Example, encode_rows
 from rasteer.methods.rank import ranked_names
 from rasteer.model.runner import Runner
+from rasteer.patches.change import Change
 from rasteer.tasks import SPLITS, load_task
 
 PARTS = ("base", "claims", "steering", "thresholds", "arithmetic")
@@ -52,7 +53,9 @@ class Experiment:
         return diagnose_components(self.runner, self.train, components, promotion)
 
     def outcomes(self, split: str, group: str, heads: Sequence[str] = (), gain: float = 1.0) -> list[Outcome]:
-        return score_gains(self.runner, self.splits[split][group], dict.fromkeys(heads, gain), "Scoring")
+        return score_change(
+            self.runner, self.splits[split][group], Change(dict.fromkeys(heads, gain)), "Scoring"
+        )
 
     def best_gain(self, heads: Sequence[str], groups: Sequence[str]) -> float:
         """By mean dev accuracy over `groups`; the smallest of equals."""

@@ -14,12 +14,12 @@ import tempfile
 import time
 from functools import partial
 
+import rasteer.commands.repairing  # Imported here, so that no timing includes it.
 import torch
 import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 import rasteer
-import rasteer.commands.repairing  # Imported here, so that no timing includes it.
 
 SMALL = {"hidden_size": 256, "intermediate_size": 1024, "num_hidden_layers": 4, "num_attention_heads": 4}
 # Rows, tokens in a prompt, vocabulary, and the model's shape.
@@ -31,7 +31,10 @@ CASES = {
     "llama-7b": (2600, 13, 32000, {}),
 }
 # Without cross-validation, every case fits once.
-COMMANDS = {"diagnose": rasteer.diagnose, "repair": partial(rasteer.repair, cross_validate_below=0)}
+COMMANDS = {
+    "diagnose": partial(rasteer.diagnose, lens_only=True),
+    "repair": partial(rasteer.repair, method="fit", cross_validate_below=0),
+}
 
 
 def build(case: str):
@@ -47,10 +50,10 @@ def build(case: str):
         model = transformers.AutoModelForCausalLM.from_config(
             config, dtype=torch.float32 if shape else torch.bfloat16
         )
-    chance = random.Random(0)
+    rng = random.Random(0)
     rows = []
     for n in range(count):
-        words = [chance.randrange(20, vocabulary) for _ in range(length - 1)]
+        words = [rng.randrange(20, vocabulary) for _ in range(length - 1)]
         # The last word decides the answer, so that even a random model can be repaired.
         answer, wrong = (f" w{10 + (n + turn) % 2}" for turn in (0, 1))
         prompt = " ".join(f"w{word}" for word in (*words, 4 + n % 2))

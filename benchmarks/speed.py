@@ -15,11 +15,11 @@ from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
+import rasteer.commands.repairing  # Imported here, so that no timing includes it.
 import torch
 import transformers
 
 import rasteer
-import rasteer.commands.repairing  # Imported here, so that no timing includes it.
 import rasteer.report.repair
 
 PARTS = ("help", "diagnose", "peer", "repair")
@@ -114,7 +114,7 @@ def time_peer(name: str, model, tokenizer, train: list[dict], stride: int) -> fl
     by_rows, theirs = timed(lambda: peer.scores(sample))
     # With a dev row given, none is taken out of the sample.
     rows = [*sample, train[1] | {"split": "dev"}]
-    ours = rasteer.diagnose(model, rows, tokenizer=tokenizer).scores
+    ours = rasteer.diagnose(model, rows, tokenizer=tokenizer, lens_only=True).scores
     same = (abs(ours.f1 - theirs["f1"]) < 1e-4) & (abs(ours.accuracy.mean(1) - theirs["accuracy"]) < 1e-4)
     print(f"TransformerLens gives the same accuracy and F1 for {same.sum():,} of {len(same):,} components")
     return fixed + by_rows * len(train) / len(sample)
@@ -146,7 +146,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as cache:
         os.environ["RASTEER_CACHE"] = f"{cache}/diagnose"
         if {"diagnose", "peer"} & set(arguments.parts):
-            ours, _ = timed(lambda: rasteer.diagnose(model, task, tokenizer=tokenizer))
+            ours, _ = timed(lambda: rasteer.diagnose(model, task, tokenizer=tokenizer, lens_only=True))
             report("diagnose", ours, unit)
         if "peer" in arguments.parts:
             theirs = time_peer(arguments.model, model, tokenizer, train, arguments.peer_stride)

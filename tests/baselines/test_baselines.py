@@ -10,12 +10,12 @@ from rasteer.baselines.adapter import new_lora
 from rasteer.baselines.caa import ActivationAddition, AddedVector
 from rasteer.baselines.circuit import Circuit, Pair, circuit_heads, patching_effects
 from rasteer.baselines.few_shot import FewShot, with_examples
-from rasteer.baselines.guarded import Ia3, Lora
+from rasteer.baselines.guarded import GuardedIa3, GuardedLora
 from rasteer.baselines.lora_plain import LoraPlain
 from rasteer.baselines.restricted import Restricted
 from rasteer.baselines.scaling import RandomHeads
 from rasteer.measure.accuracy import score_change
-from rasteer.measure.drift import mean_kls
+from rasteer.measure.kl import mean_kls
 from rasteer.methods.base import NotApplicable
 from rasteer.model.peft_adapter import all_linear, holder_name
 from rasteer.tasks import load_task
@@ -145,13 +145,13 @@ def test_restriction_says_why_it_does_not_apply(method_of, rows, change, reason)
         proposed(method_of(Restricted, task=[row | change(row) for row in rows]))
 
 
-@pytest.mark.parametrize(("kind", "in_mlp"), [(Lora, 48 + 32), (LoraPlain, 2 * (48 + 32))])
+@pytest.mark.parametrize(("kind", "in_mlp"), [(GuardedLora, 48 + 32), (LoraPlain, 2 * (48 + 32))])
 def test_each_lora_covers_the_stated_modules(method_of, kind, in_mlp):
     in_attention = (32 + 3 * 32) + (32 + 32)
     assert proposed(method_of(kind, steps=1))[0].change.size == 2 * 8 * (in_attention + in_mlp)
 
 
-@pytest.mark.parametrize("kind", [Lora, Ia3])
+@pytest.mark.parametrize("kind", [GuardedLora, GuardedIa3])
 @pytest.mark.parametrize("family", ["gpt2", "llama", "gpt_neox"])
 def test_training_raises_the_margins_and_strength_scales_the_change(method_of, kind, family):
     method = method_of(kind, family, steps=6)
@@ -167,16 +167,16 @@ def test_training_raises_the_margins_and_strength_scales_the_change(method_of, k
 
 
 def test_the_penalty_holds_an_adapter_back(method_of, monkeypatch):
-    monkeypatch.setattr(Lora, "learning_rate", 0.01)
+    monkeypatch.setattr(GuardedLora, "learning_rate", 0.01)
     kls = []
     for max_kl in (1e-6, 10.0):
-        method = method_of(Lora, max_kl=max_kl, steps=20)
+        method = method_of(GuardedLora, max_kl=max_kl, steps=20)
         kls += kls_of(method.context, [c.change for c in proposed(method) if c.preferred])
     assert kls[0] < kls[1] / 2
 
 
 def test_a_model_with_an_adapter_gets_no_second_one(method_of):
-    method = method_of(Lora)
+    method = method_of(GuardedLora)
     method.context.runner.model.peft_config = {"default": object()}
     with pytest.raises(NotApplicable, match="already holds"):
         proposed(method)

@@ -12,7 +12,7 @@ from tiny import save_tiny, tiny_model, tiny_tokenizer
 
 import rasteer
 from rasteer.baselines import registry
-from rasteer.baselines.training import Training
+from rasteer.baselines.training import GuardedTraining
 from rasteer.commands import compare as command
 from rasteer.config.commands import COMPARE_ROWS as ROWS
 
@@ -95,7 +95,7 @@ def test_a_failure_inside_an_adapter_leaves_the_model_as_it_was(rows, monkeypatc
         with self._adapter.applied():
             raise KeyboardInterrupt
 
-    monkeypatch.setattr(Training, "_shortfalls", fail)
+    monkeypatch.setattr(GuardedTraining, "_shortfalls", fail)
     model = tiny_model(seed=2)
     before = snapshot(model)
     with pytest.raises(KeyboardInterrupt):
@@ -105,7 +105,9 @@ def test_a_failure_inside_an_adapter_leaves_the_model_as_it_was(rows, monkeypatc
 
 def test_finished_rows_are_reused_and_text_and_test_rows_change_no_choice(rows, monkeypatch, tmp_path):
     first = compare(rows, rows=["lora", "caa"])
-    monkeypatch.setattr(Training, "run", lambda *_: pytest.fail("A finished adapter was trained again."))
+    monkeypatch.setattr(
+        GuardedTraining, "run", lambda *_: pytest.fail("A finished adapter was trained again.")
+    )
     (tmp_path / "human.txt").write_text("I like football.\n\nThe capital of France is Paris.")
     other_test = [row | {"answer": "]"} if row["split"] == "test" else row for row in rows]
     grouped = [new | {"group": old["answer"]} for old, new in zip(rows, other_test, strict=True)]

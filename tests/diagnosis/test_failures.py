@@ -5,7 +5,7 @@ from pydantic import TypeAdapter
 from report.made_up import HOSTILE
 from rich.console import Console
 
-from rasteer.diagnosis.failures import Reply, find_failures
+from rasteer.diagnosis.failures import ScoredReply, find_failures
 from rasteer.diagnosis.records import Failures, PatchParts, Undoing
 from rasteer.measure.examples import Example, Option
 from rasteer.report import failures, patch_parts
@@ -64,7 +64,7 @@ PROSE = ["Where is Rome?", "Who won?", "When was it?"]
 )
 def test_the_kind_of_a_reply_to_the_first_row(answers, reply, kind):
     rows = examples(*((f"{n}", answer) for n, answer in enumerate(answers)))
-    found = find_failures(rows[:1], [Reply(reply, True, False)], rows[1:])
+    found = find_failures(rows[:1], [ScoredReply(reply, True, False)], rows[1:])
     assert [(own.kind, own.rows, own.samples[0].reply) for own in found.kinds] == [(kind, 1, reply)]
     assert (found.confusion is None) == (answers is PROSE)
 
@@ -72,7 +72,7 @@ def test_the_kind_of_a_reply_to_the_first_row(answers, reply, kind):
 def test_the_confusion_matrix_counts_every_row():
     rows = examples(*((f"{n}", answer) for n, answer in enumerate(LABELS)))
     said = ["No", "Yes please", "Yes please", "Hm", "No!", "Yes"]
-    found = find_failures(rows, [Reply(a, True, a == b) for a, b in zip(said, LABELS, strict=True)])
+    found = find_failures(rows, [ScoredReply(a, True, a == b) for a, b in zip(said, LABELS, strict=True)])
     assert found.confusion.labels == ["No", "Yes", "Yes please"]
     assert found.confusion.counts == [[1, 0, 0, 1], [1, 0, 1, 0], [0, 1, 1, 0]]
     assert (found.rows, found.failing, found.kinds[0].kind, found.kinds[0].rows) == (6, 4, "wrong label", 3)
@@ -90,7 +90,9 @@ def test_mislabelled_rows_are_suspected_and_a_models_own_mistake_is_not():
     ]
     said = ["balance"] + [answer for _, answer in clean[1:]] + ["transfer"] * 4
     rows = examples(*clean, *odd)
-    found = find_failures(rows, [Reply(a, True, a == e.answer.text) for a, e in zip(said, rows, strict=True)])
+    found = find_failures(
+        rows, [ScoredReply(a, True, a == e.answer.text) for a, e in zip(said, rows, strict=True)]
+    )
     suspects = [(own.where, own.likelier) for own in found.suspects]
     assert suspects == [
         ("line 13", "transfer"),
@@ -110,8 +112,8 @@ def printed(renderable):
 def test_failures_display_before_and_after_and_text_stays_text():
     label = "[red]<script>\x1b[2J"
     rows = examples(*((HOSTILE, answer) for answer in (label, "b", label, "b")))
-    before = find_failures(rows, [Reply(HOSTILE, False, False)] * 4)
-    after = find_failures(rows, [Reply(label, True, n % 2 == 0) for n in range(4)])
+    before = find_failures(rows, [ScoredReply(HOSTILE, False, False)] * 4)
+    after = find_failures(rows, [ScoredReply(label, True, n % 2 == 0) for n in range(4)])
     said = printed(failures.terminal(before, after))
     html = render("sections/failures.html", failures=failures.overview(before, after))
     assert all(part in said for part in ("wrong format 4 0", "wrong label 0 2", "b → [red]", "looks wrong"))

@@ -72,11 +72,11 @@ def test_scores_equal_the_plain_reference(letters, threshold, monkeypatch):
     # Small chunks and buffers, so that pruning and flushing both happen many times.
     monkeypatch.setattr(lens, "_FIRST_CHUNK", 16)
     monkeypatch.setattr(scan, "_LEAST_BUFFER", 2**12)
-    model, chance = tiny_model(), random.Random(1)
+    model, rng = tiny_model(), random.Random(1)
     rows = [
         {
-            "prompt": f"{n} {chance.choice(['is', 'or'])}:",
-            "answer": chance.choice(letters) + "\n",
+            "prompt": f"{n} {rng.choice(['is', 'or'])}:",
+            "answer": rng.choice(letters) + "\n",
             "group": f"g{n % 3}",
         }
         for n in range(90)

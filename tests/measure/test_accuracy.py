@@ -73,12 +73,12 @@ def test_a_tie_or_a_nan_is_wrong(value):
 @pytest.mark.parametrize("batch_tokens", [1, 64, 1024])
 @pytest.mark.parametrize("family", ["gpt2", "llama"])
 def test_scores_agree_with_plain_greedy_decoding(family, batch_tokens):
-    model, tokenizer, chance = tiny_model(family), tiny_tokenizer(), random.Random(0)
+    model, tokenizer, rng = tiny_model(family), tiny_tokenizer(), random.Random(0)
     rows = []
     for n in range(150):
-        text = tokenizer.decode(greedy(model, tokenizer.encode(f"{n} is"), 3))[: chance.randint(1, 6)]
+        text = tokenizer.decode(greedy(model, tokenizer.encode(f"{n} is"), 3))[: rng.randint(1, 6)]
         if text.isascii() and text.strip():
-            rows.append({"prompt": f"{n} is", "answer": text + chance.choice(["", "", "s"])})
+            rows.append({"prompt": f"{n} is", "answer": text + rng.choice(["", "", "s"])})
     with running(model, tokenizer, batch_tokens=batch_tokens) as runner:
         examples = examples_of(runner, rows)
         outcomes = score(runner, examples)

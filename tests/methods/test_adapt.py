@@ -10,8 +10,8 @@ from tiny import FAMILIES, save_tiny, tiny_model, tiny_tokenizer
 
 import rasteer
 from rasteer.config.methods import AdaptConfig
-from rasteer.measure.drift import mean_kls
 from rasteer.measure.guard import Guard
+from rasteer.measure.kl import mean_kls
 from rasteer.methods.adapt.update import Update
 from rasteer.methods.adapt.whitening import _Moments, guard_statistics
 from rasteer.methods.fit import Fit

@@ -11,8 +11,8 @@ from typer.testing import CliRunner
 
 import rasteer
 from rasteer.cli import app
-from rasteer.measure.drift import mean_kls
 from rasteer.measure.guard import Guard
+from rasteer.measure.kl import mean_kls
 
 WIDE = {"max_kl": 3.0, "guard_tokens": 512}
 

@@ -6,13 +6,13 @@ from scipy import optimize
 from tiny import tiny_model
 
 from rasteer.config.methods import FitConfig, SamplerConfig
+from rasteer.diagnosis.margins import linearise
 from rasteer.measure.accuracy import score
-from rasteer.measure.drift import drift
 from rasteer.measure.guard import Guard
+from rasteer.measure.kl import divergence
 from rasteer.measure.statistics import spread_within
 from rasteer.methods.fit.descent import Schedule
 from rasteer.methods.fit.fisher import Fisher, sketch
-from rasteer.methods.fit.jacobian import linearise
 from rasteer.methods.fit.sampling import Sampler
 from rasteer.methods.fit.solver import Constraints, Subspace
 from rasteer.model.gains import scaled
@@ -36,7 +36,7 @@ def test_the_jacobian_matches_finite_differences(family, shared):
     with running(tiny_model(family)) as runner:
         examples = examples_of(runner, rows)
         direction = 0.3 * torch.randn(runner.shape.size, generator=torch.Generator().manual_seed(0))
-        ours = linearise(runner, examples, torch.ones(runner.shape.size))[1] @ direction
+        ours = linearise(runner, examples, torch.ones(runner.shape.size), "")[1] @ direction
         expected = slopes_by_differences(runner, examples, direction)
     # Rows split the gradient of a prefix that they share, so then only their sum is exact.
     assert torch.allclose(
@@ -50,7 +50,7 @@ def test_the_fisher_information_predicts_small_kls(part):
         passages = Guard(runner, tokens=2048).samples(part)
         change = 0.05 * torch.randn(runner.shape.size, generator=torch.Generator().manual_seed(0))
         predicted = float((change @ sketch(runner, passages, 0).float()).square().sum() / 2)
-        measured = drift(runner, passages, lambda: scaled(runner.anatomy.sites, 1 + change)).kl
+        measured = divergence(runner, passages, lambda: scaled(runner.anatomy.sites, 1 + change)).kl
     assert predicted == pytest.approx(measured, rel=0.3)
 
 

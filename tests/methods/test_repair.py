@@ -107,16 +107,16 @@ def test_kept_text_and_rows_are_measured(model, rows):
     assert kept["after"] >= kept["before"]
 
 
-def test_kept_text_drifts_less(model, rows, result):
+def test_kept_text_moves_less(model, rows, result):
     text = ["Q" * 40 + f" {n}" for n in range(4)]
     guarded = rasteer.repair(model, rows, keep=text, **QUICK)
     assert guarded.kept["kl"] < rasteer.check(result.patch, model=model, text=text).kl
 
 
 def test_random_labels_get_no_patch(model, rows, tmp_path):
-    chance = random.Random(0)
+    rng = random.Random(0)
     swapped = [row | {"answer": row["distractors"][0], "distractors": [row["answer"]]} for row in rows]
-    shuffled = [chance.choice(pair) | {"group": "all"} for pair in zip(rows, swapped, strict=True)]
+    shuffled = [rng.choice(pair) | {"group": "all"} for pair in zip(rows, swapped, strict=True)]
     result = rasteer.repair(model, shuffled, output=tmp_path, **QUICK)
     assert result.reason in ("chance", "no_mechanism")
     stored = json.loads((tmp_path / "results.json").read_text())
@@ -125,8 +125,8 @@ def test_random_labels_get_no_patch(model, rows, tmp_path):
 
 
 def test_learning_to_say_one_random_label_is_no_repair(model):
-    chance = random.Random(0)
-    rows = [{"prompt": f"{n} is", "answer": chance.choice(["A", "B"]), "group": "all"} for n in range(400)]
+    rng = random.Random(0)
+    rows = [{"prompt": f"{n} is", "answer": rng.choice(["A", "B"]), "group": "all"} for n in range(400)]
     result = rasteer.repair(model, rows, match="tokens", **QUICK | {"max_kl": 20.0})
     assert not result.repaired
     assert "guessing" in result.message

@@ -8,7 +8,7 @@ from plain import running, scripted
 
 import rasteer
 from rasteer import report
-from rasteer.measure.replies import Written, _problem
+from rasteer.measure.replies import WholeReply, _problem
 from rasteer.measure.side_effects import free_generation
 from rasteer.results.side_effects import Harm, concerns, worst_harm
 
@@ -55,13 +55,13 @@ def test_severe_harm_and_every_warning_are_on_the_first_screen():
 @pytest.mark.parametrize(
     ("after", "problem"),
     [
-        (Written("It is Huguenon.", True, (1, 2, 3)), 'no longer says "Paris"'),
-        (Written("Paris, Paris, Paris, Paris", False, (1, 2) * 8), "repeats itself"),
-        (Written("That is paris!", True, (4, 5, 6)), None),
+        (WholeReply("It is Huguenon.", True, (1, 2, 3)), 'no longer says "Paris"'),
+        (WholeReply("Paris, Paris, Paris, Paris", False, (1, 2) * 8), "repeats itself"),
+        (WholeReply("That is paris!", True, (4, 5, 6)), None),
     ],
 )
 def test_a_spoilt_everyday_reply_is_noticed(after, problem):
-    assert _problem("Paris", Written("It is Paris.", True, (1, 2, 3)), after) == problem
+    assert _problem("Paris", WholeReply("It is Paris.", True, (1, 2, 3)), after) == problem
 
 
 def test_stopping_far_more_often_on_ordinary_text_is_harm():

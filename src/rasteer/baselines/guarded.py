@@ -7,7 +7,7 @@ from typing import ClassVar
 import torch
 
 from rasteer.baselines.adapter import AdapterWeights, State, load_tensors, new_ia3, new_lora
-from rasteer.baselines.training import Training
+from rasteer.baselines.training import GuardedTraining
 from rasteer.config.baselines import BASELINES
 from rasteer.config.commands import CompareConfig
 from rasteer.measure.examples import Example
@@ -28,7 +28,7 @@ class Guarded(Method):
 
         def build() -> dict[int, State]:
             wanted = {max(1, round(share * steps)) for share in BASELINES.checkpoints}
-            run = Training(context, train, adapter).run(steps, self.learning_rate)
+            run = GuardedTraining(context, train, adapter).run(steps, self.learning_rate)
             return {step: adapter.state() for step in run if step in wanted}
 
         key = type(self).__name__, self.learning_rate, steps, context.key(train), context.max_kl
@@ -44,7 +44,7 @@ class Guarded(Method):
         return saved + [last.at_strength(strength) for strength in strengths if strength > 0]
 
 
-class Lora(Guarded):
+class GuardedLora(Guarded):
     """On every attention projection, and on each MLP's down projection."""
 
     learning_rate = BASELINES.lora_learning_rate
@@ -55,7 +55,7 @@ class Lora(Guarded):
         return new_lora(self.context, attention_inputs(runner) + outputs)
 
 
-class Ia3(Guarded):
+class GuardedIa3(Guarded):
     """A factor for every query, key and value, and for every MLP neuron."""
 
     learning_rate = BASELINES.ia3_learning_rate

@@ -6,7 +6,7 @@ from functools import partial
 from rasteer.baselines.caa import ActivationAddition
 from rasteer.baselines.circuit import Circuit
 from rasteer.baselines.few_shot import FewShot
-from rasteer.baselines.guarded import Ia3, Lora
+from rasteer.baselines.guarded import GuardedIa3, GuardedLora
 from rasteer.baselines.lora_plain import LoraPlain
 from rasteer.baselines.restricted import Restricted
 from rasteer.baselines.scaling import RandomHeads, Ranked
@@ -22,10 +22,10 @@ _RANKED = {
 }
 ROWS: dict[str, Callable[[Context, Config], Method]] = {
     **{name: method for name, method in METHODS.items() if name not in _RANKED},
-    "lora": Lora,
+    "lora": GuardedLora,
     "lora-plain": LoraPlain,
     "few-shot": FewShot,
-    "ia3": Ia3,
+    "ia3": GuardedIa3,
     **_RANKED,
     "circuit": Circuit,
     "random": RandomHeads,

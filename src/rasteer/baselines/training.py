@@ -16,7 +16,7 @@ from rasteer.measure.readout import margin, read
 from rasteer.methods.context import Context
 from rasteer.methods.fit.descent import Schedule
 from rasteer.methods.fit.sampling import Sampler
-from rasteer.methods.gradients import add_gradient, divergence
+from rasteer.methods.gradients import add_gradient, summed_kl
 from rasteer.model.batching import Batch
 from rasteer.model.peft_adapter import PeftAdapter
 from rasteer.progress import track
@@ -24,7 +24,7 @@ from rasteer.progress import track
 _WARM_UP = 3
 
 
-class Training:
+class GuardedTraining:
     """The KL penalty tunes itself towards what selection prefers: accuracy within the budget, then low KL."""
 
     def __init__(self, context: Context, train: Sequence[Example], adapter: PeftAdapter) -> None:
@@ -95,4 +95,4 @@ class Training:
         with torch.no_grad():
             base = self._runner.logits(batch)
         with self._adapter.applied():
-            return divergence(base, self._runner.logits(batch), batch)
+            return summed_kl(base, self._runner.logits(batch), batch)

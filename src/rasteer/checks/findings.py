@@ -5,7 +5,7 @@ from typing import Any
 
 
 @dataclass(frozen=True)
-class Change:
+class MetricChange:
     """One measure on the same `items`, before and after the patch.
 
     `interval` is a paired 95% interval of after - before. `verdict` is "better", "worse", "no clear
@@ -32,8 +32,8 @@ class Benchmark:
     """A group's `metrics` pool the items of its `subtasks`. `details` says how the benchmark was run."""
 
     name: str
-    metrics: list[Change]
-    subtasks: dict[str, list[Change]] = field(default_factory=dict)
+    metrics: list[MetricChange]
+    subtasks: dict[str, list[MetricChange]] = field(default_factory=dict)
     details: dict[str, Any] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
 

@@ -7,7 +7,7 @@ from numbers import Real
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
-from rasteer.checks.findings import Benchmark, Change
+from rasteer.checks.findings import Benchmark, MetricChange
 from rasteer.checks.harness_tasks import harness_state, load_tasks
 from rasteer.errors import log
 
@@ -90,7 +90,7 @@ class Harness:
             )
         return results["samples"], model
 
-    def _compare(self, metrics: dict[str, _Scores]) -> list[Change]:
+    def _compare(self, metrics: dict[str, _Scores]) -> list[MetricChange]:
         return [_change(metric, scores, self._seed) for metric, scores in metrics.items()]
 
     def _notes(self, base: Any, patched: Any) -> list[str]:
@@ -121,7 +121,7 @@ def _collect(
     return metrics
 
 
-def _change(metric: str, scores: _Scores, seed: int) -> Change:
+def _change(metric: str, scores: _Scores, seed: int) -> MetricChange:
     import numpy as np
 
     from rasteer.checks.paired import compare_rates, compare_scores

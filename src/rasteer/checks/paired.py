@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from scipy import stats
 
-from rasteer.checks.findings import Change
+from rasteer.checks.findings import MetricChange
 
 _RESAMPLES = 1000
 _RESAMPLES_AT_ONCE = 50
@@ -19,7 +19,9 @@ _FEWEST_RIGHT = 6
 _Z = float(stats.norm.ppf(0.975))
 
 
-def compare_rates(metric: str, before: Sequence[bool], after: Sequence[bool], chance: float = 0.0) -> Change:
+def compare_rates(
+    metric: str, before: Sequence[bool], after: Sequence[bool], chance: float = 0.0
+) -> MetricChange:
     """For items that are right or wrong. `chance` is the score of guessing, where there are choices."""
     pairs = list(zip(before, after, strict=True))
     fixed, broken = pairs.count((False, True)), pairs.count((True, False))
@@ -31,7 +33,9 @@ def compare_rates(metric: str, before: Sequence[bool], after: Sequence[bool], ch
     if reason and verdict == "no clear change":
         verdict = "inconclusive"
     reason = reason if verdict == "inconclusive" else None
-    return Change(metric, items, right / items, sum(after) / items, interval, verdict, reason, fixed, broken)
+    return MetricChange(
+        metric, items, right / items, sum(after) / items, interval, verdict, reason, fixed, broken
+    )
 
 
 def compare_scores(
@@ -42,7 +46,7 @@ def compare_scores(
     higher_is_better: bool,
     seed: int,
     resamples: int = _RESAMPLES,
-) -> Change:
+) -> MetricChange:
     """For any other measure. `aggregate` turns the items' values into the score."""
     old, new = float(aggregate(list(before))), float(aggregate(list(after)))
 
@@ -51,15 +55,17 @@ def compare_scores(
 
     if not math.isfinite(old) or not math.isfinite(new):
         verdict = "worse" if math.isfinite(old) else "inconclusive"
-        return Change(metric, len(before), old, new, None, verdict, f"The {metric} is not finite.")
+        return MetricChange(metric, len(before), old, new, None, verdict, f"The {metric} is not finite.")
     interval = bootstrap(list(zip(before, after, strict=True)), difference, seed, resamples)
     if interval is None:
-        return Change(metric, len(before), old, new, None, "inconclusive", "Too few items for an interval.")
+        return MetricChange(
+            metric, len(before), old, new, None, "inconclusive", "Too few items for an interval."
+        )
     verdict = _direction(interval, higher_is_better)
     if verdict == "no clear change" and higher_is_better and 0 <= old < _NEAR_ZERO:
         reason = "The base model scores near zero, so harm could not show."
-        return Change(metric, len(before), old, new, interval, "inconclusive", reason)
-    return Change(metric, len(before), old, new, interval, verdict)
+        return MetricChange(metric, len(before), old, new, interval, "inconclusive", reason)
+    return MetricChange(metric, len(before), old, new, interval, verdict)
 
 
 def bootstrap(

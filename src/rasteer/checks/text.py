@@ -58,7 +58,7 @@ def _measure(runner: "Runner", windows: "list[Passage]", about: dict, steer: "St
     import numpy as np
 
     from rasteer.checks.paired import bootstrap, compare_scores
-    from rasteer.measure.drift import drift
+    from rasteer.measure.kl import divergence
 
     def per_token(sums: list[tuple[float, int]]) -> float:
         return sum(total for total, _ in sums) / sum(tokens for _, tokens in sums)
@@ -67,7 +67,7 @@ def _measure(runner: "Runner", windows: "list[Passage]", about: dict, steer: "St
         with np.errstate(over="ignore"):
             return float(np.exp(per_token(sums)))
 
-    moved = drift(runner, windows, steer)
+    moved = divergence(runner, windows, steer)
     # Tokens of one passage are not independent, so intervals resample whole windows.
     kl, before, after = (
         [(float(values.cpu().double().sum()), len(values)) for values in by_window]

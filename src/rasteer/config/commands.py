@@ -91,6 +91,7 @@ class PreviewConfig(TokenizerOptions, TaskOptions, MatchOptions):
 class DiagnoseConfig(ModelOptions, RankingOptions, TaskOptions, MatchOptions, FolderOptions):
     top: int = option(20, "How many components to list; 0 lists all.", ge=0)
     components: Components = option("both", "What to score.")
+    lens_only: bool = option(False, "Skip the search for culprits and the whole replies, which take longest.")
 
 
 class SweepConfig(ModelOptions, RankingOptions, TaskOptions, MatchOptions):
@@ -104,7 +105,7 @@ class ExplainConfig(ModelOptions, MatchOptions, PromptOptions, PatchOptions):
     against: str | None = option(
         None, "A wrong answer to set it against; by default the model's own.", metavar="TEXT"
     )
-    top: int = option(6, "How many components to list on each side; 0 lists all.", ge=0)
+    top: int = option(6, "How many components to list on each side; 0 lists all that were measured.", ge=0)
     max_new_tokens: int = option(
         12, "Tokens of output to show. A chat reply gets enough to see it end.", ge=1
     )

@@ -20,7 +20,7 @@ _MOST_LABELS = 200
 _LONGEST_LABEL = 80
 
 
-class Reply(NamedTuple):
+class ScoredReply(NamedTuple):
     """What the model wrote after the prompt, whether it then `ended`, and whether it scored `correct`."""
 
     text: str
@@ -37,7 +37,7 @@ class _Call(NamedTuple):
 
 
 def find_failures(
-    examples: Sequence[Example], replies: Sequence[Reply], others: Sequence[Example] = ()
+    examples: Sequence[Example], replies: Sequence[ScoredReply], others: Sequence[Example] = ()
 ) -> Failures:
     """`others` are further rows of the task, without replies. They help to know its labels."""
     known = [*examples, *others]
@@ -81,7 +81,7 @@ class _Answers:
     def _name(self, call: _Call) -> str | None:
         return call.before if self._key is None else _field(call.value, self._key)
 
-    def kind(self, answer: str, reply: Reply) -> str:
+    def kind(self, answer: str, reply: ScoredReply) -> str:
         if self._are_calls and (call := _parse(answer)):
             return self._kind_of_call(call, reply)
         right, text = answer.strip(), reply.text.strip()
@@ -92,7 +92,7 @@ class _Answers:
         letters = [re.sub(r"\W+", "", own).casefold() for own in (right, text)]
         return "wrong format" if self.labels or (letters[0] and letters[0] == letters[1]) else "other"
 
-    def _kind_of_call(self, right: _Call, reply: Reply) -> str:
+    def _kind_of_call(self, right: _Call, reply: ScoredReply) -> str:
         said = _parse(reply.text)
         if said is None or type(said.value) is not type(right.value):
             return "wrong format"
@@ -151,7 +151,7 @@ def _starts_with(text: str, start: str) -> bool:
     return text.startswith(start) and not re.fullmatch(r"\w\w", start[-1:] + text[len(start) :][:1])
 
 
-def _sample(example: Example, reply: Reply) -> Sample:
+def _sample(example: Example, reply: ScoredReply) -> Sample:
     prompt = ending(own_text(example.row.prompt), _SHOWN_CHARACTERS)
     answer, text = (beginning(own, _SHOWN_CHARACTERS) for own in (example.answer.text, reply.text))
     return Sample(example.row.where, prompt, answer, text, reply.ended)

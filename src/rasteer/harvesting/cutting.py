@@ -79,11 +79,9 @@ def _comparable(case: Case, weights: dict[str, float], depths: list[int], seed: 
     text, borders = case.output.spelled, _own_borders(case)
     if not depths:
         return Cut(case, case.output, 0, len(text))
-    chance = random.Random(f"{seed} {case.prompt.key}")
+    rng = random.Random(f"{seed} {case.prompt.key}")
     odds = [weights[piece] for piece in _pieces(case)]
-    token = (
-        chance.choices(range(len(odds)), odds)[0] if any(odds) else min(chance.choice(depths), len(odds) - 1)
-    )
+    token = rng.choices(range(len(odds)), odds)[0] if any(odds) else min(rng.choice(depths), len(odds) - 1)
     return Cut(case, case.output, borders[token], _stop(text, borders[token], borders[token + 1 :]))
 
 

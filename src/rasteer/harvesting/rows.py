@@ -6,9 +6,10 @@ from typing import Any
 
 from rasteer.errors import InputError, log
 from rasteer.harvesting.cutting import Cut
-from rasteer.measure.accuracy import score_gains
+from rasteer.measure.accuracy import score_change
 from rasteer.measure.examples import Example, encode_rows
 from rasteer.model.runner import Runner
+from rasteer.patches.change import Change
 from rasteer.tasks import Prompt, Row, row_to_record
 
 PASSING, FAILING = "passing", "failing"
@@ -24,7 +25,9 @@ def confirmed(runner: Runner, cuts: Sequence[Cut]) -> list[Cut]:
     waiting = dict(enumerate(cuts))
     for back_to_start in (False, True, True):
         examples = {index: example for index, cut in waiting.items() if (example := _example(runner, cut))}
-        outcomes = score_gains(runner, list(examples.values()), {}, "Checking the rows") if examples else []
+        outcomes = (
+            score_change(runner, list(examples.values()), Change(), "Checking the rows") if examples else []
+        )
         for index, outcome in zip(examples, outcomes, strict=True):
             if outcome.by_text == waiting[index].case.output.passes:
                 kept[index] = waiting.pop(index)

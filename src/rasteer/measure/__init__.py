@@ -1,1 +1,1 @@
-"""Accuracy, guard text and drift."""
+"""Accuracy, guard text and KL."""

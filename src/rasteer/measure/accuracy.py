@@ -11,10 +11,9 @@ from rasteer.measure.readout import Reading, margin, read, strongest_distractor
 from rasteer.measure.running_on import settle
 from rasteer.model.batching import Batch, Span
 from rasteer.model.encoding import Encoder, Tokens
-from rasteer.model.gains import Gains
 from rasteer.model.generation import generate_tokens
 from rasteer.model.runner import Runner
-from rasteer.patches.change import Change, Intervention
+from rasteer.patches.change import Intervention
 from rasteer.storage import cached_json
 
 
@@ -59,10 +58,6 @@ def score(runner: Runner, examples: Sequence[Example], label: str = "Scoring") -
         for index, state in zip(waiting, found, strict=True):
             states[index] = state
     return _with_values(runner, examples, [state for state in states if isinstance(state, Outcome)], label)
-
-
-def score_gains(runner: Runner, examples: Sequence[Example], gains: Gains, label: str) -> list[Outcome]:
-    return score_change(runner, examples, Change(dict(gains)), label)
 
 
 def score_change(

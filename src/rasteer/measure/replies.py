@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from rasteer.measure.accuracy import Outcome
-from rasteer.measure.drift import drift_of
 from rasteer.measure.examples import Example
 from rasteer.measure.guard import Passage
 from rasteer.measure.guard_prompts import chat_opening
+from rasteer.measure.kl import cached_divergence
 from rasteer.measure.records import Exchange
 from rasteer.measure.side_effects import repetition
 from rasteer.model.encoding import Tokens
@@ -34,7 +34,7 @@ _OVERRUN_TOKENS = 24
 _LOOPING = 0.3
 
 
-class Written(NamedTuple):
+class WholeReply(NamedTuple):
     text: str
     ended: bool
     tokens: Tokens = ()
@@ -44,9 +44,11 @@ class Written(NamedTuple):
         return self.text if self.ended else self.text + "…"
 
 
-def whole_replies(runner: Runner, change: Change, scored: Sequence[tuple[Example, Outcome]]) -> list[Written]:
+def whole_replies(
+    runner: Runner, change: Change, scored: Sequence[tuple[Example, Outcome]]
+) -> list[WholeReply]:
     """Scoring stops at a reply's first wrong token, so the model finishes the wrong chat replies."""
-    replies = [Written(outcome.said, True) for _, outcome in scored]
+    replies = [WholeReply(outcome.said, True) for _, outcome in scored]
     cut = [
         index
         for index, (example, outcome) in enumerate(scored)
@@ -80,13 +82,17 @@ def everyday_replies(runner: Runner, change: Change) -> list[Exchange]:
             "problem": _problem(word, old, new),
         }
         for (question, word), old, new, kl in zip(
-            QUESTIONS.items(), before, after, drift_of(runner, passages, change).by_token, strict=True
+            QUESTIONS.items(),
+            before,
+            after,
+            cached_divergence(runner, passages, change).by_token,
+            strict=True,
         )
     ]
     return sorted(exchanges, key=lambda own: (not own["problem"], own["before"] == own["after"], -own["kl"]))
 
 
-def _problem(word: str | None, old: Written, new: Written) -> str | None:
+def _problem(word: str | None, old: WholeReply, new: WholeReply) -> str | None:
     if word and word.lower() in old.text.lower() and word.lower() not in new.text.lower():
         return f'no longer says "{word}"'
     if repetition(new.tokens) > repetition(old.tokens) + _LOOPING:
@@ -94,7 +100,7 @@ def _problem(word: str | None, old: Written, new: Written) -> str | None:
     return "says nothing" if old.text.strip() and not new.text.strip() else None
 
 
-def _greedy(runner: Runner, change: Change, prompts: list[Tokens], length: int) -> list[Written]:
+def _greedy(runner: Runner, change: Change, prompts: list[Tokens], length: int) -> list[WholeReply]:
     def build() -> list[tuple]:
         with change.steer(runner)():
             return [
@@ -104,6 +110,6 @@ def _greedy(runner: Runner, change: Change, prompts: list[Tokens], length: int) 
 
     found = cached_json("replies", (runner.key, change.id, prompts, length), build)
     return [
-        Written(runner.encoder.continuation(prompt, tokens), ended, tuple(tokens))
+        WholeReply(runner.encoder.continuation(prompt, tokens), ended, tuple(tokens))
         for prompt, (tokens, ended) in zip(prompts, found, strict=True)
     ]

@@ -15,9 +15,9 @@ from rasteer.config.shared import Match, RankingOptions
 from rasteer.diagnosis.scan import diagnose_components
 from rasteer.diagnosis.scores import Scores
 from rasteer.measure.accuracy import Outcome, score_change
-from rasteer.measure.drift import mean_kls
 from rasteer.measure.examples import Example, hash_examples
 from rasteer.measure.guard import Guard, hash_passages
+from rasteer.measure.kl import mean_kls
 from rasteer.model.runner import Runner
 from rasteer.patches.change import Change, Intervention
 from rasteer.storage import digest

@@ -49,7 +49,7 @@ def cross_entropy(runner: Runner, examples: list[Example], batch: Batch) -> Tens
     return summed_by_span(by_token, batch)
 
 
-def divergence(base: Tensor, changed: Tensor, batch: Batch) -> Tensor:
+def summed_kl(base: Tensor, changed: Tensor, batch: Batch) -> Tensor:
     """KL(base || changed) from logits [wanted, vocabulary], summed over each span: [spans]."""
     by_place = torch.nn.functional.kl_div(
         changed.log_softmax(-1), base.log_softmax(-1), reduction="none", log_target=True

@@ -24,7 +24,7 @@ from rasteer.storage import digest
 
 T = TypeVar("T")
 R = TypeVar("R")
-# Changes the model for the length of a `with` block: gains, or a rival method.
+# Changes the model for the length of a `with` block: a patch, or a baseline.
 Steer = Callable[[], AbstractContextManager]
 
 

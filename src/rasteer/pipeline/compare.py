@@ -6,9 +6,9 @@ from dataclasses import replace
 
 from rasteer.baselines.control import control
 from rasteer.baselines.registry import ROWS
-from rasteer.measure.drift import mean_kls
 from rasteer.measure.examples import hash_examples
 from rasteer.measure.guard import Passage
+from rasteer.measure.kl import mean_kls
 from rasteer.measure.side_effects import over_production
 from rasteer.methods.base import NotApplicable
 from rasteer.methods.context import Candidate, Context

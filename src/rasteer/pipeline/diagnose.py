@@ -27,6 +27,8 @@ def run_diagnosis(runner: Runner, task: Task, config: DiagnoseConfig, command: s
     train = splits["train"]
     scores = diagnose_components(runner, train, config.components, config.promotion_threshold)
     result = diagnosis_of(runner, task, train, scores, config, command)
+    if config.lens_only:
+        return result
     culprits = find_culprits(
         runner, train, scores.failed.tolist(), splits["dev"], config.components, config.seed
     )

@@ -9,8 +9,8 @@ from rasteer.config.shared import RankingOptions
 from rasteer.diagnosis.patch_parts import find_patch_parts
 from rasteer.errors import log
 from rasteer.measure.accuracy import Outcome, encoding_warnings, score_change
-from rasteer.measure.drift import Drift
 from rasteer.measure.examples import Example
+from rasteer.measure.kl import Divergence
 from rasteer.measure.preview import sample_note
 from rasteer.measure.replies import everyday_replies
 from rasteer.measure.side_effects import free_generation, over_production
@@ -136,7 +136,12 @@ def _summarise(
 
 
 def _with_effects(
-    result: Repair, context: Context, rows: list[Example], after: list[Outcome], change: Change, kl: Drift
+    result: Repair,
+    context: Context,
+    rows: list[Example],
+    after: list[Outcome],
+    change: Change,
+    kl: Divergence,
 ) -> Repair:
     runner, steer = context.runner, change.steer(context.runner)
     fixed, broken = changes(context.base(rows), after, context.match)

@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from rasteer.diagnosis.failures import Reply, find_failures
+from rasteer.diagnosis.failures import ScoredReply, find_failures
 from rasteer.diagnosis.records import Failures
 from rasteer.diagnosis.tokens import promoted_tokens
 from rasteer.measure.accuracy import Outcome, score_change
-from rasteer.measure.drift import Drift, drift_of
 from rasteer.measure.examples import Example
-from rasteer.measure.replies import Written, whole_replies
+from rasteer.measure.kl import Divergence, cached_divergence
+from rasteer.measure.replies import WholeReply, whole_replies
 from rasteer.methods.context import Context, interleaved
 from rasteer.model.runner import Runner
 from rasteer.patches.change import Change
@@ -43,13 +43,13 @@ def failures_of(
 
 def _failures(
     rows: Sequence[Example],
-    written: Sequence[Written],
+    written: Sequence[WholeReply],
     outcomes: Sequence[Outcome],
     match: str,
     others: Sequence[Example],
 ) -> Failures:
     replies = [
-        Reply(own.text, own.ended, outcome.correct(match))
+        ScoredReply(own.text, own.ended, outcome.correct(match))
         for own, outcome in zip(written, outcomes, strict=True)
     ]
     unread = {id(example): example for example in others}
@@ -109,7 +109,7 @@ def with_replies(
     )
 
 
-def changed_passages(runner: Runner, moved: Drift) -> list[ChangedPassage]:
+def changed_passages(runner: Runner, moved: Divergence) -> list[ChangedPassage]:
     pairs = sorted(zip(moved.passages, moved.by_token, strict=True), key=lambda pair: -float(pair[1].mean()))
     return [
         {
@@ -138,7 +138,7 @@ def kept_figures(context: Context, change: Change) -> Kept | None:
     if not guard.keep:
         return None
     held_out = guard.kept("verdict")
-    kl = drift_of(context.runner, held_out or guard.keep, change).kl
+    kl = cached_divergence(context.runner, held_out or guard.keep, change).kl
     figures: Kept = {"kl": kl, "held_out": bool(held_out), "rows": len(rows)}
     if rows:
         figures["before"], figures["after"] = (

@@ -4,8 +4,8 @@ from rasteer.config.commands import SweepConfig
 from rasteer.diagnosis.scan import diagnose_components
 from rasteer.diagnosis.scores import Ranking
 from rasteer.measure.accuracy import score_change
-from rasteer.measure.drift import mean_kls
 from rasteer.measure.guard import Guard
+from rasteer.measure.kl import mean_kls
 from rasteer.methods.rank import ranked_names
 from rasteer.model.runner import Runner
 from rasteer.patches.change import Change

@@ -10,7 +10,7 @@ from rasteer.report.safety import literal
 from rasteer.report.words import UNKNOWN, count, percent, signed, small
 
 if TYPE_CHECKING:
-    from rasteer.checks.findings import Benchmark, Change
+    from rasteer.checks.findings import Benchmark, MetricChange
     from rasteer.results.check import Check
 
 _HEADERS = ("", "base", "patched", "change, 95%", "verdict")
@@ -85,7 +85,7 @@ def _outcomes(counts: dict[str, dict[str, int]]) -> RenderableType:
     return table(("programs", *_HEADERS[1:3]), rows)
 
 
-def _changes(changes: "list[Change]") -> RenderableType:
+def _changes(changes: "list[MetricChange]") -> RenderableType:
     rows = [
         (change.metric, *_figures(change), literal(change.verdict, _STYLES.get(change.verdict, "")))
         for change in changes
@@ -93,7 +93,7 @@ def _changes(changes: "list[Change]") -> RenderableType:
     return table(_HEADERS, rows, left=(0, 4))
 
 
-def _figures(change: "Change") -> tuple[str, str, str]:
+def _figures(change: "MetricChange") -> tuple[str, str, str]:
     if change.fixed is None:
         before, after = (f"{value:,.3f}" if value < 1e6 else f"{value:.3g}" for value in _sides(change))
         bounds = [signed(v, 3) if abs(v) < 1e6 else f"{v:+.3g}" for v in change.interval or ()]
@@ -103,5 +103,5 @@ def _figures(change: "Change") -> tuple[str, str, str]:
     return before, after, " to ".join(bounds) or UNKNOWN
 
 
-def _sides(change: "Change") -> tuple[float, float]:
+def _sides(change: "MetricChange") -> tuple[float, float]:
     return change.before, change.after

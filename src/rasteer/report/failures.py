@@ -23,7 +23,7 @@ _WIDEST_MATRIX = 24
 
 
 @dataclass(frozen=True)
-class Side:
+class ModelFailures:
     """The base model, or the patched one."""
 
     title: str
@@ -52,7 +52,7 @@ class Side:
 class Overview:
     """What the terminal and templates/sections/failures.html show. `counts` has a number for each side."""
 
-    sides: list[Side]
+    sides: list[ModelFailures]
     counts: dict[str, list[int]]
     suspects: list[Suspect]
 
@@ -65,7 +65,11 @@ class Overview:
 
 
 def overview(before: Failures, after: Failures | None = None) -> Overview:
-    sides = [Side("Before", before), Side("After", after)] if after else [Side("Base model", before)]
+    sides = (
+        [ModelFailures("Before", before), ModelFailures("After", after)]
+        if after
+        else [ModelFailures("Base model", before)]
+    )
     rows = [{kind.kind: kind.rows for kind in side.failures.kinds} for side in sides]
     counts = {kind: [own.get(kind, 0) for own in rows] for side in rows for kind in side}
     # The patched model is the better witness against a label.

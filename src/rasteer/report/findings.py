@@ -88,7 +88,7 @@ def evidence(verdict: Evidence) -> str:
     )
 
 
-def drift(result: Repair) -> str:
+def kl(result: Repair) -> str:
     assert result.kl is not None
     budget = result.options["max_kl"]
     return f"{small(result.kl)} nats per token, of a budget of {budget:g}. {kl_in_words(result.kl)}"

@@ -48,7 +48,7 @@ def _effects(result: Repair) -> RenderableType:
             ("Rows", f"{result.fixed:,} fixed and {result.broken:,} broken, of {rows}."),
             ("95% interval", f"{evaluation.interval(result.after)} after the patch."),
             ("Side effects", findings.side_effects(result)),
-            ("KL", findings.drift(result)),
+            ("KL", findings.kl(result)),
             *(
                 [("Over-production", findings.over_production(extra))]
                 if (extra := result.over_production)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from rasteer.checks.findings import Benchmark, Change
+from rasteer.checks.findings import Benchmark, MetricChange
 from rasteer.results.base import Result
 from rasteer.results.records import SuiteScore
 
@@ -23,7 +23,7 @@ class Check(Result):
     kl: float | None = None
     kl_interval: list[float] | None = None
     text: dict[str, Any] | None = None
-    perplexity: Change | None = None
+    perplexity: MetricChange | None = None
     generation: dict[str, Any] | None = None
     benchmarks: list[Benchmark] = field(default_factory=list)
     regressions: list[SuiteScore] = field(default_factory=list)

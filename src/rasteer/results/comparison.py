@@ -1,4 +1,4 @@
-"""Methods and their rivals, side by side."""
+"""Methods and baselines, side by side."""
 
 import os
 from dataclasses import dataclass, field, replace

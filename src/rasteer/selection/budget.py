@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from rasteer.config.selection import SELECTION
-from rasteer.measure.drift import Drift, drift_of
+from rasteer.measure.kl import Divergence, cached_divergence
 from rasteer.methods.context import Candidate
 from rasteer.selection.halving import SuccessiveHalving
 
@@ -15,7 +15,7 @@ class Selection:
 
     candidates: list[Candidate]
     chosen: Candidate | None = None
-    kl: Drift | None = None
+    kl: Divergence | None = None
 
 
 def select(halving: SuccessiveHalving, proposed: list[Candidate]) -> Selection:
@@ -24,7 +24,7 @@ def select(halving: SuccessiveHalving, proposed: list[Candidate]) -> Selection:
         chosen = halving.best(field)
         if chosen is None or not chosen.change:
             return Selection(candidates, chosen)
-        found = drift_of(
+        found = cached_divergence(
             context.runner, context.guard.held_out("verdict", attempt), context.total(chosen.change)
         )
         if found.kl <= context.max_kl:

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from rasteer.config.methods import FitConfig
+from rasteer.diagnosis.margins import linearise
 from rasteer.errors import RasteerError
 from rasteer.measure.examples import Example
 from rasteer.methods.fit.fisher import Fisher
-from rasteer.methods.fit.jacobian import linearise
 from rasteer.methods.fit.sampling import Sampler
 from rasteer.methods.fit.solver import Constraints, Subspace, best_components
 from rasteer.model.runner import Runner
@@ -82,7 +82,7 @@ class Descent:
 
     def _observe(self, rows: list[Example]) -> Tensor:
         """Remember what these rows need, and return their margins."""
-        margins, slopes = linearise(self._runner, rows, 1 + self._change)
+        margins, slopes = linearise(self._runner, rows, 1 + self._change, "Fitting")
         usable = margins.isfinite() & slopes.isfinite().all(1)
         if not usable.any():
             raise RasteerError("The rows' gradients are not finite in this dtype. Use --dtype float32.")

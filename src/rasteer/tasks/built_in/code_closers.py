@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from rasteer.errors import InputError
-from rasteer.tasks.built_in.mining import Ending, find_endings
+from rasteer.tasks.built_in.mining import LineEnd, find_endings
 from rasteer.tasks.files import PathLike
 from rasteer.tasks.rows import Prompt, Row
 
@@ -124,7 +124,7 @@ def _add_rows(
             taken[group] += 1
 
 
-def _group(ending: Ending) -> str:
+def _group(ending: LineEnd) -> str:
     if ending.opens_on_earlier_line:
         return "later-line"
     if len(set(ending.closers)) > 1:
@@ -132,7 +132,7 @@ def _group(ending: Ending) -> str:
     return {1: "1-closer", 2: "2-closers"}.get(len(ending.closers), "3-or-more")
 
 
-def _context(ending: Ending, generator: random.Random) -> str:
+def _context(ending: LineEnd, generator: random.Random) -> str:
     """The statement alone and stripped, or as it stands below a few of the statements before it."""
     if generator.random() < 0.25:
         # The closers hold the last line's indentation in place while the margin is removed.

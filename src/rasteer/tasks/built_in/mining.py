@@ -11,7 +11,7 @@ _STATEMENTS_BEFORE = 6
 
 
 @dataclass(frozen=True)
-class Ending:
+class LineEnd:
     """`before` + `statement` + `closers` + `follower` is a stretch of the code; `line` counts from 0.
 
     Only at a statement's end does the text before settle how many closers are due.
@@ -25,7 +25,7 @@ class Ending:
     line: int
 
 
-def find_endings(code: str) -> Iterator[Ending]:
+def find_endings(code: str) -> Iterator[LineEnd]:
     lines = [line + "\n" for line in code.split("\n")[:-1]]
     starts: list[int] = []
     for tokens in _statements(lines):
@@ -41,7 +41,7 @@ def find_endings(code: str) -> Iterator[Ending]:
             continue
         if (opener := _last_outer_opener(code_tokens)) is None:
             continue
-        yield Ending(
+        yield LineEnd(
             before=["".join(lines[a:b]) for a, b in pairwise(starts[-_STATEMENTS_BEFORE - 1 :])],
             statement="".join(lines[starts[-1] : last]) + head.removesuffix(closers),
             closers=closers,

@@ -17,7 +17,7 @@ _POSITIONS_AT_ONCE = 128
 
 
 @dataclass(frozen=True)
-class Drift:
+class Divergence:
     """Each list holds, for each passage, a tensor [guarded tokens], in nats."""
 
     passages: Sequence[Passage]
@@ -32,10 +32,10 @@ class Drift:
         return max(mean, 0.0) if math.isfinite(mean) else math.inf
 
 
-def drifts(
+def divergences(
     runner: Runner, passages: Sequence[Passage], steers: Sequence[Steer], label: str = "Measuring KL"
-) -> list[Drift]:
-    """One drift for each steer. They share batches, and the base model runs once."""
+) -> list[Divergence]:
+    """One divergence for each steer. They share batches, and the base model runs once."""
 
     def work(own: list[Passage], batch: Batch) -> list[Tensor]:
         states = [runner.hidden(batch)]
@@ -50,7 +50,7 @@ def drifts(
 
     tables = runner.map(passages, Passage.spans, work, label)
     return [
-        Drift(
+        Divergence(
             passages,
             [t[:, index, 0] for t in tables],
             [t[:, 0, 1] for t in tables],
@@ -60,28 +60,30 @@ def drifts(
     ]
 
 
-def drift(runner: Runner, passages: Sequence[Passage], steer: Steer) -> Drift:
-    return drifts(runner, passages, [steer])[0]
+def divergence(runner: Runner, passages: Sequence[Passage], steer: Steer) -> Divergence:
+    return divergences(runner, passages, [steer])[0]
 
 
 def mean_kls(runner: Runner, passages: Sequence[Passage], changes: Sequence[Intervention]) -> list[float]:
     """Each change's KL, as a cached stage."""
 
     def build() -> list[float]:
-        return [found.kl for found in drifts(runner, passages, [change.steer(runner) for change in changes])]
+        return [
+            found.kl for found in divergences(runner, passages, [change.steer(runner) for change in changes])
+        ]
 
     return cached_json("kl", (runner.key, hash_passages(passages), [change.id for change in changes]), build)
 
 
-def drift_of(runner: Runner, passages: Sequence[Passage], change: Intervention) -> Drift:
-    """`drift`, as a cached stage."""
+def cached_divergence(runner: Runner, passages: Sequence[Passage], change: Intervention) -> Divergence:
+    """`divergence`, as a cached stage."""
 
     def build() -> list[list[list[float]]]:
-        found = drift(runner, passages, change.steer(runner))
+        found = divergence(runner, passages, change.steer(runner))
         return [[own.tolist() for own in part] for part in (found.by_token, found.base_loss, found.loss)]
 
     parts = cached_json("kl", (runner.key, hash_passages(passages), change.id), build)
-    return Drift(passages, *(list(map(torch.tensor, part)) for part in parts))
+    return Divergence(passages, *(list(map(torch.tensor, part)) for part in parts))
 
 
 def _compare(runner: Runner, states: list[Tensor], targets: Tensor) -> Tensor:

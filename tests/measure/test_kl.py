@@ -5,8 +5,8 @@ import torch
 from plain import examples_of, folded, logits_of, running
 from tiny import tiny_model, tiny_tokenizer
 
-from rasteer.measure.drift import drift
 from rasteer.measure.guard import Guard, text_passages
+from rasteer.measure.kl import divergence
 from rasteer.measure.side_effects import free_generation, over_production
 from rasteer.model.generation import draw, generate_tokens
 
@@ -19,7 +19,7 @@ def test_kl_is_from_raw_logits_at_every_guarded_position(family):
     model.generation_config.suppress_tokens = list(range(3, 200))
     with running(model) as runner:
         passages = Guard(runner).held_out("choose")
-        found = drift(runner, passages, runner.steer(GAINS))
+        found = divergence(runner, passages, runner.steer(GAINS))
     edited, expected = folded(model, GAINS), []
     for passage in passages:
         base, steered = (
@@ -32,7 +32,8 @@ def test_kl_is_from_raw_logits_at_every_guarded_position(family):
 def test_a_kl_that_is_not_finite_fails_every_budget():
     with running() as runner:
         assert (
-            drift(runner, Guard(runner).held_out("choose"), runner.steer({"L0H0": math.inf})).kl == math.inf
+            divergence(runner, Guard(runner).held_out("choose"), runner.steer({"L0H0": math.inf})).kl
+            == math.inf
         )
 
 
