@@ -8,8 +8,8 @@ import rasteer
 
 ORDER = [
     *("_version", "errors", "workers", "storage", "progress", "config", "tasks", "model", "patches"),
-    *("measure", "diagnosis", "methods", "baselines", "selection", "checks", "harvesting", "exporters"),
-    *("results", "pipeline", "report", "commands", "cli", "__main__"),
+    *("measure", "diagnosis", "methods", "baselines", "selection", "checks", "harvesting", "serving"),
+    *("exporters", "results", "pipeline", "report", "commands", "cli", "__main__"),
 ]
 ROOT = Path(rasteer.__file__).parent
 FILES = {

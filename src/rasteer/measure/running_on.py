@@ -2,13 +2,13 @@
 
 import re
 import unicodedata
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 from weakref import WeakKeyDictionary
 
-import torch
-from torch import Tensor
+if TYPE_CHECKING:
+    from torch import Tensor
 
-from rasteer.model.encoding import Encoder
+    from rasteer.model.encoding import Encoder
 
 _WORD = "a"
 _MORE_NUMBER = re.compile(r"\.\d|,\d{3}")
@@ -51,8 +51,10 @@ def settle(answer: str, text: str, ended: bool) -> bool | None:
 _masks: "WeakKeyDictionary[Encoder, dict[str, Tensor]]" = WeakKeyDictionary()
 
 
-def run_on_mask(encoder: Encoder, ending: Ending, vocabulary: int) -> Tensor:
+def run_on_mask(encoder: "Encoder", ending: Ending, vocabulary: int) -> "Tensor":
     """[vocabulary]: the tokens that run on."""
+    import torch
+
     known = _masks.setdefault(encoder, {})
     if ending.kind not in known:
         mask = torch.zeros(vocabulary, dtype=torch.bool)

@@ -3,12 +3,31 @@
 import math
 from collections.abc import Callable, Sequence
 from statistics import median
-from typing import Any
+from typing import Any, Protocol, TypeVar
 
 from scipy import stats
 
-from rasteer.measure.accuracy import Outcome
-from rasteer.measure.examples import Example
+from rasteer.tasks import Row
+
+
+class Example(Protocol):
+    """A row, as encoded for a local model or as sent to a server."""
+
+    @property
+    def row(self) -> Row: ...
+
+
+class Outcome(Protocol):
+    @property
+    def by_text(self) -> bool: ...
+
+    @property
+    def by_tokens(self) -> bool: ...
+
+    def correct(self, match: str) -> bool: ...
+
+
+T = TypeVar("T")
 
 
 def interval(right: int, rows: int) -> list[float]:
@@ -28,8 +47,8 @@ def changes(before: Sequence[Outcome], after: Sequence[Outcome], match: str) -> 
     return pairs.count((False, True)), pairs.count((True, False))
 
 
-def by_group(examples: Sequence[Example], outcomes: Sequence[Outcome]) -> dict[str, list[Outcome]]:
-    groups: dict[str, list[Outcome]] = {}
+def by_group(examples: Sequence[Example], outcomes: Sequence[T]) -> dict[str, list[T]]:
+    groups: dict[str, list[T]] = {}
     for example, outcome in zip(examples, outcomes, strict=True):
         groups.setdefault(example.row.group, []).append(outcome)
     return groups

@@ -134,6 +134,9 @@ def explained_failures(name: str) -> Iterator[None]:
 
 
 def _check_path(name: str) -> None:
+    if "://" in name:
+        # Not quoted, since it may hold a password.
+        raise InputError("The model is a URL, and only `evaluate` takes a server. Give a hub id or a folder.")
     path = Path(name)
     if path.is_file():
         raise InputError(f"The model {name} is a file. Give a hub id, or a folder that holds config.json.")

@@ -15,16 +15,35 @@ if TYPE_CHECKING:
     from rasteer.report.chart import Chart
 
 _MOST_GROUPS = 100
+_MOST_CAUSES = 5
 
 
 def terminal(result: Evaluation) -> RenderableType:
     rows = count(result.rows, "row" if result.split == "all" else f"{result.split} row")
     said = f" on {rows}, by {result.match} (95% interval {interval(result)})."
+    notes = _server_notes(result) if result.server else findings.spelling_notes(result, "The model")
     return stacked(
         Text.assemble((f"Accuracy {percent(result.accuracy)}", "bold"), said),
         accuracy_table(result),
-        *map(literal, findings.spelling_notes(result, "The model")),
+        *(literal(note, keep="\n") for note in notes),
     )
+
+
+def _server_notes(result: Evaluation) -> list[str]:
+    model = f", as {printable(result.served_model)}" if result.served_model else ""
+    notes = [f"Served at {result.server}{model}."]
+    if result.failed:
+        right, asked = round(result.accuracy * result.rows), result.rows + result.failed
+        lines = [
+            f"Requests failed for {count(result.failed, 'more row')}, counted as neither right nor wrong. "
+            f"Over all {asked:,}, accuracy lies between {percent(right / asked)} and "
+            f"{percent((right + result.failed) / asked)}.",
+            *(f"  {rows:,} × {cause}." for cause, rows in list(result.failures.items())[:_MOST_CAUSES]),
+        ]
+        if hidden := max(len(result.failures) - _MOST_CAUSES, 0):
+            lines.append(f"  {count(hidden, 'rarer cause')} left out; --json has all.")
+        notes.append("\n".join(lines))
+    return notes
 
 
 def charts(result: Evaluation) -> "dict[str, Chart]":
@@ -41,7 +60,7 @@ def accuracy_table(before: Evaluation, after: Evaluation | None = None) -> Rende
     """Where the measures differ, the other one stands beside the one that was asked for."""
     sides = [before, after] if after else [before]
     measures = [before.match]
-    if findings.measures_differ(*sides):
+    if not before.server and findings.measures_differ(*sides):
         measures.append("text" if before.match in ("tokens", "json") else "tokens")
     names = ("before", "after") if after else ("accuracy",)
     headers = [

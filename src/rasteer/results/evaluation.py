@@ -1,6 +1,6 @@
 """What `evaluate` returns."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from rasteer.results.base import Result
@@ -12,6 +12,9 @@ class Evaluation(Result):
 
     `respelled` rows give the answer's text in other tokens. `by_text` and `by_tokens` each hold
     `accuracy` and `groups` under that measure.
+
+    For a model behind a `server`, `rows` counts those with a reply. The `failed` ones are in no share,
+    and `failures` counts them by cause. A server gives no tokens, so the accuracy by tokens is None.
     """
 
     kind = "evaluation"
@@ -28,3 +31,8 @@ class Evaluation(Result):
     group_respelled: dict[str, int]
     by_text: dict[str, Any]
     by_tokens: dict[str, Any]
+    server: str | None = None
+    served_model: str | None = None
+    failed: int = 0
+    group_failed: dict[str, int] = field(default_factory=dict)
+    failures: dict[str, int] = field(default_factory=dict)

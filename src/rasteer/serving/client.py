@@ -1,0 +1,134 @@
+"""HTTP to one server, with time-outs and retries."""
+
+import json
+import random
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from textwrap import shorten
+from time import sleep
+from typing import Any, TypeVar
+
+import httpx
+from pydantic import ValidationError
+
+from rasteer.errors import InputError
+from rasteer.serving.address import Address
+
+T = TypeVar("T")
+_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.5, 60.0
+_QUOTED_CHARACTERS = 200
+
+
+class RequestError(Exception):
+    """A request that gave no reply to score. Its message holds no credential.
+
+    `is_transient` if another try may work, and `is_input` if it is for the user to put right.
+    """
+
+    def __init__(
+        self, cause: str, *, is_transient: bool = False, is_input: bool = False, status: int | None = None
+    ) -> None:
+        super().__init__(cause)
+        self.is_transient, self.is_input, self.status = is_transient, is_input, status
+        self.retry_after = 0.0
+
+
+@dataclass(frozen=True)
+class Client:
+    """Threads may share one."""
+
+    address: Address
+    retries: int
+    http: httpx.Client
+
+    def request(self, path: str, body: dict[str, Any] | None, parse: Callable[[bytes], T]) -> T:
+        """POST `body`, or GET without one. `parse` validates the response with pydantic."""
+        for attempt in range(self.retries):
+            try:
+                return self._once(path, body, parse)
+            except RequestError as error:
+                if not error.is_transient:
+                    raise
+                # The jitter keeps requests that failed together from coming back together.
+                backoff = _FIRST_PAUSE_SECONDS * 2**attempt * random.uniform(0.75, 1)
+                sleep(min(max(backoff, error.retry_after), _LONGEST_PAUSE_SECONDS))
+        return self._once(path, body, parse)
+
+    def _once(self, path: str, body: dict[str, Any] | None, parse: Callable[[bytes], T]) -> T:
+        method, content = ("GET", None) if body is None else ("POST", json.dumps(body))
+        try:
+            response = self.http.request(method, self.address.endpoint(path), content=content)
+        except httpx.InvalidURL:
+            raise InputError("The server's URL holds characters that a URL cannot.") from None
+        except httpx.RequestError as error:
+            raise self._broken(error) from None
+        if not response.is_success:
+            raise self._refused(response)
+        try:
+            return parse(response.content)
+        except ValidationError:
+            said = self._quoted(response.text)
+            cause = f"the response is not an OpenAI-style reply: {said}" if said else "the response is empty"
+            raise RequestError(cause, is_transient=True) from None
+
+    def _broken(self, error: httpx.RequestError) -> RequestError:
+        said = self._quoted(str(error))
+        if isinstance(error, httpx.ConnectError | httpx.ConnectTimeout):
+            cause = f"cannot connect ({said}). Check the URL, and that the server is running"
+            return RequestError(cause, is_transient=True, is_input=True)
+        if isinstance(error, httpx.TimeoutException):
+            cause = f"no reply in {self.http.timeout.read:g} seconds. Raise --timeout, or lower --concurrency"
+            return RequestError(cause, is_transient=True)
+        return RequestError(f"the connection broke ({said})", is_transient=True)
+
+    def _refused(self, response: httpx.Response) -> RequestError:
+        status = response.status_code
+        if 300 <= status < 400:
+            said = "a redirect, which is never followed. Give the server's final URL"
+        elif status in (401, 403):
+            # Not the server's words, which often show a part of the key.
+            said = "the server refused the credentials"
+            if not self.address.authorization:
+                said = (
+                    "the server wants a key. Put it in an environment variable, and pass --api-key-env NAME"
+                )
+        else:
+            said = self._quoted(_error_message(response)) or httpx.codes.get_reason_phrase(status)
+        is_transient = status in (408, 429) or status >= 500
+        error = RequestError(
+            f"HTTP {status}: {said}", is_transient=is_transient, is_input=not is_transient, status=status
+        )
+        pause = response.headers.get("retry-after", "")
+        error.retry_after = float(pause) if pause.isdecimal() else 0.0
+        return error
+
+    def _quoted(self, text: str) -> str:
+        return shorten(self.address.redacted(text), _QUOTED_CHARACTERS, placeholder="…").rstrip(".")
+
+
+def _error_message(response: httpx.Response) -> str:
+    try:
+        found = response.json()
+    except ValueError:
+        return response.text
+    for key in ("error", "message", "detail"):
+        found = found.get(key, found) if isinstance(found, dict) else found
+    return str(found)
+
+
+@contextmanager
+def connected(address: Address, timeout: float, retries: int) -> Iterator[Client]:
+    headers = {"Content-Type": "application/json"}
+    if address.authorization:
+        headers["Authorization"] = address.authorization
+    # No proxy or login comes from the environment. Its certificate authorities do, through `verify`.
+    with httpx.Client(
+        headers=headers,
+        timeout=timeout,
+        follow_redirects=False,
+        trust_env=False,
+        verify=httpx.create_ssl_context(),
+        limits=httpx.Limits(max_connections=None),
+    ) as http:
+        yield Client(address, retries, http)

@@ -1,0 +1,96 @@
+"""A row as a request for a greedy reply, and the rows that cannot be one."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import count
+from typing import Any
+
+from rasteer.errors import InputError
+from rasteer.measure.json_values import holds_json
+from rasteer.tasks import Message, Row
+from rasteer.tasks.chat import answer_text, read_functions
+
+_GREEDY = {"temperature": 0, "frequency_penalty": 0, "presence_penalty": 0, "stream": False}
+# Outside OpenAI's API: vLLM's and llama.cpp's names for no repetition penalty, and for thinking off.
+_NO_PENALTY = {"repetition_penalty": 1.0, "repeat_penalty": 1.0}
+_NO_THINKING = {"chat_template_kwargs": {"enable_thinking": False, "thinking": False}}
+# Room to show that a reply stops after its answer, and for the markup around a value or a call.
+_SPARE_TOKENS, _MARKUP_TOKENS = 12, 64
+_LOCALLY = "Evaluate the model itself, by its hub id, folder or GGUF file."
+
+
+@dataclass(frozen=True)
+class Request:
+    """`by_value` if the reply may spell the answer in another way."""
+
+    row: Row
+    path: str
+    body: dict[str, Any]
+    by_value: bool
+
+
+def make_requests(rows: Sequence[Row], match: str, extras: bool) -> list[Request]:
+    if match == "tokens":
+        raise InputError(f"--match tokens needs the model's tokens, and a server returns text. {_LOCALLY}")
+    requests = [_request(row, match, extras) for row in rows]
+    if match == "json" and not any(request.by_value for request in requests):
+        raise InputError(f"--match json needs answers that hold JSON, and none does: see {rows[0].where}.")
+    return requests
+
+
+def _request(row: Row, match: str, extras: bool) -> Request:
+    _check_scorable(row)
+    by_value = not isinstance(row.answer, str) or (match == "json" and holds_json(row.answer))
+    # No tokenizer needs more than a token for each byte.
+    size = len(answer_text(row.answer).encode(errors="replace"))
+    body: dict[str, Any] = _GREEDY | (_NO_PENALTY if extras else {})
+    body["max_tokens"] = 2 * size + _MARKUP_TOKENS if by_value else size + _SPARE_TOKENS
+    if not row.prompt.messages:
+        return Request(row, "completions", body | {"prompt": row.prompt.text}, by_value)
+    body |= {"messages": _messages(row.prompt.messages), **(_NO_THINKING if extras else {})}
+    if row.prompt.tools:
+        body["tools"] = read_functions(row.prompt.tools, "tools")
+    return Request(row, "chat/completions", body, by_value)
+
+
+def _check_scorable(row: Row) -> None:
+    if row.distractors:
+        raise InputError(
+            f"{row.where} has distractors, and a server cannot score them: that takes the probability of "
+            f"each candidate. {_LOCALLY}"
+        )
+    if row.prompt.messages and not row.prompt.wants_whole_reply:
+        raise InputError(
+            f"{row.where} has begun the assistant's turn, and servers do not agree on how to continue one. "
+            f"{_LOCALLY}"
+        )
+    if not row.prompt.messages and not isinstance(row.answer, str):
+        raise InputError(f"{row.where}: a tool call is a whole turn, so it must follow a user or tool turn.")
+
+
+def _messages(turns: Sequence[Message]) -> list[Message]:
+    """The API wants arguments as JSON text, and ids that tie each result to its call."""
+    numbers, messages = count(1), []
+    unanswered: list[str] = []
+    for turn in turns:
+        # Every template that knows a developer turn takes a system turn too, and most know only that.
+        message = turn | {"role": "system" if turn["role"] == "developer" else turn["role"]}
+        if "tool_calls" in turn:
+            message["tool_calls"] = [_call(call, next(numbers)) for call in turn["tool_calls"]]
+            unanswered = [call["id"] for call in message["tool_calls"]]
+        elif turn["role"] == "tool" and unanswered:
+            answered = message.setdefault("tool_call_id", unanswered[0])
+            unanswered = [own for own in unanswered if own != answered]
+        messages.append(message)
+    return messages
+
+
+def _call(call: dict[str, Any], number: int) -> dict[str, Any]:
+    function = call["function"]
+    return {
+        # Mistral's templates insist on nine characters.
+        "id": call.get("id") or f"call{number:05}",
+        "type": "function",
+        "function": function | {"arguments": json.dumps(function["arguments"], ensure_ascii=False)},
+    }

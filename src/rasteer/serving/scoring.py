@@ -1,0 +1,133 @@
+"""Asking a server for every row's reply, several at once."""
+
+import random
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from multiprocessing.pool import ThreadPool
+from threading import Event
+
+from rasteer.config.commands import EvaluateConfig
+from rasteer.errors import InputError, RasteerError, log
+from rasteer.progress import progress
+from rasteer.serving.address import Address
+from rasteer.serving.client import Client, RequestError, connected
+from rasteer.serving.matching import Marked, mark
+from rasteer.serving.requests import Request, make_requests
+from rasteer.serving.responses import parse_models, parse_reply
+from rasteer.tasks import Row
+
+# After this many failures in a row the server is taken to be down, and is sent no more.
+_GIVE_UP_AFTER = 24
+_NOT_SENT = f"not sent, after {_GIVE_UP_AFTER} failures in a row"
+_NAMES_SHOWN = 10
+
+
+@dataclass(frozen=True)
+class Failed:
+    row: Row
+    error: RequestError
+
+
+@dataclass(frozen=True)
+class Served:
+    """Every row is `marked` or `failed`, in the task's order. `model` is the name that was asked for."""
+
+    model: str | None
+    marked: list[Marked]
+    failed: list[Failed]
+
+    @property
+    def causes(self) -> dict[str, int]:
+        """The commonest first."""
+        return dict(Counter(str(own.error) for own in self.failed).most_common())
+
+
+def score_served(address: Address, rows: Sequence[Row], config: EvaluateConfig) -> Served:
+    """Raises if no row gets a reply."""
+    requests = make_requests(rows, config.match, config.extra_fields)
+    with connected(address, config.timeout, config.retries) as client:
+        model = config.served_model or _only_model(client)
+        results = _ask_all(client, model, requests, config)
+    marked = [own for own in results if isinstance(own, Marked)]
+    failed = [own for own in results if isinstance(own, Failed)]
+    first = next((own for own in failed if str(own.error) != _NOT_SENT), None)
+    if first and not marked:
+        raise _as_fatal(first.error, f"Every request to {address.url} failed. For {first.row.where}")
+    if first:
+        log.warning(
+            "No reply to score for %d of %d rows, which the accuracy leaves out. For %s: %s.",
+            *(len(failed), len(rows), first.row.where, first.error),
+        )
+    _warn_of_near_misses(marked, config.match)
+    return Served(model, marked, failed)
+
+
+def _as_fatal(error: RequestError, context: str) -> RasteerError:
+    return (InputError if error.is_input else RasteerError)(f"{context}: {error}.")
+
+
+def _only_model(client: Client) -> str | None:
+    """None if the server lists no models: one that has a single model may not need its name."""
+    try:
+        names = client.request("models", None, parse_models)
+    except RequestError as error:
+        if error.status is None and error.is_input:
+            raise _as_fatal(error, f"No server answers at {client.address.url}") from None
+        return None
+    if len(names) > 1:
+        listed = ", ".join(names[:_NAMES_SHOWN]) + (" ..." if len(names) > _NAMES_SHOWN else "")
+        raise InputError(
+            f"{client.address.url} serves {len(names)} models. Choose one with --served-model: {listed}"
+        )
+    return names[0] if names else None
+
+
+def _ask_all(
+    client: Client, model: str | None, requests: list[Request], config: EvaluateConfig
+) -> list[Marked | Failed]:
+    given_up = Event()
+
+    def ask(index: int) -> tuple[int, Marked | Failed]:
+        request = requests[index]
+        if given_up.is_set():
+            return index, Failed(request.row, RequestError(_NOT_SENT))
+        body = request.body | ({"model": model} if model else {})
+        try:
+            return index, mark(request, client.request(request.path, body, parse_reply), config.match)
+        except RequestError as error:
+            return index, Failed(request.row, error)
+
+    # Shuffled, so that a run of failures speaks of the server, and not of one stretch of the file.
+    order = random.Random(config.seed).sample(range(len(requests)), len(requests))
+    results, in_a_row = {}, 0
+    # Unlike an executor, this pool lets Ctrl-C end the program while a request hangs.
+    with ThreadPool(config.concurrency) as pool, progress("Asking the server", len(requests)) as advance:
+        for index, result in pool.imap_unordered(ask, order):
+            results[index] = result
+            in_a_row = in_a_row + 1 if isinstance(result, Failed) else 0
+            if in_a_row == _GIVE_UP_AFTER:
+                given_up.set()
+            advance(1)
+    return [results[index] for index in range(len(requests))]
+
+
+def _warn_of_near_misses(marked: list[Marked], match: str) -> None:
+    """Where most rows fail through how they are written or served, and not through the model."""
+    spaced = unparsed = 0
+    for own in (own for own in marked if not own.correct(match)):
+        answer, text = own.row.answer, own.reply.text
+        if not isinstance(answer, str):
+            unparsed += not own.reply.calls and answer["tool_calls"][0]["function"]["name"] in text
+        elif own.row.prompt.messages:
+            spaced += text != answer and text.strip() == answer.strip()
+        else:
+            spaced += not text.startswith(answer) and text.lstrip().startswith(answer.lstrip())
+    notes = {
+        "the reply differs from the answer only in the whitespace around it.": spaced,
+        "the right tool is named in the reply's text, but not in its tool_calls. Turn on the server's "
+        "tool-call parser.": unparsed,
+    }
+    for note, rows in notes.items():
+        if rows > len(marked) / 2:
+            log.warning("On %d of %d rows %s", rows, len(marked), note)

@@ -1,0 +1,18 @@
+import pytest
+from serving.fake import FakeServer
+
+from rasteer.serving import client
+
+
+@pytest.fixture(autouse=True)
+def pauses(monkeypatch):
+    """The seconds that the client would have waited before each retry."""
+    asked = []
+    monkeypatch.setattr(client, "sleep", asked.append)
+    return asked
+
+
+@pytest.fixture
+def server():
+    with FakeServer() as started:
+        yield started
