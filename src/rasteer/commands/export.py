@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rasteer.commands.interface import command
+from rasteer.commands.opening import full_name
 from rasteer.config.commands import ExportConfig
 from rasteer.errors import InputError
 from rasteer.exporters.destination import check_apart, check_free, publish, scratch_beside, size_of
@@ -43,7 +44,10 @@ def export(
 
     writer = FORMATS[format].writer()
     with scratch_beside(target) as scratch:
-        plan = make_plan(patch, _source(model, patch, target, scratch), options, scratch, tokenizer)
+        source = _source(model, patch, format, options, scratch)
+        if tokenizer is None:
+            tokenizer = _adapter_s_tokenizer(model, options)
+        plan = make_plan(patch, source, options, scratch, tokenizer)
         draft = scratch / "draft"
         written = writer.write(plan, draft)
         for caution in written.cautions:
@@ -67,13 +71,14 @@ def _add_record(folder: Path, patch: Patch, written: Written) -> None:
 def _result(format: str, plan: "Plan", written: Written) -> ExportResult:
     from rasteer.report.card import patch_template, patch_warnings
 
+    own = plan.source.adapter
     return ExportResult(
         format=format,
         path=plan.options.output,
         size=size_of(plan.options.output),
         model=plan.name,
         patch_id=plan.patch.id,
-        description=written.description,
+        description=written.description + (f"; it holds {own.folder} too" if own else ""),
         dtype=written.dtype,
         verified=written.verification.verified,
         verification=written.verification.account,
@@ -105,7 +110,7 @@ def _known_homes(model: Any) -> list[Path]:
     from huggingface_hub import constants
 
     name = str(model if isinstance(model, str | os.PathLike) else getattr(model, "name_or_path", ""))
-    if name and Path(name).is_dir():
+    if name and Path(name).exists():
         return [Path(name)]
     cached = Path(constants.HF_HUB_CACHE, f"models--{name.replace('/', '--')}")
     return [cached] if cached.is_dir() else []
@@ -130,19 +135,39 @@ def _options(format: str, output: Path, config: ExportConfig) -> Options:
     return Options(output, config.verify, dtype, gguf_type, tools, config.trust_remote_code)
 
 
-def _source(model: Any, patch: Patch, output: Path, scratch: Path) -> "Source":
+def _adapter_s_tokenizer(model: Any, options: Options) -> Any:
+    """An adapter may have been trained with another chat template than its base's, or more tokens."""
+    from rasteer.model.adapter_folder import is_adapter, read_adapter
+    from rasteer.model.loading import load_tokenizer
+
+    if (
+        isinstance(model, str | os.PathLike)
+        and is_adapter(str(model))
+        and read_adapter(str(model)).has_tokenizer
+    ):
+        return load_tokenizer(str(model), trust_remote_code=options.trust_remote_code)
+    return None
+
+
+def _source(model: Any, patch: Patch, format: str, options: Options, scratch: Path) -> "Source":
     from rasteer.exporters.loaded import origin_of, source_for
+    from rasteer.exporters.own_model import adapter_source, gguf_source
     from rasteer.exporters.source import find_source
+    from rasteer.model.adapter_folder import is_adapter, read_adapter
+    from rasteer.model.gguf_file import is_gguf
 
     def checked(source: "Source") -> "Source":
-        check_apart(output, [source.folder, *source.shards], "the source model")
+        check_apart(options.output, [source.folder, *source.shards], "the source model")
         return source
 
     if not isinstance(model, str | os.PathLike):
         origin = origin_of(model)
         return source_for(model, checked(origin) if origin else None, scratch)
-    if str(model) and Path(model).is_dir():
-        return checked(find_source(str(Path(model).resolve())))
-    return checked(
-        find_source(str(model), patch.model.get("revision") if model == patch.model["name"] else None)
-    )
+    name = full_name(model)
+    if is_gguf(name):
+        return gguf_source(name, format, scratch)
+    if is_adapter(name):
+        check_apart(options.output, _known_homes(read_adapter(name).base), "the adapter's base model")
+        return adapter_source(name, format, scratch, options.trust_remote_code)
+    is_recorded = name == patch.model["name"] and not Path(name).is_dir()
+    return checked(find_source(name, patch.model.get("revision") if is_recorded else None))

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 @contextmanager
 def opened(model: Any, options: ModelOptions, patch: Patch | None = None) -> Iterator["Runner"]:
-    """`model` is a hub id, a folder, a loaded model, or a (model, tokenizer) pair.
+    """`model` is a hub id, a folder, a GGUF file, a loaded model, or a (model, tokenizer) pair.
 
     `patch` is checked against the model, and sets `bos` and the template's settings, but is not applied.
     """
@@ -45,6 +45,14 @@ def opened(model: Any, options: ModelOptions, patch: Patch | None = None) -> Ite
             yield runner
 
 
+def full_name(model: str | os.PathLike) -> str:
+    """A path in full, so that a patch finds it from anywhere. A file keeps its name, even if it is a link."""
+    path = Path(model)
+    if path.is_file():
+        return str(path.parent.resolve() / path.name)
+    return str(path.resolve()) if str(model) and path.is_dir() else str(model)
+
+
 def _coverage(runner: "Runner") -> str:
     heads, neurons = sum(runner.shape.heads), sum(runner.shape.neurons)
     covered = (
@@ -63,8 +71,7 @@ def _resolve(model: Any, options: ModelOptions, patch: Patch | None) -> tuple[st
     trust = options.trust_remote_code
     revision = None
     if isinstance(model, str | os.PathLike):
-        # A folder is recorded in full, so that the patch finds it from anywhere.
-        name = str(Path(model).resolve()) if str(model) and Path(model).is_dir() else str(model)
+        name = full_name(model)
         if patch and patch.model["name"] == name and not Path(name).is_dir():
             revision = patch.model.get("revision")
         placement: Any = {key: getattr(options, key) for key in ("device", "dtype", "quantize")}

@@ -26,6 +26,8 @@ def write_adapter(
     stored = {f"base_model.model.{name}": narrowed(tensor, dtype, name) for name, tensor in tensors.items()}
     write_shard(folder / "adapter_model.safetensors", stored)
     write_json(folder / "adapter_config.json", settings | _shared_settings(plan))
+    if plan.source.adapter and plan.source.adapter.has_tokenizer:
+        plan.tokenizer.save_pretrained(folder)
     base = f"base_model: {plan.source.name}\n" if plan.source.revision else ""
     (folder / "README.md").write_text(f"---\nlibrary_name: peft\n{base}---\n", encoding="utf-8")
     return Written(

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from rasteer.errors import InputError
 from rasteer.exporters import vllm
@@ -97,20 +96,13 @@ def _fold_shard(
         is_weight = tensor.is_floating_point() and key not in plan.naming.unused
         wanted = dtype if dtype and is_weight else tensor.dtype
         if key in edits or wanted != tensor.dtype:
-            changed[key] = narrowed(_folded(tensor, edits[key]) if key in edits else tensor, wanted, key)
+            changed[key] = narrowed(edits[key].folded(tensor) if key in edits else tensor, wanted, key)
     result = {key: changed.get(key, tensor) for key, tensor in tensors.items() if key not in without}
     if changed or len(result) < len(tensors):
         write_shard(target, result, like=shard)
     else:
         shutil.copyfile(shard, target)
     return sum(tensor.nbytes for tensor in result.values())
-
-
-def _folded(weight: Tensor, edit: Edit) -> Tensor:
-    """In fp32 at least, so that each value is rounded once. The bias is added after the gains act."""
-    weight = weight.T if edit.transposed else weight
-    folded = (weight + edit.up @ edit.down if len(edit.down) else weight) * edit.gains
-    return folded.T if edit.transposed else folded
 
 
 def _updated_index(index: dict[str, Any], size: int, without: Set[str]) -> dict[str, Any]:

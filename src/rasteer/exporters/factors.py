@@ -27,10 +27,10 @@ def lora_factors(plan: Plan) -> dict[str, Lora]:
 
 
 def lora_dtype(plan: Plan) -> torch.dtype:
-    """An update alone keeps the patch's own precision. Gains copy base weights, which fp16 would round."""
+    """An update alone keeps the patch's own precision. fp16 would round gains' weights, and an adapter's."""
     if plan.asked_dtype:
         return plan.asked_dtype
-    if any(edit.has_gains for edit in plan.edits):
+    if plan.source.adapter or any(edit.has_gains for edit in plan.edits):
         return torch.float32
     is_half = all(part.dtype == "float16" for pair in plan.patch.update.factors.values() for part in pair)
     return torch.float16 if is_half else torch.float32

@@ -1,5 +1,6 @@
 """A LoRA adapter for llama.cpp, written with the gguf package alone, and a Modelfile for Ollama."""
 
+import os
 import re
 import shlex
 from dataclasses import replace
@@ -12,7 +13,7 @@ from torch import Tensor
 from rasteer.errors import require
 from rasteer.exporters.factors import Lora, lora_dtype, lora_factors
 from rasteer.exporters.gguf import FLOAT_DTYPES, convert, verify_in_llama_cpp
-from rasteer.exporters.gguf_names import gguf_names
+from rasteer.exporters.gguf_names import gguf_names, row_order
 from rasteer.exporters.ownership import gguf_name
 from rasteer.exporters.plan import Plan, narrowed
 from rasteer.exporters.verifying import verify_factors
@@ -21,7 +22,7 @@ from rasteer.storage import write_text
 
 _MODELFILE = """\
 # FROM must name the unpatched model: a GGUF file, or its name in Ollama.
-FROM ./{base}
+FROM {base}
 ADAPTER "./{adapter}"
 # rasteer measures greedy replies, with no repetition penalty.
 PARAMETER temperature 0
@@ -37,13 +38,14 @@ def write(plan: Plan, draft: Path) -> Written:
     tensors = {
         f"{names[path]}.lora_{part}": narrowed(tensor, dtype, path)
         for path, lora in factors.items()
-        for part, tensor in lora._asdict().items()
+        for part, tensor in (("a", lora.a), ("b", lora.b[row_order(plan, names[path], len(lora.b))]))
     }
     _write_file(gguf, draft, architecture, gguf_name(plan.source.name, plan.patch.id), tensors, kind)
+    base = shlex.quote(str(plan.source.gguf)) if plan.source.gguf else _base_file(plan)
     return Written(
         description=f"a LoRA adapter for {plan.name} in llama.cpp",
         dtype=kind,
-        usage=f"llama-server -m {_base_file(plan)} --lora {shlex.quote(str(plan.options.output))}",
+        usage=f"llama-server -m {base} --lora {shlex.quote(str(plan.options.output))}",
         verification=_verify(gguf, plan, draft, names, kind),
         rank=max(len(lora.a) for lora in factors.values()),
     )
@@ -52,7 +54,9 @@ def write(plan: Plan, draft: Path) -> Written:
 def write_beside(plan: Plan) -> None:
     """The Modelfile. One that says anything else is the user's, or another adapter's, and stays."""
     output = plan.options.output
-    text = _MODELFILE.format(base=_base_file(plan), adapter=output.name)
+    own = plan.source.gguf
+    base = f'"./{os.path.relpath(own, output.parent.resolve())}"' if own else f"./{_base_file(plan)}"
+    text = _MODELFILE.format(base=base, adapter=output.name)
     for file in (output.with_name("Modelfile"), output.with_name(f"{output.stem}.Modelfile")):
         if not file.exists() or (file.is_file() and file.read_bytes() == text.encode(errors="replace")):
             write_text(file, text)
@@ -89,10 +93,13 @@ def _write_file(
 
 
 def _verify(gguf: ModuleType, plan: Plan, file: Path, names: dict[str, str], kind: str) -> Verification:
-    """In llama.cpp if the user names one, since that takes a conversion of the whole base model."""
+    """In llama.cpp if the user names one, since that may take a conversion of the whole base model."""
     if not plan.options.verify:
         return NOT_ASKED
     if tools := plan.options.llama_cpp:
+        if plan.source.gguf:
+            # llama.cpp rounds the inputs of a quantised product to eight bits, as many as BF16 has.
+            return verify_in_llama_cpp(plan, tools, plan.source.gguf, "BF16", adapter=file)[0]
         base = plan.scratch / "base.gguf"
         convert(replace(plan, edits=[]), tools, base, "F32")
         return verify_in_llama_cpp(plan, tools, base, kind, adapter=file)[0]
@@ -100,5 +107,8 @@ def _verify(gguf: ModuleType, plan: Plan, file: Path, names: dict[str, str], kin
         tensor.name: torch.tensor(gguf.dequantize(tensor.data, tensor.tensor_type))
         for tensor in gguf.GGUFReader(file).tensors
     }
-    factors = {path: Lora(stored[f"{name}.lora_a"], stored[f"{name}.lora_b"]) for path, name in names.items()}
+    factors = {}
+    for path, name in names.items():
+        a, b = stored[f"{name}.lora_a"], stored[f"{name}.lora_b"]
+        factors[path] = Lora(a, b[row_order(plan, name, len(b)).argsort()])
     return verify_factors(plan, factors, FLOAT_DTYPES[kind], "read back, and run in transformers")

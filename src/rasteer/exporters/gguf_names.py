@@ -2,6 +2,9 @@
 
 from types import ModuleType
 
+import torch
+from torch import Tensor
+
 from rasteer.errors import InputError
 from rasteer.exporters.plan import Plan
 
@@ -29,6 +32,11 @@ ARCHITECTURES = {name: name for name in _SAME_NAME} | {
     "qwen2_moe": "qwen2moe",
     "qwen3_moe": "qwen3moe",
 }
+# A user's own LoRA may sit on any projection. These families' others are stored as they are too, but
+# that the first three have the rows of each query and key head interleaved.
+_INTERLEAVED = ("llama", "mistral", "mixtral")
+_ANY_PROJECTION = (*_INTERLEAVED, "gemma", "gemma2", "gemma3_text", "gpt2", "phi3", "qwen2", "qwen3")
+_OUTPUTS = ("attn_output", "ffn_down", "ffn_down_shexp")
 _INSTEAD = "Export with --format gguf, or with --format lora and then llama.cpp's convert_lora_to_gguf.py."
 
 
@@ -48,5 +56,17 @@ def gguf_names(gguf: ModuleType, plan: Plan) -> tuple[str, dict[str, str]]:
         name = table.get_name(path) or table.get_name(path.partition(".")[2])
         if name is None:
             raise InputError(f"gguf-lora does not know llama.cpp's name for {edit.path}. {_INSTEAD}")
+        if plan.source.adapter and plan.model_type not in _ANY_PROJECTION and not name.endswith(_OUTPUTS):
+            raise InputError(f"gguf-lora does not know how llama.cpp stores {edit.path}. {_INSTEAD}")
         names[edit.path] = f"{name}.weight"
     return architecture, names
+
+
+def row_order(plan: Plan, name: str, outputs: int) -> Tensor:
+    """[outputs]: which of the model's rows each row of the GGUF tensor `name` is."""
+    rows = torch.arange(outputs)
+    if plan.model_type not in _INTERLEAVED or not name.endswith(("attn_q.weight", "attn_k.weight")):
+        return rows
+    # llama.cpp rotates neighbouring channels together, where transformers pairs the halves of a head.
+    heads = plan.config.num_attention_heads if "attn_q" in name else plan.config.num_key_value_heads
+    return rows.view(heads, 2, -1).transpose(1, 2).flatten()

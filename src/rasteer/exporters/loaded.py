@@ -20,7 +20,7 @@ def origin_of(model: Any) -> Source | None:
         raise InputError(f"The model must be a hub id, a folder or a transformers model, not {model!r:.60}.")
     if getattr(model, "peft_config", None):
         raise InputError("This model carries a peft adapter. Merge it first, with model.merge_and_unload().")
-    if not model.name_or_path:
+    if not model.name_or_path or Path(model.name_or_path).is_file():
         return None
     try:
         return find_source(model.name_or_path)
@@ -33,6 +33,11 @@ def source_for(model: Any, origin: Source | None, scratch: Path) -> Source:
     """The origin while the model still equals it, as it keeps names and dtypes; otherwise a fresh save."""
     if origin and _is_unchanged(model, origin):
         return origin
+    return saved(model, origin, scratch)
+
+
+def saved(model: Any, origin: Source | None, scratch: Path) -> Source:
+    """The weights in memory, with the origin's other files."""
     folder = scratch / "loaded"
     folder.mkdir()
     if origin:

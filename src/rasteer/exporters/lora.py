@@ -28,5 +28,5 @@ def write(plan: Plan, draft: Path) -> Written:
         write_adapter(plan, draft, title, settings, tensors, lora_dtype(plan)),
         rank=rank,
         cautions=vllm.on_lora(plan, rank) + vllm.on_penalty(plan),
-        needs_patch=any(edit.has_gains for edit in plan.edits),
+        needs_patch=bool(plan.source.adapter) or any(edit.has_gains for edit in plan.edits),
     )

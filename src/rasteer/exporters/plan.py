@@ -1,18 +1,19 @@
 """Which tensors of a checkpoint a patch changes, and by how much: what every format starts from."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from rasteer.errors import InputError, log
 from rasteer.exporters.options import Options
 from rasteer.exporters.shards import Weights
 from rasteer.exporters.source import Source
-from rasteer.model.anatomy import Site, sites_of
+from rasteer.model.adapter_folder import AdapterFolder, attached
+from rasteer.model.anatomy import sites_of
 from rasteer.model.gains import column_gains, to_vector
 from rasteer.model.identity import fingerprints_match
 from rasteer.model.layout import Layout
@@ -27,7 +28,7 @@ class Edit:
     """The weight W of the projection at `path` becomes (W + up @ down) * gains.
 
     W is [outputs, inputs], and stored in reverse if `transposed`. `key` names it in the checkpoint,
-    unless it is stored quantised or in another form.
+    unless it is stored quantised or in another form. `up` and `down` include the user's own LoRA, if any.
     """
 
     path: str
@@ -41,13 +42,19 @@ class Edit:
     def has_gains(self) -> bool:
         return bool((self.gains != 1).any())
 
+    def folded(self, weight: Tensor) -> Tensor:
+        """In fp32 at least, so that each value is rounded once. The bias is added after the gains act."""
+        weight = weight.T if self.transposed else weight
+        folded = (weight + self.up @ self.down if len(self.down) else weight) * self.gains
+        return folded.T if self.transposed else folded
+
 
 @dataclass(frozen=True)
 class Plan:
     """`loader` names the transformers auto class that loads the source; `modules` lists its module paths.
 
-    `tokenizer` is one that the caller passed, to be saved in place of the source's. `notes` collects the
-    warnings given, and `beside` the files written next to the export.
+    `config` is the text decoder's. `tokenizer` is the caller's or the adapter's, to be saved in place of the
+    source's. `notes` collects the warnings given, and `beside` the files written next to the export.
     """
 
     patch: Patch
@@ -60,7 +67,7 @@ class Plan:
     edits: list[Edit]
     loader: str
     modules: list[str]
-    model_type: str
+    config: Any
     layers: int
     notes: list[str] = field(default_factory=list)
     beside: list[Path] = field(default_factory=list)
@@ -68,6 +75,10 @@ class Plan:
     @property
     def name(self) -> str:
         return self.source.name or "the loaded model"
+
+    @property
+    def model_type(self) -> str:
+        return self.config.model_type
 
     @property
     def is_quantised(self) -> bool:
@@ -115,12 +126,16 @@ def make_plan(patch: Patch, source: Source, options: Options, scratch: Path, tok
     edits = _edits(patch, layout, naming, weights)
     if not edits:
         raise InputError("The patch changes nothing: its gains all round to 1.")
+    own = _adapter_edits(model, source.adapter, naming, weights) if source.adapter else {}
+    edits = list((own | {edit.path: _after(own.get(edit.path), edit) for edit in edits}).values())
     loader, modules = model_class(name, model.config).__name__, [path for path, _ in model.named_modules()]
-    structure = loader, modules, model.config.get_text_config().model_type, layout.shape.layers
+    structure = loader, modules, model.config.get_text_config(), layout.shape.layers
     plan = Plan(patch, source, options, scratch, tokenizer, weights, naming, edits, *structure)
 
     def read(path: str) -> Tensor | None:
-        return weights.read(naming.stored[path]) if path in naming.stored else None
+        weight = weights.read(naming.stored[path]) if path in naming.stored else None
+        edit = own.get(path.removesuffix(".weight"))
+        return edit.folded(weight) if edit and edit.key and weight is not None else weight
 
     recorded = patch.model.get("fingerprint")
     if recorded and not fingerprints_match(recorded, stored_fingerprint(model, layout, read)):
@@ -139,19 +154,37 @@ def _edits(patch: Patch, layout: Layout, naming: Naming, weights: Weights) -> li
         down, up = torch.zeros(0, len(gains)), torch.zeros(layout.shape.hidden, 0)
         if site.name in patch.update.factors:
             down, up = (torch.tensor(part, dtype=torch.float32) for part in patch.update.factors[site.name])
-        key = _plain_key(site, naming, weights)
+        key = _plain_key(site.path, site.module, naming, weights)
         edits.append(Edit(site.path, key, gains, down, up, isinstance(site.module, Conv1D)))
     return [edit for edit in edits if edit.has_gains or len(edit.down)]
 
 
-def _plain_key(site: Site, naming: Naming, weights: Weights) -> str | None:
-    key = naming.stored.get(f"{site.path}.weight")
+def _adapter_edits(model: Any, adapter: AdapterFolder, naming: Naming, weights: Weights) -> dict[str, Edit]:
+    """A plain LoRA by module path. peft loads it on the skeleton, and so works out its names and scales."""
+    wrapped, edits = attached(model, adapter), {}
+    for path, layer in model.named_modules():
+        if "default" in getattr(layer, "lora_A", ()):
+            down, up = (part["default"].weight.detach().float() for part in (layer.lora_A, layer.lora_B))
+            module, scale = layer.get_base_layer(), layer.scaling["default"]
+            key, gains = _plain_key(path, module, naming, weights), torch.ones(down.shape[1])
+            edits[path] = Edit(path, key, gains, down, scale * up, isinstance(module, Conv1D))
+    wrapped.unload()
+    return edits
+
+
+def _after(first: Edit | None, edit: Edit) -> Edit:
+    """Both in one, where `first` has no gains: their ranks add up."""
+    if first is None:
+        return edit
+    return replace(edit, down=torch.cat([first.down, edit.down]), up=torch.cat([first.up, edit.up], dim=1))
+
+
+def _plain_key(path: str, module: nn.Module, naming: Naming, weights: Weights) -> str | None:
+    key = naming.stored.get(f"{path}.weight")
     if key is None:
         return None
     header = weights.headers[key]
-    return (
-        key if header.shape == site.module.get_parameter("weight").shape and not is_packed(header) else None
-    )
+    return key if header.shape == module.get_parameter("weight").shape and not is_packed(header) else None
 
 
 def dtype_name(dtype: torch.dtype) -> str:

@@ -10,6 +10,7 @@ import huggingface_hub
 from transformers.utils import cached_file
 
 from rasteer.errors import InputError
+from rasteer.model.adapter_folder import AdapterFolder
 from rasteer.model.loading import explained_failures
 from rasteer.storage import parse_json
 from rasteer.tasks import read_text
@@ -49,13 +50,18 @@ _PRIVATE_FOLDERS = (".git", ".cache")
 
 @dataclass(frozen=True)
 class Source:
-    """`name` is the hub id or folder that the user knows it by; only a hub model has a `revision`."""
+    """`name` is the hub id or folder that the user knows it by; only a hub model has a `revision`.
+
+    `adapter` is a plain LoRA that belongs on these weights, and `gguf` the file that they were unpacked from.
+    """
 
     name: str
     revision: str | None
     folder: Path
     index: Path | None
     shards: list[Path]
+    adapter: AdapterFolder | None = None
+    gguf: Path | None = None
 
     def config(self) -> dict[str, Any]:
         return read_object(self.folder / "config.json")

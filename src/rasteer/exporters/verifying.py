@@ -36,7 +36,7 @@ def verify_in_transformers(plan: Plan, export: dict[str, str], dtype: torch.dtyp
         return NOT_ASKED
     is_adapter = "adapter" in export
     if is_adapter and not find_spec("peft"):
-        return unverified(plan, 'peft, which loads adapters, is not installed. Run: pip install "peft>=0.18"')
+        return unverified(plan, 'peft, which loads adapters, is not installed. Run: pip install "peft>=0.22"')
     log.info("Verifying the export in a fresh process.")
     # The base is rounded as the export's other weights were, so that only the edits can differ.
     request = _request(plan, plan.stored_dtype if is_adapter else dtype)
@@ -57,6 +57,8 @@ def verify_factors(plan: Plan, factors: dict[str, Lora], dtype: torch.dtype, how
     except ImportError as error:
         return unverified(plan, f"transformers cannot load {plan.name} here. {error}")
     tokens, base, patched = _probe(plan, model)
+    if plan.source.adapter:
+        model = model.unload()  # The factors hold that adapter too.
     for path, lora in factors.items():
         model.get_submodule(path).register_forward_hook(partial(_add_lora, lora))
     return judge(plan, reload.logits_of(model, tokens), patched, base, _noise(plan, dtype), how)
@@ -147,8 +149,11 @@ def _request(plan: Plan, dtype: torch.dtype) -> dict[str, Any]:
 
 
 def _load_base(plan: Plan, request: dict[str, Any]) -> Any:
+    """The model that the patch was made for, so with the user's own adapter."""
     with explained_failures(plan.source.name or str(plan.source.folder)):
-        return reload.load(**request)
+        return reload.load(
+            **request, adapter=str(plan.source.adapter.folder) if plan.source.adapter else None
+        )
 
 
 def _before_and_after(

@@ -15,6 +15,8 @@ from safetensors import SafetensorError
 
 from rasteer import workers
 from rasteer.errors import InputError, require
+from rasteer.model import gguf_file
+from rasteer.model.adapter_folder import is_adapter, read_adapter, with_adapter
 
 DTYPES = {
     "float32": torch.float32,
@@ -35,16 +37,41 @@ def load_model(
     quantize: str | int | None = None,
     trust_remote_code: bool = False,
 ) -> Any:
-    """By default: on the GPUs in the checkpoint's own dtype, or else on the CPU in fp32."""
+    """By default: on the GPUs in the checkpoint's own dtype, or else on the CPU in fp32.
+
+    `name` is a hub id, a model's folder, a peft adapter's folder or a GGUF file.
+    """
     placement = _placement(device)
     options = {"dtype": _dtype(dtype, placement), "device_map": placement}
+    if gguf_file.is_gguf(name):
+        if quantize:
+            raise InputError(
+                f"--quantize does not apply to {name}: a GGUF file's weights are used as they are."
+            )
+        model = _load_whole(
+            name, None, trust_remote_code, quantization_config=gguf_file.unpacked(), **options
+        )
+        gguf_file.complete(model, name)
+        model.name_or_path = model.config.name_or_path = name
+        return model
     if quantize:
         options["quantization_config"] = _quantization(str(quantize), options["dtype"])
-    source = {"revision": revision, "trust_remote_code": trust_remote_code}
-    with explained_failures(name):
-        config = transformers.AutoConfig.from_pretrained(name, **source)
+    if not is_adapter(name):
+        return _load_whole(name, revision, trust_remote_code, **options)
+    require("peft", "peft", "An adapter as the model")
+    adapter = read_adapter(name)
+    tokens = len(load_tokenizer(name, trust_remote_code=trust_remote_code)) if adapter.has_tokenizer else 0
+    model = _load_whole(adapter.base, adapter.revision, trust_remote_code, **options)
+    return with_adapter(model, adapter, tokens)
+
+
+def _load_whole(name: str, revision: str | None, trust_remote_code: bool, **options: Any) -> Any:
+    with _reading(name, revision, trust_remote_code) as source:
+        config = transformers.AutoConfig.from_pretrained(**source)
+        if "gguf_file" in source:
+            options["config"] = config  # Reading it from such a file again would take seconds.
         model, report = model_class(name, config).from_pretrained(
-            name, output_loading_info=True, **source, **options
+            output_loading_info=True, **source, **options
         )
     if missing := sorted(report["missing_keys"]):
         raise InputError(
@@ -54,13 +81,31 @@ def load_model(
 
 
 def load_tokenizer(name: str, *, revision: str | None = None, trust_remote_code: bool = False) -> Any:
-    with explained_failures(name):
-        tokenizer = transformers.AutoTokenizer.from_pretrained(
-            name, revision=revision, trust_remote_code=trust_remote_code
-        )
+    """That of an adapter's base, unless the adapter has its own."""
+    if is_adapter(name) and not (adapter := read_adapter(name)).has_tokenizer:
+        name, revision = adapter.base, adapter.revision
+    with _reading(name, revision, trust_remote_code) as source:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(**source)
     if not tokenizer.encode("a b", add_special_tokens=False):
         raise InputError(f"{name} holds no tokenizer. Save one there with tokenizer.save_pretrained.")
     return tokenizer
+
+
+def load_config(name: str, revision: str | None, trust_remote_code: bool) -> Any:
+    with _reading(name, revision, trust_remote_code) as source:
+        return transformers.AutoConfig.from_pretrained(**source)
+
+
+@contextmanager
+def _reading(name: str, revision: str | None, trust_remote_code: bool) -> Iterator[dict[str, Any]]:
+    """The arguments that tell `from_pretrained` what to read, with its failures explained."""
+    with explained_failures(name):
+        if gguf_file.is_gguf(name):
+            with gguf_file.gguf_arguments(name) as source:
+                yield source
+        else:
+            source = {"pretrained_model_name_or_path": name, "revision": revision}
+            yield source | {"trust_remote_code": trust_remote_code}
 
 
 def cached_revision(name: str) -> str | None:
@@ -138,10 +183,14 @@ def _check_path(name: str) -> None:
         # Not quoted, since it may hold a password.
         raise InputError("The model is a URL, and only `evaluate` takes a server. Give a hub id or a folder.")
     path = Path(name)
-    if path.is_file():
-        raise InputError(f"The model {name} is a file. Give a hub id, or a folder that holds config.json.")
-    if path.is_dir() and not (path / "config.json").exists():
-        hint = " Merge the adapter into its base first." if (path / "adapter_config.json").exists() else ""
+    if path.is_file() and not gguf_file.is_gguf(name):
+        raise InputError(
+            f"The model {name} is a file, but not GGUF. Give a hub id, or a folder that holds config.json."
+        )
+    if not path.exists() and path.suffix == ".gguf":
+        raise InputError(f"There is no file {name}.")
+    if path.is_dir() and not (path / "config.json").exists() and not is_adapter(name):
+        hint = f" For a GGUF file, name it: {min(files)}" if (files := list(path.glob("*.gguf"))) else ""
         raise InputError(f"The folder {name} holds no config.json, so it is not a Hugging Face model.{hint}")
     if not path.exists() and (path.is_absolute() or name.startswith((".", "~")) or name.count("/") > 1):
         raise InputError(f"There is no model folder {name}.")

@@ -1,25 +1,29 @@
 """An encoder for a model whose weights are not loaded, and need not even be there."""
 
 import os
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import transformers
 
 from rasteer.errors import InputError
+from rasteer.model.adapter_folder import is_adapter, read_adapter
 from rasteer.model.encoding import Encoder, ModelSpec
-from rasteer.model.loading import explained_failures, load_tokenizer
+from rasteer.model.gguf_file import is_gguf
+from rasteer.model.loading import load_config, load_tokenizer
 
 
 def load_encoder(model: Any, tokenizer: Any, bos: bool, trust_remote_code: bool) -> Encoder:
-    """`model` is a hub id, a folder, a loaded model, or a (model, tokenizer) pair."""
+    """`model` is a hub id, a folder, a GGUF file, a loaded model, or a (model, tokenizer) pair."""
     if isinstance(model, tuple):
         model, tokenizer = model
     is_named = isinstance(model, str | os.PathLike)
     if not is_named and not hasattr(model, "config"):
         raise InputError(f"The model must be a hub id, a folder or a transformers model, not {model!r:.60}.")
     name = str(model) if is_named else model.name_or_path
-    if is_named and Path(name, "tokenizer_config.json").is_file() and not Path(name, "config.json").exists():
+    has_config = Path(name, "config.json").exists() or is_adapter(name)
+    if is_named and Path(name, "tokenizer_config.json").is_file() and not has_config:
         return _from_tokenizer_alone(name, bos, trust_remote_code)
     if tokenizer is None:
         if not name:
@@ -29,13 +33,16 @@ def load_encoder(model: Any, tokenizer: Any, bos: bool, trust_remote_code: bool)
 
 
 def _spec(name: str, tokens: int, trust_remote_code: bool) -> ModelSpec:
-    with explained_failures(name):
-        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
-    try:
-        generation = transformers.GenerationConfig.from_pretrained(name)
-    except OSError:
+    revision = None
+    if is_adapter(name):
+        adapter = read_adapter(name)
+        name, revision = adapter.base, adapter.revision
+    config = load_config(name, revision, trust_remote_code)
+    generation = transformers.GenerationConfig.from_model_config(config)
+    if not is_gguf(name):
         # The file is optional, and a loaded model falls back in the same way.
-        generation = transformers.GenerationConfig.from_model_config(config)
+        with suppress(OSError):
+            generation = transformers.GenerationConfig.from_pretrained(name, revision=revision)
     text = config.get_text_config()
     return ModelSpec(text, generation, max(tokens, getattr(text, "vocab_size", 0)))
 
