@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
-from rasteer.baselines.tuning import most_accurate
+from rasteer.baselines.tuning import dev_accuracy
 from rasteer.config.baselines import BASELINES
 from rasteer.errors import InputError
 from rasteer.measure.accuracy import Outcome, score_change
@@ -25,7 +25,7 @@ class FewShot(Method):
         ]
         if not candidates:
             raise NotApplicable("The model's context or its template has no room for worked examples.")
-        return [most_accurate(self.context, candidates)]
+        return [max(candidates, key=partial(dev_accuracy, self.context))]
 
     def _score(self, shots: list[Row], examples: Sequence[Example]) -> list[Outcome]:
         """A row that is too long with the examples goes without them."""

@@ -2,13 +2,13 @@
 
 import random
 from collections.abc import Sequence
-from functools import partial
+from functools import cache, partial
 
 import torch
 from torch import Tensor
 
 from rasteer.baselines.adapter import AdapterWeights, State, load_tensors, new_lora
-from rasteer.baselines.tuning import most_accurate
+from rasteer.baselines.tuning import dev_accuracy
 from rasteer.config.baselines import BASELINES
 from rasteer.measure.examples import Example
 from rasteer.methods.base import Method
@@ -24,18 +24,25 @@ class LoraPlain(Method):
     has_budget = False
 
     def propose(self, train: Sequence[Example], varied: bool) -> list[Candidate]:
-        adapter, candidates = new_lora(self.context, all_linear(self.context.runner)), []
-        for rate in BASELINES.plain_learning_rates:
-            key = "lora-plain", rate, self.context.key(train)
-            state = cached(
-                "adapter", key, partial(self._trained, adapter, train, rate), torch.save, load_tensors
+        context, rates = self.context, BASELINES.plain_learning_rates
+        adapter = new_lora(context, all_linear(context.runner))
+
+        @cache
+        def trained(index: int) -> tuple[float, Candidate]:
+            key = "lora-plain", rates[index], context.key(train)
+            build = partial(self._trained, adapter, train, rates[index])
+            weights = AdapterWeights(
+                adapter, cached("adapter", key, build, torch.save, load_tensors), digest(key)
             )
-            candidates.append(
-                Candidate(f"learning rate {rate:g}", AdapterWeights(adapter, state, digest(key)))
-            )
-        best = most_accurate(self.context, candidates)
-        self.context.measure([best])
-        return [best]
+            candidate = Candidate(f"learning rate {rates[index]:g}", weights)
+            return dev_accuracy(context, candidate), candidate
+
+        best, last = len(rates) // 2, None
+        while best != last:
+            near = [index for index in (best, best - 1, best + 1) if 0 <= index < len(rates)]
+            best, last = max(near, key=lambda index: trained(index)[0]), best
+        context.measure([trained(best)[1]])
+        return [trained(best)[1]]
 
     def _trained(self, adapter: PeftAdapter, train: Sequence[Example], rate: float) -> State:
         """As transformers' Trainer does by default: AdamW, a linear decay, and gradients clipped at 1."""

@@ -4,11 +4,8 @@ from rasteer.errors import log
 from rasteer.methods.context import Candidate, Context
 
 
-def most_accurate(context: Context, candidates: list[Candidate]) -> Candidate:
-    def accuracy(candidate: Candidate) -> float:
-        outcomes = context.score(candidate, context.dev, "Tuning on dev rows")
-        share = sum(outcome.correct(context.match) for outcome in outcomes) / len(outcomes)
-        log.info("With %s, %.1f%% of dev rows are right.", candidate.label, 100 * share)
-        return share
-
-    return max(candidates, key=accuracy)
+def dev_accuracy(context: Context, candidate: Candidate) -> float:
+    outcomes = context.score(candidate, context.dev, "Tuning on dev rows")
+    share = sum(outcome.correct(context.match) for outcome in outcomes) / len(outcomes)
+    log.info("With %s, %.1f%% of dev rows are right.", candidate.label, 100 * share)
+    return share

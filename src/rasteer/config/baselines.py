@@ -7,10 +7,11 @@ class BaselineConfig(Config):
     # peft's default, with the usual alpha of twice the rank.
     lora_rank: int = 8
 
-    # `lora-plain`, as the tutorials train it. The rates span the range that they recommend, and beyond.
+    # `lora-plain`, as the tutorials train it.
     plain_epochs: int = 3
     plain_rows: int = 8
-    plain_learning_rates: tuple[float, ...] = (3e-4, 1e-3, 3e-3)
+    # The search starts in the middle, and goes on while the best rate has a neighbour that is untried.
+    plain_learning_rates: tuple[float, ...] = (1e-4, 3e-4, 1e-3, 3e-3, 1e-2, 3e-2)
 
     # `few-shot`: the numbers of worked examples to try.
     shots: tuple[int, ...] = (4, 10, 20)

@@ -113,9 +113,8 @@ class AdaptOptions(StepOptions, ComponentOptions):
 
 
 class AdaptConfig(AdaptOptions):
-    # The lowest layers read single words, so an update there leaks into all text that has them. Leaving
-    # them alone also saves a third of the backward pass.
-    frozen_share: float = 1 / 3
+    # The lowest layers read single words, so an update there leaks into all text that has them.
+    frozen_share: float = 0.1
     # The directions of each site's inputs that are whitened one by one. The rest are nearly alike.
     sketch: int = 384
     # As a share of the mean eigenvalue. Undamped, what the guard text happens to lack looks free.
@@ -128,7 +127,9 @@ class AdaptConfig(AdaptOptions):
     betas: tuple[float, float] = (0.8, 0.98)
     warm_up: int = 3
     # On both factors, so it penalises the nuclear norm: what no row needs dies away, and the rank falls.
-    weight_decay: float = 2.5
+    weight_decay: float = 1.5
+    # Once the rows are learnt, there is accuracy to spare for a lower KL.
+    learnt_decay: float = 3.0
     # The learning rate starts to fall once this share of recent rows is right.
     learnt: float = 0.85
     accuracy_memory: float = 0.8
@@ -161,8 +162,9 @@ class AdaptConfig(AdaptOptions):
     # To tell what a larger budget would buy: this many times the user's, or the usual one if that is larger.
     looser: float = 10.0
     usual_budget: float = BudgetOptions().max_kl
-    # The share of the update's predicted KL that is pruned at the end, to make the patch small.
-    pruned_share: float = 0.02
+    # The share of the update's predicted KL that is pruned at the end, to make the patch small. Five
+    # times as much halves a patch again, but costs a hard task about three points.
+    pruned_share: float = 0.004
 
     def most_steps_for(self, rows: int) -> int:
         """Many rows get about two epochs, up to four times the usual run. A handful needs half of it."""

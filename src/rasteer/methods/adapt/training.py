@@ -59,16 +59,18 @@ class Training:
     def run(self) -> None:
         """The learning rate holds until the rows are learnt, and falls to zero over as many steps again."""
         config, weights = self._config, self.update.weights
-        optimiser = torch.optim.AdamW(
-            weights, betas=config.betas, weight_decay=config.weight_decay, eps=1e-12
-        )
+        optimiser = torch.optim.AdamW(weights, betas=config.betas, eps=1e-12)
         steps, step, done = config.steps or config.most_steps_for(self._rows), 0, 0.0
         with progress("Training a low-rank update", 1) as advance:
             while step < steps:
-                if not config.steps and self._sampler.accuracy >= config.learnt:
+                is_learnt = self._sampler.accuracy >= config.learnt
+                if is_learnt and not config.steps:
                     steps = min(steps, max(2 * step, config.least_steps))
                 pace = min((step + 1) / config.warm_up, 1, 2 * (1 - step / steps))
                 optimiser.param_groups[0]["lr"] = config.learning_rate * pace
+                optimiser.param_groups[0]["weight_decay"] = (
+                    config.learnt_decay if is_learnt else config.weight_decay
+                )
                 optimiser.zero_grad()
                 leads = self._add_gradients()
                 # The loss falls a hundredfold, faster than Adam forgets, so every gradient gets one length.
