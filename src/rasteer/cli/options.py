@@ -5,10 +5,9 @@ from collections.abc import Callable
 from types import NoneType, UnionType
 from typing import Annotated, Any, Union, get_args, get_origin
 
-from pydantic.fields import FieldInfo
 from typer import Argument, Option
 
-from rasteer.config.base import Flag, flag_of
+from rasteer.config.base import Config, Flag, flag_of
 from rasteer.config.shared import RULES
 from rasteer.exporters.formats import FORMATS
 from rasteer.tasks import BUILT_IN
@@ -31,14 +30,15 @@ _FILES = ("PATCH", "FILE")
 
 
 def parameters_of(function: Callable[..., Any]) -> list[inspect.Parameter]:
-    fields: dict[str, FieldInfo] = vars(function)["config"].model_fields
+    config: type[Config] = vars(function)["config"]
+    fields = config.model_fields
     found = [
         _parameter(name, Annotated[str, _ARGUMENTS[name]], inspect.Parameter.empty)
         for name in inspect.signature(function).parameters
         if name not in fields
     ]
-    for name, field in fields.items():
-        flag = next(own for own in field.metadata if isinstance(own, Flag))
+    for name, flag in config.flags().items():
+        field = fields[name]
         # A function may return its rows instead, but the command has only the file to put them in.
         is_required = (function.__name__, name) == ("harvest", "output")
         if flag.shown:
@@ -55,12 +55,7 @@ def parameters_of(function: Callable[..., Any]) -> list[inspect.Parameter]:
 
 def single_files(function: Callable[..., Any]) -> list[str]:
     """The options that take one file."""
-    fields: dict[str, FieldInfo] = vars(function)["config"].model_fields
-    return [
-        name
-        for name, field in fields.items()
-        if any(getattr(own, "metavar", 0) in _FILES for own in field.metadata)
-    ]
+    return [name for name, flag in vars(function)["config"].flags().items() if flag.metavar in _FILES]
 
 
 def _parameter(name: str, annotation: Any, default: Any) -> inspect.Parameter:

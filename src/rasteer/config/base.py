@@ -65,8 +65,14 @@ class Config(BaseModel):
 
     @classmethod
     def of(cls, other: "Config") -> Self:
-        """With the settings that it shares with `other`."""
-        return cls(**{name: value for name, value in other if name in cls.model_fields})
+        """With the options that it shares with `other`. Tuned constants keep their own values."""
+        return cls(**{name: value for name, value in other if name in cls.flags()})
+
+    @classmethod
+    def flags(cls) -> dict[str, Flag]:
+        """Of each option."""
+        fields = cls.model_fields.items()
+        return {name: own for name, field in fields for own in field.metadata if isinstance(own, Flag)}
 
     def replace(self, **changes: Any) -> Self:
         return self.model_copy(update=changes)

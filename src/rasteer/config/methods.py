@@ -115,6 +115,11 @@ class AdaptOptions(StepOptions, ComponentOptions):
 class AdaptConfig(AdaptOptions):
     # The lowest layers read single words, so an update there leaks into all text that has them.
     frozen_share: float = 0.1
+    # Choosing among a few answers needs no word-by-word copying, and less capacity. Such a task leaves more
+    # layers alone, and decays faster: that halves its KL. Its answers each recur this often, on average.
+    closed_set_repeats: int = 3
+    closed_set_frozen_share: float = 1 / 3
+    closed_set_weight_decay: float = 2.0
     # The directions of each site's inputs that are whitened one by one. The rest are nearly alike.
     sketch: int = 384
     # As a share of the mean eigenvalue. Undamped, what the guard text happens to lack looks free.
@@ -128,12 +133,12 @@ class AdaptConfig(AdaptOptions):
     warm_up: int = 3
     # On both factors, so it penalises the nuclear norm: what no row needs dies away, and the rank falls.
     weight_decay: float = 1.5
-    # Once the rows are learnt, there is accuracy to spare for a lower KL.
-    learnt_decay: float = 3.0
     # The learning rate starts to fall once this share of recent rows is right.
     learnt: float = 0.85
     accuracy_memory: float = 0.8
     least_steps: int = 40
+    # New rows go on improving after the train rows are right, for about this many epochs.
+    least_epochs: float = 2.6
     most_steps: int = 120
 
     # A token of a whole reply is left alone once it leads by this many logits: about 98% against one rival,
@@ -154,6 +159,8 @@ class AdaptConfig(AdaptOptions):
     radius_per_kl: float = 5760.0
     # The share of the allowance to aim at, so that the last steps do not overshoot it.
     budget_share: float = 0.95
+    # A step's rows are safely right if all lead by this share of the lead that is sure.
+    safe_share: float = 0.75
     # The radius's factors in one step: it falls fast when that is safe, and recovers slowly.
     narrowing: float = 0.93
     widening: float = 1.02
@@ -165,6 +172,9 @@ class AdaptConfig(AdaptOptions):
     # The share of the update's predicted KL that is pruned at the end, to make the patch small. Five
     # times as much halves a patch again, but costs a hard task about three points.
     pruned_share: float = 0.004
+
+    def least_steps_for(self, rows: int) -> int:
+        return max(self.least_steps, round(self.least_epochs * min(rows, 200) / self.rows))
 
     def most_steps_for(self, rows: int) -> int:
         """Many rows get about two epochs, up to four times the usual run. A handful needs half of it."""

@@ -8,6 +8,7 @@ from rasteer.config.methods import AdaptConfig, FitConfig
 from rasteer.config.selection import SELECTION
 from rasteer.measure.examples import Example
 from rasteer.methods.adapt.training import Training
+from rasteer.methods.adapt.whitening import guard_statistics
 from rasteer.methods.base import Method
 from rasteer.methods.context import Candidate
 from rasteer.methods.fit.descent import Schedule
@@ -41,10 +42,16 @@ class Adapt(Method):
 
     def _trained(self, train: Sequence[Example], budget: float) -> Candidate:
         context, config = self.context, AdaptConfig.of(self.options)
-        sure = self._sure(train, config)
+        # One Fisher matrix covers the sites of any task, so that a second task reuses it.
+        covered, sure = self._sites(config), self._sure(train, config)
+        if config.closed_set_repeats * len({example.answer.tokens for example in train}) <= len(train):
+            config = config.replace(
+                frozen_share=config.closed_set_frozen_share, weight_decay=config.closed_set_weight_decay
+            )
 
         def build() -> LowRank:
-            training = Training(context, train, self._sites(config), config, sure, budget)
+            statistics = guard_statistics(context.runner, context.guard.samples("fit"), covered, config)
+            training = Training(context, train, self._sites(config), statistics, config, sure, budget)
             with context.base_model():
                 training.run()
             # Every process trains alike, but two devices may round otherwise.

@@ -16,7 +16,7 @@ from rasteer.measure.readout import read
 from rasteer.methods.adapt.losses import base_states, passage_kls, row_loss
 from rasteer.methods.adapt.sampling import HardRowSampler, epochs
 from rasteer.methods.adapt.update import Update
-from rasteer.methods.adapt.whitening import guard_statistics
+from rasteer.methods.adapt.whitening import GuardStatistics
 from rasteer.methods.context import Context
 from rasteer.methods.gradients import add_gradient
 from rasteer.model.anatomy import Site
@@ -32,13 +32,13 @@ class Training:
         context: Context,
         train: Sequence[Example],
         sites: Sequence[Site],
+        statistics: GuardStatistics,
         config: AdaptConfig,
         sure: float,
         budget: float,
     ) -> None:
         runner, guard, rng = context.runner, context.guard, random.Random(context.seed)
         self._runner, self._config, self._sure, self._rows = runner, config, sure, len(train)
-        statistics = guard_statistics(runner, guard.samples("fit"), sites, config)
         self.update = Update(sites, statistics.whiteners, runner.shape.hidden, config, context.seed)
         self._sampler = HardRowSampler(train, context.held, config, context.seed)
         kept, near, self._held_out = guard.kept("fit"), guard.neighbourhood(train), guard.held_out("choose")
@@ -59,18 +59,16 @@ class Training:
     def run(self) -> None:
         """The learning rate holds until the rows are learnt, and falls to zero over as many steps again."""
         config, weights = self._config, self.update.weights
-        optimiser = torch.optim.AdamW(weights, betas=config.betas, eps=1e-12)
+        optimiser = torch.optim.AdamW(
+            weights, betas=config.betas, weight_decay=config.weight_decay, eps=1e-12
+        )
         steps, step, done = config.steps or config.most_steps_for(self._rows), 0, 0.0
         with progress("Training a low-rank update", 1) as advance:
             while step < steps:
-                is_learnt = self._sampler.accuracy >= config.learnt
-                if is_learnt and not config.steps:
-                    steps = min(steps, max(2 * step, config.least_steps))
+                if not config.steps and self._sampler.accuracy >= config.learnt:
+                    steps = min(steps, max(2 * step, config.least_steps_for(self._rows)))
                 pace = min((step + 1) / config.warm_up, 1, 2 * (1 - step / steps))
                 optimiser.param_groups[0]["lr"] = config.learning_rate * pace
-                optimiser.param_groups[0]["weight_decay"] = (
-                    config.learnt_decay if is_learnt else config.weight_decay
-                )
                 optimiser.zero_grad()
                 leads = self._add_gradients()
                 # The loss falls a hundredfold, faster than Adam forgets, so every gradient gets one length.
@@ -138,7 +136,7 @@ class Training:
         excess = self._calibration * update.predicted_kl() / max(self._allowance * (1 + pace), 1e-30)
         if excess > 1:
             update.radius *= max(excess**-0.5, config.narrowing)
-        elif min(leads) > self._sure / 2:
+        elif min(leads) > config.safe_share * self._sure:
             update.radius *= config.narrowing**pace
         else:
             update.radius = min(update.radius * config.widening**pace, self._largest_radius)
