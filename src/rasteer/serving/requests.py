@@ -75,10 +75,10 @@ def _messages(turns: Sequence[Message]) -> list[Message]:
     unanswered: list[str] = []
     for turn in turns:
         # Every template that knows a developer turn takes a system turn too, and most know only that.
-        message = turn | {"role": "system" if turn["role"] == "developer" else turn["role"]}
+        message: Message = turn | {"role": "system" if turn["role"] == "developer" else turn["role"]}
         if "tool_calls" in turn:
-            message["tool_calls"] = [_call(call, next(numbers)) for call in turn["tool_calls"]]
-            unanswered = [call["id"] for call in message["tool_calls"]]
+            calls = [_call(call, next(numbers)) for call in turn["tool_calls"]]
+            message["tool_calls"], unanswered = calls, [call["id"] for call in calls]
         elif turn["role"] == "tool" and unanswered:
             answered = message.setdefault("tool_call_id", unanswered[0])
             unanswered = [own for own in unanswered if own != answered]
