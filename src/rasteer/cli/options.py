@@ -13,7 +13,10 @@ from rasteer.exporters.formats import FORMATS
 from rasteer.tasks import BUILT_IN
 
 _ARGUMENTS = {
-    "model": Argument(metavar="MODEL", help="A Hugging Face hub id, or a folder."),
+    "model": Argument(
+        metavar="MODEL",
+        help="A hub id, a model or adapter folder, or a GGUF file; for evaluate, also a server's URL.",
+    ),
     "task": Argument(metavar="TASK", help=f"A file of rows, or a built-in: {', '.join(BUILT_IN)}."),
     "prompt": Argument(metavar="PROMPT", help="Raw text."),
     "prompts": Argument(

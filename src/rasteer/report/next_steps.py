@@ -33,11 +33,13 @@ def after_repair(result: Repair) -> list[Command]:
     if not result.repaired or result.folder is None:
         return []
     patch, trust = _argument(result.folder / PATCH), _carried(result.command, ("--trust-remote-code",))
-    export = ["--format", "checkpoint", "-o", _argument(result.folder / "model")]
+    is_gguf = result.diagnosis.model["name"].lower().endswith(".gguf")
+    format, name = ("gguf-lora", "adapter.gguf") if is_gguf else ("checkpoint", "model")
+    export = ["--format", format, "-o", _argument(result.folder / name)]
     return [
         *_explain(result, patch),
         Command("Measure side effects", ["rasteer", "check", patch, *trust]),
-        Command("Fold the patch into the weights", ["rasteer", "export", patch, *export, *trust]),
+        Command("Export it, to run without rasteer", ["rasteer", "export", patch, *export, *trust]),
     ]
 
 
