@@ -14,12 +14,12 @@ import tempfile
 import time
 from functools import partial
 
-import rasteer.commands.repairing  # Imported here, so that no timing includes it.
 import torch
 import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 import rasteer
+import rasteer.pipeline.repair  # Imported here, so that no timing includes it.
 
 SMALL = {"hidden_size": 256, "intermediate_size": 1024, "num_hidden_layers": 4, "num_attention_heads": 4}
 # Rows, tokens in a prompt, vocabulary, and the model's shape.

@@ -15,11 +15,11 @@ from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
-import rasteer.commands.repairing  # Imported here, so that no timing includes it.
 import torch
 import transformers
 
 import rasteer
+import rasteer.pipeline.repair  # Imported here, so that no timing includes it.
 import rasteer.report.repair
 
 PARTS = ("help", "diagnose", "peer", "repair")

@@ -6,7 +6,7 @@ from transformers import PreTrainedTokenizerFast
 
 import rasteer
 from rasteer import InputError
-from rasteer.measure.accuracy import Outcome, score, warn_of_encoding
+from rasteer.measure.accuracy import Outcome, encoding_warnings, score
 from rasteer.model.encoding import Encoder
 from rasteer.model.generation import generate_tokens
 from rasteer.tasks import Prompt
@@ -72,11 +72,10 @@ def test_sentencepiece_keeps_the_answers_own_spaces(answer):
         ("Paris", "<think>", "markup"),
     ],
 )
-def test_failures_of_form_are_named(caplog, answer, said, warning):
+def test_failures_of_form_are_named(answer, said, warning):
     with running() as runner:
         examples = examples_of(runner, [{"prompt": f"{n}:", "answer": answer} for n in range(4)])
-    warn_of_encoding(examples, [Outcome(False, False, -1.0, said)] * 4)
-    assert warning in caplog.text
+    assert warning in encoding_warnings(examples, [Outcome(False, False, -1.0, said)] * 4)[0]
 
 
 def test_thinking_is_turned_off_through_the_template():

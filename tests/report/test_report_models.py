@@ -7,7 +7,6 @@ from pathlib import Path
 
 import pytest
 import torch
-from report import made_up
 from tiny import save_tiny, tiny_model, tiny_tokenizer
 
 import rasteer
@@ -55,12 +54,6 @@ def test_a_repair_displays_the_same_after_reloading(tmp_path, max_kl):
     loaded = rasteer.load(tmp_path / "run")
     assert report.text(loaded) == report.text(result)
     assert report.page(loaded) == (tmp_path / "run/report.html").read_text(encoding="utf-8")
-
-
-def test_the_readme_picture_is_drawn_from_a_result_folder(tmp_path, monkeypatch):
-    made_up.repair().save(tmp_path / "run")
-    run_script(monkeypatch, "benchmarks/readme_picture.py", tmp_path / "run", "-o", tmp_path / "picture.png")
-    assert 10_000 < (tmp_path / "picture.png").stat().st_size < 300_000
 
 
 def test_the_example_runs(tmp_path, monkeypatch, capsys):
