@@ -53,7 +53,8 @@ def test_repair_and_compare_choose_alike(method, max_kl, monkeypatch, tmp_path):
     assert [(c["label"], c["kl"]) for c in row.candidates] == [
         (c["label"], c["kl"]) for c in repair.candidates
     ]
-    if method != "rank":
+    assert repair.repaired or max_kl < 1
+    if repair.repaired:
         assert (row.candidates, row.kl, row.test) == (repair.candidates, repair.kl, repair.after)
 
 
@@ -180,7 +181,7 @@ def test_bad_options_are_refused_before_the_model_loads(rows, options, message):
 def test_a_task_without_test_rows_and_a_taken_folder_are_refused(rows, tmp_path):
     with pytest.raises(rasteer.InputError, match="no test rows"):
         rasteer.compare("/no/such/model", [row for row in rows if row["split"] != "test"])
-    (tmp_path / "results.json").touch()
+    (tmp_path / "results.json").write_text('{"format": 1, "kind": "comparison"}')
     with pytest.raises(rasteer.InputError, match="--force"):
         rasteer.compare("/no/such/model", rows, output=tmp_path)
 

@@ -7,7 +7,8 @@ from tiny import tiny_model
 
 from rasteer.commands.export import export
 from rasteer.errors import RasteerError
-from rasteer.exporters import checkpoint, verifying
+from rasteer.exporters import verifying
+from rasteer.exporters.plan import Edit
 
 
 def saved_in(dtype, folder):
@@ -38,7 +39,7 @@ def test_rounding_passes(tmp_path, same_process, format, stored, dtype):
 @pytest.mark.parametrize("gain", [1.1, 3.0])
 def test_an_export_without_the_edit_is_not_kept(tmp_path, same_process, monkeypatch, dtype, gain):
     patch = typed_patch(saved_in(dtype, tmp_path / "source"), neurons={"L1N5": gain})
-    monkeypatch.setattr(checkpoint, "_folded", lambda weight, edit: weight)
+    monkeypatch.setattr(Edit, "folded", lambda edit, weight: weight)
     with pytest.raises(RasteerError, match="holds no edit"):
         export(patch, "checkpoint", tmp_path / "out")
     assert [path.name for path in tmp_path.iterdir()] == ["source"]
@@ -46,7 +47,7 @@ def test_an_export_without_the_edit_is_not_kept(tmp_path, same_process, monkeypa
 
 @pytest.mark.parametrize("wrong", [lambda gains: 1 + 0.9 * (gains - 1), lambda gains: gains * torch.nan])
 def test_an_export_with_a_wrong_edit_is_not_kept(source, tmp_path, same_process, monkeypatch, wrong):
-    monkeypatch.setattr(checkpoint, "_folded", lambda weight, edit: weight * wrong(edit.gains))
+    monkeypatch.setattr(Edit, "folded", lambda edit, weight: weight * wrong(edit.gains))
     with pytest.raises(RasteerError, match="failed verification"):
         export(typed_patch(source), "checkpoint", tmp_path / "out")
     assert not any(tmp_path.iterdir())

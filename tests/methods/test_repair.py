@@ -31,7 +31,9 @@ def result(model, rows):
 def test_every_family_is_diagnosed_and_fitted(family):
     model, tokenizer = tiny_model(family), tiny_tokenizer()
     rows = colour_rows(model, tokenizer, count=100)
-    result = rasteer.repair(model, rows, tokenizer=tokenizer, method="fit", **QUICK | {"max_kl": 2.0})
+    result = rasteer.repair(
+        model, rows, tokenizer=tokenizer, method="fit", **QUICK | {"max_kl": 2.0, "steps": 12}
+    )
     if family == "mixtral":
         # Its eight heads can mend some of these rows, but too few to beat guessing.
         assert (result.reason, result.verdict["fixed"] > 0) == ("method_limit", True)
@@ -155,10 +157,10 @@ def test_an_interrupted_repair_resumes_and_a_damaged_cache_is_rebuilt(
     with monkeypatch.context() as patcher, pytest.raises(KeyboardInterrupt):
         patcher.setattr(descent, "linearise", interrupt)
         rasteer.repair(model, rows, **QUICK)
-    finished = {path: path.stat().st_mtime_ns for path in tmp_path.glob("*/*")}
+    finished = {path: path.stat().st_ino for path in tmp_path.glob("*/*")}
     assert {"diagnosis", "guard", "fisher"} <= {path.parent.name for path in finished}
     assert rasteer.repair(model, rows, **QUICK).patch == result.patch
-    assert {path: path.stat().st_mtime_ns for path in finished} == finished
+    assert {path: path.stat().st_ino for path in finished} == finished
     for path in tmp_path.glob("*/*"):
         if not path.suffix:
             path.write_bytes(path.read_bytes()[:-9] + b"0" * 9)

@@ -46,6 +46,8 @@ def column(tab, table, number):
 def test_tables_sort_both_ways(opened):
     result = made_up.repair()
     tab, gains = opened(report.page(result)), result.patch.gains
+    assert len(tab.locator("body").inner_text().split()) < 300  # All but the first screen is folded away.
+    tab.locator("summary", has_text="What changed").click()
     for descending in (False, True):
         tab.locator("#gains").get_by_role("button", name="Gain").click()
         assert column(tab, "gains", 1) == sorted(gains, key=gains.get, reverse=descending)
@@ -90,4 +92,4 @@ def test_notebook_styles_do_not_leak(opened):
     results = made_up.diagnosis(), made_up.explanation(HOSTILE), made_up.sweep(HOSTILE)
     tab = opened(host + "".join(result._repr_html_() for result in results))
     assert tab.evaluate(styles) == alone
-    assert (tab.locator(".rasteer .waterfall").count(), tab.locator("script, img").count()) == (3, 0)
+    assert (tab.locator(".rasteer .waterfall").count(), tab.locator("script, img").count()) == (5, 0)

@@ -17,7 +17,7 @@ def words(result):
 
 def test_a_repair_tells_its_story_in_order():
     html = report.page(made_up.repair(respelled=5))
-    sections = ["verdict", "why", "changes", "trade", "examples", "reproduce"]
+    sections = ["verdict", "examples", "why", "changes", "trade", "reproduce"]
     assert re.findall(r'<section id="(\w+)"', html) == sections
     assert html.count('<svg class="chart"') == 7
     for part in ("Rai et al.", "not real failures", "0.0002 (estimate)", "48 (subset)", "not scored"):
@@ -39,7 +39,7 @@ def test_a_repair_with_nothing_optional():
     nothing = dict.fromkeys(("over_production", "generation", "kept", "verdict", "folder"))
     empty = {"candidates": [], "examples": {}, "passages": [], "leading_gains": []}
     result = replace(made_up.repair(groups=["all"], size=1), **nothing, **empty)
-    assert "Not measured" in words(result)
+    assert "Over-production" not in words(result)
     assert "Not saved" in report.text(result)
 
 

@@ -31,7 +31,7 @@ def test_a_repair_gives_every_figure():
         "easy 50 60.0% 98.0%",
         "overall 150 58.0% 96.0%",
         "59 fixed and 2 broken, of 150 test rows",
-        "0.0012 nats per token, of a budget of 0.01. On ordinary text the model barely changes",
+        "0.0012 nats per token, of a budget of 0.01. That is about 0.12% in perplexity",
         "1.10% → 3.40%",
         "repetition 25% → 25%",
         "10 kept rows: 100.0% → 90.0%",

@@ -119,7 +119,7 @@ class AdaptConfig(AdaptOptions):
     # layers alone, and decays faster: that halves its KL. Its answers each recur this often, on average.
     closed_set_repeats: int = 3
     closed_set_frozen_share: float = 1 / 3
-    closed_set_weight_decay: float = 2.0
+    closed_set_weight_decay: float = 2.5
     # The directions of each site's inputs that are whitened one by one. The rest are nearly alike.
     sketch: int = 384
     # As a share of the mean eigenvalue. Undamped, what the guard text happens to lack looks free.
@@ -174,7 +174,11 @@ class AdaptConfig(AdaptOptions):
     pruned_share: float = 0.004
 
     def least_steps_for(self, rows: int) -> int:
-        return max(self.least_steps, round(self.least_epochs * min(rows, 200) / self.rows))
+        """A handful of rows has said all that it can after eight epochs."""
+        return max(
+            min(self.least_steps, max(rows, self.least_steps // 2)),
+            round(self.least_epochs * min(rows, 200) / self.rows),
+        )
 
     def most_steps_for(self, rows: int) -> int:
         """Many rows get about two epochs, up to four times the usual run. A handful needs half of it."""

@@ -46,7 +46,7 @@ def scaled(sites: Sequence[Site], vector: Tensor) -> Iterator[None]:
                 continue
             if site.dtype == torch.float16 and columns.abs().max() > 1:
                 # A scaled activation can overflow fp16 where the folded weights would not.
-                shrink = float(2 ** columns.abs().max().log2().ceil())
+                shrink = float(2 ** columns.detach().abs().max().log2().ceil())
                 columns = columns / shrink
                 restore = partial(_restore, shrink, site.bias())
                 hooks.enter_context(site.module.register_forward_hook(restore, prepend=True))

@@ -5,9 +5,9 @@ from typing import Any
 from rasteer.model.shape import parse_name
 from rasteer.report import candidates, failures, findings, next_steps, patch_parts
 from rasteer.report.diagnosis_page import why_values
+from rasteer.report.first_screen import first_screen
 from rasteer.report.markup import render
 from rasteer.report.plots import gains, trade
-from rasteer.report.summary import first_screen
 from rasteer.results.repair import Repair
 
 # The limits keep a page under 3 MB. The files beside it hold everything.

@@ -45,7 +45,8 @@ def _repeated_prompts(rows: Sequence[Row]) -> Iterator[str]:
     repeats = [
         (first, row) for row in rows if (first := earlier.setdefault(row.prompt.loose_key, row)) is not row
     ]
-    if pairs := [(a, b) for a, b in repeats if (a.answer, a.distractors) == (b.answer, b.distractors)]:
+    same = [(a, b) for a, b in repeats if a.prompt == b.prompt]
+    if pairs := [(a, b) for a, b in same if (a.answer, a.distractors) == (b.answer, b.distractors)]:
         yield f"Duplicate rows count more than once: {_examples(pairs)}."
     if pairs := [(a, b) for a, b in repeats if _contradict(a, b)]:
         yield f"Contradictory rows give one prompt different answers, so one must fail: {_examples(pairs)}."
