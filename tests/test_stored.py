@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+from tiny import tiny_model, tiny_tokenizer
 
 import rasteer
 
@@ -31,9 +32,18 @@ def test_a_saved_result_opens_whole_and_saves_again(folder, tmp_path):
     assert_holds(rasteer.load(tmp_path).to_dict(), stored)
 
 
-def test_a_saved_patch_opens_whole():
-    path = SAMPLES / "format-1/repair/patch.json"
+@pytest.mark.parametrize("number", [1, 2])
+def test_a_saved_patch_opens_whole(number):
+    path = SAMPLES / f"format-{number}/repair/patch.json"
     assert rasteer.Patch.load(path).to_dict() == json.loads(path.read_text())
+
+
+def test_a_saved_update_and_its_regression_suite_still_hold():
+    model = tiny_model("llama"), tiny_tokenizer()
+    (suite,) = rasteer.check(
+        SAMPLES / "format-2/repair", model=model, text=["It is red or blue."]
+    ).regressions
+    assert (suite["rows"] > 10, suite["before"], suite["after"]) == (True, 0, 1)
 
 
 @pytest.mark.parametrize(

@@ -74,7 +74,7 @@ def side_effects(result: Repair) -> str:
     """One sentence on all the measures together."""
     harm = worst_harm(result)
     if harm <= Harm.SLIGHT:
-        return f"{harm.name.capitalize()}: no measure shows more."
+        return f"{harm.name.capitalize()}, by the worst of the measures."
     return f"{harm.name.capitalize()}. {concerns(result)[0].text if concerns(result) else ''}"
 
 

@@ -47,13 +47,15 @@ def _fixed(result: Repair) -> str:
     return (
         f"The patch fixes {result.fixed:,} of those rows and breaks {result.broken:,}; they {rows}. "
         f"On new rows like them, expect {interval(result.after)} to be right, by {result.after.match}."
-        f"{_weakest(result.after)} It holds {findings.patch_size(result.size)}, and folds into the weights."
+        f"{_weakest(result.after)} "
+        f"The patch holds {findings.patch_size(result.size)}, and folds into the weights."
     )
 
 
 def _changed(result: Repair) -> str:
     kl, budget = small(result.kl), result.options["max_kl"]
-    said = f"{findings.side_effects(result)} The KL on other text is {kl}, of a budget of {budget:g}."
+    said = f"Side effects: {findings.side_effects(result)} "
+    said += f"The KL on other text is {kl}, of a budget of {budget:g}."
     if result.everyday:
         same = sum(own["before"] == own["after"] for own in result.everyday)
         said += f" Of {len(result.everyday)} everyday questions, {same} get the very same reply."
