@@ -133,6 +133,17 @@ def test_a_missing_or_foreign_tensor_file_is_refused(tmp_path, damage, cause):
         Patch.load(tmp_path)
 
 
+def test_saving_replaces_only_a_patchs_own_tensors(tmp_path):
+    patch = low_rank_patch(tiny_model())
+    (tmp_path / "model.safetensors").write_bytes(b"weights")
+    with pytest.raises(InputError, match="would replace"):
+        patch.save(tmp_path / "model.json")
+    assert [file.read_bytes() for file in tmp_path.iterdir()] == [b"weights"]
+    low_rank_patch(tiny_model(), seed=1).save(tmp_path / "fix.json")
+    patch.save(tmp_path / "fix.json")
+    assert Patch.load(tmp_path / "fix.json") == patch
+
+
 def test_an_update_for_another_shape_is_refused():
     patch = low_rank_patch(tiny_model(n_inner=40))
     with pytest.raises(InputError, match=r"no L0\.mlp with 40 inputs"), patch.applied(tiny_model()):

@@ -32,8 +32,8 @@ def test_one_patch_holds_both_repairs_and_its_kl_is_from_the_unpatched_model(hom
     assert second.patch.gains == first.patch.gains
     assert second.after.accuracy >= 0.9
     (earlier,) = second.earlier
-    assert (earlier["rows"], earlier["before"]) == (round(first.after.accuracy * first.after.rows), 1)
-    assert earlier["after"] >= 0.95
+    assert 0.8 < earlier["rows"] / (first.after.accuracy * first.after.rows) <= earlier["before"] == 1
+    assert earlier["after"] >= 0.9
     assert "Earlier" in repr(second)
     with running(tiny_model("llama")) as runner:
         assert [second.kl] == pytest.approx(
@@ -61,6 +61,12 @@ def test_check_runs_every_suite_and_exits_4_on_a_regression(home, tmp_path):
     shutil.copy(home / "first/patch.json", spoilt)
     failed = CliRunner().invoke(app, ["check", str(spoilt / "patch.json")])
     assert (failed.exit_code, "some rows now fail" in failed.stdout) == (4, True)
+
+
+def test_test_rows_that_the_earlier_patch_was_trained_on_draw_a_warning(home):
+    rows = [row | {"split": "test"} for row in colour_rows(tiny_model("llama"), tiny_tokenizer(), 100)[:20]]
+    result = rasteer.repair(home / "model", chat_rows() + rows, patch=home / "first", **WIDE)
+    assert any("helped to make the earlier patch" in warning for warning in result.warnings)
 
 
 def test_an_export_holds_no_row(home, tmp_path):

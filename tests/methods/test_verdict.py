@@ -4,12 +4,13 @@ import random
 from types import SimpleNamespace
 
 import pytest
-from plain import QUICK
+from plain import QUICK, running
 from tiny import tiny_model, tiny_tokenizer
 
 import rasteer
 from rasteer.config.shared import Criteria
 from rasteer.measure.accuracy import Outcome
+from rasteer.measure.examples import encode_rows
 from rasteer.selection.evidence import HeldOut, chance_of_guessing
 from rasteer.tasks import Prompt, Row, load_task
 
@@ -18,7 +19,7 @@ def finding(answers, before, after, prompts=None, groups=None, one_answer=False)
     """`before` and `after` hold what the model says on each row."""
     prompts, groups = prompts or [f"p{n}" for n in range(len(answers))], groups or ["all"] * len(answers)
     rows = [
-        SimpleNamespace(row=Row(Prompt(prompt), answer, group=group), answer=SimpleNamespace(text=answer))
+        SimpleNamespace(row=Row(Prompt(prompt), answer, group=group), label=answer, as_json=False)
         for prompt, answer, group in zip(prompts, answers, groups, strict=True)
     ]
     old, new = (
@@ -33,6 +34,16 @@ def test_always_giving_the_majority_label_is_no_repair(minority):
     answers = "y" * (40 - minority) + "n" * minority
     assert "guessing" in finding(answers, "n" * 40, "y" * 40).message
     assert finding(answers, "n" * 40, answers).reason is None
+
+
+def test_by_json_two_spellings_of_a_value_are_one_answer():
+    spellings = ['{"ok":true}', '{"ok": true}'] * 18 + ['{"ok": false}'] * 4
+    with running() as runner:
+        task = load_task([{"prompt": f"p{n}", "answer": text} for n, text in enumerate(spellings)])
+        rows = encode_rows(runner.encoder, task.rows, "json")
+    before = [Outcome(False, False, 0.0, "x")] * 40
+    after = [Outcome(False, False, 0.0, '{ "ok":true}', "true" in text) for text in spellings]
+    assert "guessing" in HeldOut(Criteria(), "json", "dev", rows, before, False).test(after, 1).message
 
 
 def test_a_task_with_one_answer_can_still_be_repaired():

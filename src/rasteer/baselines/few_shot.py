@@ -35,8 +35,7 @@ class FewShot(Method):
     def _encoded(self, shots: list[Row], example: Example) -> Example | None:
         row = replace(example.row, prompt=with_examples(example.row.prompt, shots))
         try:
-            match = "text" if self.context.match == "json" and not example.as_json else self.context.match
-            return encode_rows(self.context.runner.encoder, [row], match)[0]
+            return encode_rows(self.context.runner.encoder, [row], self.context.match, whole_task=False)[0]
         except InputError:
             return None
 

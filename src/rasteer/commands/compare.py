@@ -26,7 +26,7 @@ def compare(model: Any, task: Any, config: CompareConfig) -> Comparison:
     check_free(config.output, config.force, makes_patch=False)
     data = read_task(task, config)
     _need_every_split(data)
-    kept = [] if config.keep is None else load_keep(config.keep)
+    kept = [] if config.keep is None else load_keep(config.keep, config.chat)
     texts = [] if config.text is None else _paragraphs(Path(config.text))
     names, skipped = _row_names(config)
     from rasteer.measure.guard import text_passages

@@ -29,7 +29,7 @@ def repair(model: Any, task: Any, config: RepairConfig) -> Repair:
     check_free(config.output, config.force)
     rows = read_task(task, config)
     need_rows(rows, "train")
-    kept = [] if config.keep is None else load_keep(config.keep)
+    kept = [] if config.keep is None else load_keep(config.keep, config.chat)
     earlier = None if config.patch is None else as_patch(config.patch)
     suites = suites_beside(config.patch)
     if earlier and not suites:

@@ -1,5 +1,6 @@
 """The record that an exported folder carries: the patch itself, and a section of the model card."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from rasteer.patches.patch import Patch
@@ -8,6 +9,10 @@ from rasteer.storage import write_files
 
 def save_patch(folder: Path, patch: Patch) -> str:
     """Returns the name of the patch file."""
+    task = patch.details.get("task")
+    if isinstance(task, dict) and isinstance(task.get("name"), str):
+        # Exports get published, and a task's folder is the user's own business.
+        patch = replace(patch, details=patch.details | {"task": task | {"name": Path(task["name"]).name}})
     stem = f"rasteer-patch-{patch.id[:8]}"
     # Not *.safetensors, since vLLM loads every such file as the model's weights.
     tensors = f"{stem}.tensors"

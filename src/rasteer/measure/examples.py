@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import takewhile
 
 from rasteer.errors import InputError
-from rasteer.measure.json_values import holds_json
+from rasteer.measure.json_values import canonical, holds_json
 from rasteer.measure.running_on import Ending, kind_of
 from rasteer.model.batching import Span
 from rasteer.model.encoding import Encoder, Tokens
@@ -44,15 +44,22 @@ class Example:
     def has_distractors(self) -> bool:
         return len(self.options) > 1
 
+    @property
+    def label(self) -> str:
+        """Equal for answers that one reply would satisfy."""
+        return canonical(self.answer.text) if self.as_json else self.answer.text
+
     def spans(self) -> list[Span]:
         start = len(self.context) - 1
         return [Span(self.context + (o.tokens if o.ending else o.tokens[:-1]), start) for o in self.options]
 
 
-def encode_rows(encoder: Encoder, rows: Sequence[Row], match: str = "text") -> list[Example]:
-    """Refuses, by name, a row that is too long for the model."""
+def encode_rows(
+    encoder: Encoder, rows: Sequence[Row], match: str = "text", whole_task: bool = True
+) -> list[Example]:
+    """Refuses, by name, a row that is too long for the model, and a `whole_task` that defies `match`."""
     examples = [_encode(encoder, row, match) for row in rows]
-    if match == "json" and examples and not any(example.as_json for example in examples):
+    if match == "json" and whole_task and examples and not any(example.as_json for example in examples):
         raise InputError(f"--match json needs answers that hold JSON, and none does: see {rows[0].where}.")
     return examples
 

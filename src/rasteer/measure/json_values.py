@@ -13,6 +13,11 @@ def holds_json(text: str) -> bool:
     return any(kind == "value" for kind, _ in _parts(text))
 
 
+def canonical(text: str) -> str:
+    """Equal for texts that hold equal values."""
+    return json.dumps(_parts(text), sort_keys=True, default=float)
+
+
 def same_values(answer: str, reply: str, whole: bool) -> bool:
     """Text around the values, such as a tool call's markers, must agree but for spaces.
 

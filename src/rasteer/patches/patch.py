@@ -132,7 +132,15 @@ class Patch:
 
     def save(self, path: str | os.PathLike) -> None:
         """Write NAME.json, and NAME.safetensors beside it if the patch has a low-rank update."""
-        write_files(Path(path).parent, self.files(Path(path).name))
+        file = Path(path)
+        files = self.files(file.name)
+        for tensors in (file.with_name(name) for name in list(files)[1:]):
+            # The user named only the JSON file, and model.safetensors may well lie beside model.json.
+            if tensors.exists() and not (file.is_file() and f'"{tensors.name}"' in read_text(file)):
+                raise InputError(
+                    f"Saving {file} would replace {tensors}, which is not a patch's. Use another name."
+                )
+        write_files(file.parent, files)
 
     @contextmanager
     def applied(self, model: Any) -> Iterator[Any]:

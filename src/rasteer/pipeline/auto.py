@@ -12,6 +12,8 @@ from rasteer.measure.readout import margin, read
 from rasteer.methods.context import Context, interleaved
 from rasteer.methods.registry import METHODS
 from rasteer.model.batching import Batch
+from rasteer.selection.budget import budget_for
+from rasteer.selection.evidence import Finding
 from rasteer.selection.verdict import Verdict, reach_verdict
 
 
@@ -19,6 +21,10 @@ def method_and_verdict(context: Context, config: RepairConfig, has_test: bool) -
     def attempt(name: str) -> tuple[str, Verdict]:
         return name, reach_verdict(METHODS[name](context, config), config, has_test)
 
+    if context.earlier and context.earlier_kl >= context.allowance:
+        kl, budget = context.earlier_kl, budget_for(2 * context.earlier_kl)
+        message = f"The earlier patch's KL of {kl:.2g} leaves none of the budget. Try --max-kl {budget:g}."
+        return config.method, Verdict(Finding("over_budget", message))
     if config.method != "auto":
         return attempt(config.method)
     if not _gains_may_suffice(context, config):

@@ -17,6 +17,7 @@ from rasteer.results.records import CandidateRecord, ModelRecord, PatchSize, Tas
 from rasteer.results.repair import Repair
 from rasteer.selection.budget import Selection
 from rasteer.tasks import SPLITS, Task
+from rasteer.tasks.review import without_quotes
 
 
 def evaluation(
@@ -63,11 +64,16 @@ def patch_of(runner: Runner, task: Task, change: Change, result: Repair) -> Patc
         "task": {"name": task.name, "hash": task.hash},
         **{name: result.options[name] for name in ("method", "components", "match", "seed", "max_kl")},
         "effect": {"split": result.split, **effect, "kl": result.kl},
-        # They go on to the model card, where the task's folder is nobody's business.
-        "warnings": [warning.replace(task.name, Path(task.name).name) for warning in result.all_warnings],
+        "warnings": [_for_card(warning, task) for warning in result.all_warnings],
         "versions": {"rasteer": __version__, **{name: version(name) for name in ("torch", "transformers")}},
     }
     return new_patch(runner, change, details)
+
+
+def _for_card(warning: str, task: Task) -> str:
+    """A patch's warnings go on its model card, where the task's rows and folder are nobody's business."""
+    file = Path(task.name)
+    return without_quotes(warning).replace(task.name, file.name).replace(str(file), file.name)
 
 
 def size_of(patch: Patch) -> PatchSize:

@@ -13,17 +13,30 @@ from rasteer.results.regressions import Suite
 # Beside the test rows, a suite has at most this many train and dev rows, for a later repair to train on.
 _TRAINING_ROWS = 128
 _NAMED_ROWS = 10
+# A row that is right by fewer logits than this could flip with another batch or device, and fail `check`.
+_CLEAR = 0.1
 
 
 def new_suite(context: Context, task: str, test: Sequence[Example], change: Change) -> Suite:
     parts = interleaved(context.train + context.dev, context.seed)[:_TRAINING_ROWS], test
-    right = [row.row for rows in parts for row in _right(context.runner, rows, context.match, change)]
+    right = [row.row for rows in parts for row in _right(context.runner, rows, context.match, change, _CLEAR)]
     return Suite.of(task, context.match, right)
 
 
 def replayed_rows(runner: Runner, suites: Sequence[Suite]) -> list[Example]:
     """Test rows are left out, so that they can still show whether an earlier repair holds."""
     return [row for suite in suites for row in _examples(runner, suite) if row.row.split != "test"]
+
+
+def seen_before(suites: Sequence[Suite], test: Sequence[Example]) -> list[str]:
+    """A task file that has grown is split anew, so the earlier patch's train rows can become test rows."""
+    learnt = {row.prompt.loose_key for suite in suites for row in suite.rows() if row.split != "test"}
+    if not (seen := sum(example.row.prompt.loose_key in learnt for example in test)):
+        return []
+    return [
+        f"At least {seen} of the {len(test)} test rows helped to make the earlier patch, and flatter this "
+        "one. Give the rows a split of their own."
+    ]
 
 
 def run_suites(
@@ -51,9 +64,15 @@ def run_suites(
 
 
 def _examples(runner: Runner, suite: Suite) -> list[Example]:
-    return encode_rows(runner.encoder, suite.rows(), suite.match)
+    return encode_rows(runner.encoder, suite.rows(), suite.match, whole_task=False)
 
 
-def _right(runner: Runner, rows: Sequence[Example], match: str, change: Change) -> list[Example]:
+def _right(
+    runner: Runner, rows: Sequence[Example], match: str, change: Change, clear: float = 0
+) -> list[Example]:
     outcomes = score_change(runner, rows, change, "Scoring the regression suite")
-    return [row for row, outcome in zip(rows, outcomes, strict=True) if outcome.correct(match)]
+    return [
+        row
+        for row, outcome in zip(rows, outcomes, strict=True)
+        if outcome.correct(match) and not abs(outcome.margin) < clear
+    ]

@@ -24,7 +24,7 @@ from rasteer.pipeline.auto import method_and_verdict
 from rasteer.pipeline.diagnose import diagnosis_of
 from rasteer.pipeline.inputs import check_components, encode_inputs
 from rasteer.pipeline.records import candidate_records, evaluation, patch_of, size_of
-from rasteer.pipeline.regressions import new_suite, replayed_rows, run_suites
+from rasteer.pipeline.regressions import new_suite, replayed_rows, run_suites, seen_before
 from rasteer.results.diagnosis import Diagnosis
 from rasteer.results.regressions import Suite
 from rasteer.results.repair import Repair
@@ -44,7 +44,7 @@ def run_repair(
     """`earlier` is a repair to add to, and `suites` are the rows that it gets right."""
     context, test = _prepare(runner, task, keep, earlier, suites, config)
     rows = test or context.dev or context.train
-    warnings = [*task.warnings, *_first_look(context)]
+    warnings = [*task.warnings, *_first_look(context), *seen_before(suites, test)]
     diagnosis = _diagnose(context, task, config, command)
     method, verdict = method_and_verdict(context, config, has_test=bool(test))
     result = replace(

@@ -10,6 +10,7 @@ from rasteer.measure.accuracy import Outcome, score_change
 from rasteer.measure.examples import Example
 from rasteer.measure.kl import Divergence, cached_divergence
 from rasteer.measure.replies import WholeReply, whole_replies
+from rasteer.measure.statistics import changes
 from rasteer.methods.context import Context, interleaved
 from rasteer.model.runner import Runner
 from rasteer.patches.change import Change
@@ -141,11 +142,9 @@ def kept_figures(context: Context, change: Change) -> Kept | None:
     kl = cached_divergence(context.runner, held_out or guard.keep, change).kl
     figures: Kept = {"kl": kl, "held_out": bool(held_out), "rows": len(rows)}
     if rows:
+        sides = context.base(rows), score_change(context.runner, rows, change, "Scoring the kept rows")
         figures["before"], figures["after"] = (
-            sum(outcome.correct(context.match) for outcome in side) / len(rows)
-            for side in (
-                context.base(rows),
-                score_change(context.runner, rows, change, "Scoring the kept rows"),
-            )
+            sum(outcome.correct(context.match) for outcome in side) / len(rows) for side in sides
         )
+        figures["broken"] = changes(*sides, context.match)[1]
     return figures

@@ -47,6 +47,7 @@ class Kept(TypedDict):
     rows: int
     before: NotRequired[float]
     after: NotRequired[float]
+    broken: NotRequired[int]
 
 
 class SampleRow(TypedDict):

@@ -72,7 +72,7 @@ def _of_earlier(result: Repair) -> Iterator[Concern]:
 
 def _of_kept(result: Repair) -> Iterator[Concern]:
     kept = result.kept
-    if kept and kept.get("after", 1) < kept.get("before", 0):
+    if kept and (kept.get("broken") or kept.get("after", 1) < kept.get("before", 0)):
         yield Concern(Harm.MARKED, "The patch breaks some of the rows given with --keep.")
     if kept and kept["kl"] > result.options["max_kl"]:
         text = f"On the kept text alone, the KL is {kept['kl']:.2g}, which is over the budget."

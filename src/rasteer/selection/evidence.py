@@ -12,6 +12,7 @@ from rasteer.config.selection import SELECTION
 from rasteer.config.shared import Criteria
 from rasteer.measure.accuracy import Outcome
 from rasteer.measure.examples import Example
+from rasteer.measure.json_values import canonical
 from rasteer.measure.records import Evidence
 from rasteer.measure.statistics import mcnemar
 
@@ -90,8 +91,9 @@ class HeldOut:
         answers, said = [], []
         for own, is_right in zip(copies(self.rows), right, strict=True):
             index = next((i for i in own if outcomes[i].correct(self.match) == is_right), own[0])
-            answers.append(self.rows[index].answer.text)
-            said.append(None if is_right else outcomes[index].said)
+            example, reply = self.rows[index], outcomes[index].said
+            answers.append(example.label)
+            said.append(None if is_right else canonical(reply) if example.as_json else reply)
         alpha = self.criteria.alpha / tried
         return (
             right.sum() > max(Counter(answers).values()) and chance_of_guessing(answers, said, alpha) <= alpha

@@ -8,6 +8,7 @@ from rasteer.config.shared import Criteria
 from rasteer.errors import log
 from rasteer.measure.accuracy import Outcome
 from rasteer.measure.examples import Example
+from rasteer.measure.statistics import changes
 from rasteer.methods.base import Method
 from rasteer.methods.context import Candidate, Context, interleaved
 from rasteer.progress import heading
@@ -34,10 +35,8 @@ def reach_verdict(method: Method, criteria: Criteria, has_test: bool) -> Verdict
     # A small dev part with a handful of errors could not pass the test even if all were fixed.
     is_weak = len(copies(fresh)) < few and _errors(context, fresh) < SELECTION.fewest_errors
     if not fresh or is_weak or len(copies(train + dev)) < few:
-        verdict = _cross_validated(method, criteria, train + dev if has_test else train)
-    else:
-        verdict = _on_dev(method, criteria)
-    return replace(verdict, finding=_with_cause(method, verdict))
+        return _cross_validated(method, criteria, train + dev if has_test else train)
+    return _on_dev(method, criteria)
 
 
 def choose_on_dev(method: Method) -> tuple[SuccessiveHalving, Selection]:
@@ -61,7 +60,7 @@ def _errors(context: Context, rows: Sequence[Example]) -> int:
 
 
 def _held_out(context: Context, criteria: Criteria, basis: str, rows: Sequence[Example]) -> HeldOut:
-    one_answer = len({example.answer.text for example in context.train + context.dev}) == 1
+    one_answer = len({example.label for example in context.train + context.dev}) == 1
     return HeldOut(criteria, context.match, basis, rows, context.base(rows), one_answer)
 
 
@@ -81,7 +80,7 @@ def _on_dev(method: Method, criteria: Criteria) -> Verdict:
     if costly and test(costly).reason is None:
         message = _budget_needed(context, [costly], costly.outcomes)
         finding = Finding("over_budget", message, finding.evidence)
-    return Verdict(finding, selection)
+    return Verdict(_with_cause(method, finding, selection.chosen, context.train), selection)
 
 
 def _cross_validated(method: Method, criteria: Criteria, final: list[Example]) -> Verdict:
@@ -100,9 +99,7 @@ def _cross_validated(method: Method, criteria: Criteria, final: list[Example]) -
     finding = held_out.test(_out_of_fold(context, folds, winners), 1)
     if finding.reason is None:
         with heading("All rows"):
-            selection = select(SuccessiveHalving(context, final), method.propose(final, False))
-        failure = None if selection.chosen else _none_chosen(context, selection)
-        return Verdict(replace(failure or finding, evidence=finding.evidence), selection)
+            return _final_patch(method, criteria, final, finding)
     costly = [
         best_over_budget(SuccessiveHalving(context, rest), candidates + method.beyond_budget(rest)) or winner
         for rest, candidates, winner in zip(rests, proposed, winners, strict=True)
@@ -110,7 +107,22 @@ def _cross_validated(method: Method, criteria: Criteria, final: list[Example]) -
     if costly != winners and not held_out.test(outcomes := _out_of_fold(context, folds, costly), 1).reason:
         message = _budget_needed(context, list(filter(None, costly)), outcomes)
         return Verdict(Finding("over_budget", message, finding.evidence))
-    return Verdict(finding)
+    return Verdict(_with_cause(method, finding, winners[0], rests[0]))
+
+
+def _final_patch(method: Method, criteria: Criteria, rows: list[Example], finding: Finding) -> Verdict:
+    """The folds vouch for the method alone. The final patch may be weakened, so it must fix its own rows."""
+    context, halving = method.context, SuccessiveHalving(method.context, rows)
+    selection = select(halving, method.propose(rows, False))
+    if selection.chosen is None:
+        return Verdict(replace(_none_chosen(context, selection), evidence=finding.evidence), selection)
+    fixed, broken = changes(context.base(halving.rows), selection.chosen.outcomes, context.match)
+    if fixed - broken < criteria.min_error_drop * _errors(context, rows):
+        message = (
+            f"Within the KL budget of {context.max_kl:g}, the final patch does not fix even its own rows."
+        )
+        return Verdict(Finding("over_budget", message, finding.evidence), selection)
+    return Verdict(finding, selection)
 
 
 def _fold_winner(context: Context, rows: list[Example], candidates: list[Candidate]) -> Candidate | None:
@@ -155,19 +167,22 @@ def _budget_needed(context: Context, patches: list[Candidate], outcomes: list[Ou
     )
 
 
-def _with_cause(method: Method, verdict: Verdict) -> Finding:
+def _with_cause(method: Method, finding: Finding, patch: Candidate | None, train: list[Example]) -> Finding:
     """The task is to blame only if a patch could learn its train rows, and that did not carry over."""
-    finding, chosen, context = verdict.finding, verdict.selection.chosen, method.context
     if finding.reason != "no_mechanism":
         return finding
     if method.only_rescales:
         cause = "Gains only reweigh what the model can do already, and that was not enough."
         return replace(finding, reason="method_limit", message=f"{finding.message} {cause}")
-    rows = interleaved(context.train, context.seed)[: SELECTION.first_round]
-    if (
-        chosen
-        and (share := right_prompts(rows, context.score(chosen, rows, "Scoring"), context.match).mean()) < 0.5
-    ):
-        cause = f"It gets only {share:.0%} of its own train rows right, so it has not learnt the task."
+    context = method.context
+    if patch is None:
+        return Finding("over_budget", f"No patch fits the KL budget of {context.max_kl:g}.", finding.evidence)
+    rows = interleaved(train, context.seed)[: SELECTION.first_round]
+    share = right_prompts(rows, context.score(patch, rows, "Scoring"), context.match).mean()
+    if share < 0.5:
+        cause = (
+            f"It gets only {share:.0%} of its own train rows right. If those do not contradict each other, "
+            "more --steps or a larger --rank or --max-kl may help."
+        )
         return replace(finding, reason="chance", message=f"{finding.message} {cause}")
     return replace(finding, message=f"{finding.message} What it learns does not carry over to new rows.")

@@ -67,11 +67,12 @@ def load_prompts(source: Any, column: ColumnOption = None) -> list[tuple[Prompt,
     return _convert(source, records, partial(_prompt, columns, Targets()))
 
 
-def load_keep(source: Any) -> list[str | Row]:
+def load_keep(source: Any, chat: bool = False) -> list[str | Row]:
     """Passages and task rows on which the model is to stay as it is. Blank lines part a file's passages."""
     if isinstance(source, Task) or _is_built_in(source):
-        return list(load_task(source).rows)
-    return _convert(source, _records_or_text(source, _passages), partial(_kept, Targets()))
+        return list(load_task(source, chat=chat).rows)
+    kept = _convert(source, _records_or_text(source, _passages), partial(_kept, Targets()))
+    return [as_chat(own) if chat and isinstance(own, Row) else own for own in kept]
 
 
 def _columns(source: object, column: ColumnOption) -> Columns:

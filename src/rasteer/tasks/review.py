@@ -33,6 +33,11 @@ def review(rows: Sequence[Row], columns: Set[str]) -> list[str]:
     ]
 
 
+def without_quotes(warning: str) -> str:
+    """A warning without the text of a row, for a model card."""
+    return re.sub(r" reads ['\"].*", ".", warning, flags=re.DOTALL)
+
+
 def _misspelt_columns(columns: Set[str]) -> Iterator[str]:
     absent = [name for name in OPTIONAL_FIELDS if name not in columns]
     for column in sorted(columns - FIELDS):

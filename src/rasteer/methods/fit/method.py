@@ -31,13 +31,17 @@ class Fit(Method):
         main = free[0]
         if main.kl <= allowance:
             return free
-        if not allowance:
+        # An earlier patch's share of the KL does not shrink with this one.
+        floor = self.context.earlier_kl
+        if (room := allowance - floor) <= 0:
             return [main]
         # Refitting in a narrower region spends the budget better than weakening does.
-        narrow = config.replace(trust_region=fitted[0][1] * min(1, allowance / main.kl))
+        narrow = config.replace(trust_region=fitted[0][1] * min(1, room / (main.kl - floor)))
         bound = self._variants(self._fitted(train, narrow), config, varied)
         if bound[0].kl > allowance:
-            bound[0] = bound[0].at_strength(0.95 * (allowance / bound[0].kl) ** 0.5)
+            strength = 0.95 * (room / (bound[0].kl - floor)) ** 0.5
+            bound[0] = bound[0].at_strength(strength)
+            bound[0].kl += floor * (1 - strength**2)
         return [*bound, main]
 
     def _variants(self, fitted: list[Fitted], config: FitConfig, varied: bool) -> list[Candidate]:
