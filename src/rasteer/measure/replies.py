@@ -30,7 +30,7 @@ QUESTIONS = {
 _REPLY_TOKENS = 128
 # A wrong reply is followed this far past the length of the answer.
 _OVERRUN_TOKENS = 24
-# A reply loops if the share of its three-token runs that are repeats rises by this much.
+# A reply loops if it does not end, and the share of its three-token runs that are repeats rises by this much.
 _LOOPING = 0.3
 
 
@@ -95,7 +95,7 @@ def everyday_replies(runner: Runner, change: Change) -> list[Exchange]:
 def _problem(word: str | None, old: WholeReply, new: WholeReply) -> str | None:
     if word and word.lower() in old.text.lower() and word.lower() not in new.text.lower():
         return f'no longer says "{word}"'
-    if repetition(new.tokens) > repetition(old.tokens) + _LOOPING:
+    if not new.ended and repetition(new.tokens) > repetition(old.tokens) + _LOOPING:
         return "repeats itself"
     return "says nothing" if old.text.strip() and not new.text.strip() else None
 
