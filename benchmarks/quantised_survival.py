@@ -13,7 +13,7 @@ import subprocess
 import time
 import urllib.request
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import mean
@@ -62,11 +62,11 @@ def convert_base(patch: Patch, tools: LlamaCpp, file: Path) -> Encoder:
 
 
 @contextmanager
-def served(tools: LlamaCpp, file: Path, threads: int) -> Iterator[str]:
+def llama_server(tools: LlamaCpp, file: Path, flags: dict[str, object]) -> Iterator[str]:
+    """Serve `file` on a free loopback port, and yield the URL."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    options = {"-m": file, "--host": "127.0.0.1", "--port": port, "-t": threads}
-    options |= {"-np": SLOTS, "-c": SLOTS * CONTEXT, "--cache-ram": 0}
+    options = {"-m": file, "--host": "127.0.0.1", "--port": port, "--cache-ram": 0} | flags
     command = [tools.program("llama-server"), *(str(word) for pair in options.items() for word in pair)]
     with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
         try:
@@ -74,6 +74,10 @@ def served(tools: LlamaCpp, file: Path, threads: int) -> Iterator[str]:
             yield f"http://127.0.0.1:{port}"
         finally:
             server.terminate()
+
+
+def served(tools: LlamaCpp, file: Path, threads: int) -> AbstractContextManager[str]:
+    return llama_server(tools, file, {"-t": threads, "-np": SLOTS, "-c": SLOTS * CONTEXT})
 
 
 def wait_for(server: subprocess.Popen, url: str) -> None:

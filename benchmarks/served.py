@@ -8,14 +8,12 @@ same rows. The server runs on loopback, with one thread.
 
 import argparse
 import json
-import socket
-import subprocess
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from quantised_survival import wait_for
+from quantised_survival import llama_server
 
 import rasteer
 from rasteer.exporters.llama_cpp import LlamaCpp, find_llama_cpp
@@ -30,17 +28,9 @@ TASK_OPTIONS = ("match", "seed", "chat", "column")
 
 @contextmanager
 def served(tools: LlamaCpp, model: Path, adapter: Path | None) -> Iterator[str]:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    options = {"-m": model, "--host": "127.0.0.1", "--port": port, "--threads": 1, "--cache-ram": 0}
-    options |= {"-np": SLOTS, "-c": SLOTS * CONTEXT} | ({"--lora": adapter} if adapter else {})
-    command = [tools.program("llama-server"), *(str(word) for pair in options.items() for word in pair)]
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
-        try:
-            wait_for(server, f"http://127.0.0.1:{port}/health")
-            yield f"http://127.0.0.1:{port}/v1"
-        finally:
-            server.terminate()
+    flags = {"--threads": 1, "-np": SLOTS, "-c": SLOTS * CONTEXT} | ({"--lora": adapter} if adapter else {})
+    with llama_server(tools, model, flags) as url:
+        yield f"{url}/v1"
 
 
 def show(runtime: str, model: str, result: Evaluation) -> None:
