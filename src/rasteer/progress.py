@@ -1,9 +1,11 @@
-"""Progress bars on stderr, for work that takes long enough to wonder about."""
+"""Progress on stderr: a bar on a terminal, and otherwise a line in the log every 20 seconds."""
 
 import time
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from contextvars import ContextVar
+from dataclasses import dataclass, field
+from threading import Event, Thread
 from typing import TypeVar
 
 from rich.console import Console
@@ -16,51 +18,99 @@ _QUIET_SECONDS = 1.0
 _LOG_EVERY_SECONDS = 20.0
 
 console = Console(stderr=True, markup=False, highlight=False, emoji=False)
-_bar_open = False
-_heading: ContextVar[str] = ContextVar("heading", default="")
+
+
+@dataclass
+class _Status:
+    """What the running command is doing. `shown` counts the bars that have had each label."""
+
+    headings: list[str] = field(default_factory=list)
+    bar: Progress | None = None
+    shown: Counter[str] = field(default_factory=Counter)
+    is_reported: bool = False
+
+
+_status = _Status()
+
+
+@contextmanager
+def reporting() -> Iterator[None]:
+    """Log the status from a thread, so that neither a slow batch nor a download leaves a long silence."""
+    if _status.is_reported:
+        yield
+        return
+    done, started = Event(), time.monotonic()
+
+    def report() -> None:
+        while not done.wait(_LOG_EVERY_SECONDS):
+            if not ((bar := _status.bar) and bar.live.is_started):
+                log.info("%s", _status_line(bar, time.monotonic() - started))
+
+    thread = Thread(target=report, name="rasteer-progress", daemon=True)
+    _status.is_reported, _status.shown = True, Counter()
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()
+        _status.is_reported = False
+
+
+def _status_line(bar: Progress | None, elapsed: float) -> str:
+    if bar is None:
+        return ". ".join([*_status.headings, f"Still working, after {_duration(elapsed)}."])
+    (task,) = bar.tasks
+    share, spent = task.percentage / 100, task.elapsed or 0
+    left = f", about {_duration(spent * (1 - share) / share)} left" if share else ""
+    return f"{task.description}: {share:.0%}{left}."
+
+
+def _duration(seconds: float) -> str:
+    return f"{max(seconds, 1):.0f} s" if seconds < 90 else f"{seconds / 60:.0f} min"
 
 
 @contextmanager
 def heading(text: str) -> Iterator[None]:
-    """Put `text` before the label of every bar in the block, where the same stages run several times."""
-    token = _heading.set(f"{text}. ")
+    """Put `text`, such as the stage or the fold, before the label of every bar in the block."""
+    _status.headings.append(text)
+    started = time.process_time()
     try:
         yield
     finally:
-        _heading.reset(token)
+        _status.headings.pop()
+        log.debug("%s took %.1f CPU s.", text, time.process_time() - started)
 
 
 @contextmanager
 def progress(label: str, total: float) -> Iterator[Callable[[float], None]]:
-    """Yield `advance(amount)`. Only the outermost bar shows; off a terminal, it is an occasional log line."""
-    global _bar_open
-    if _bar_open:
+    """Yield `advance(amount)`. Only the outermost bar shows.
+
+    A label that comes again gets a number, so that new work does not look like old work going backwards.
+    """
+    if _status.bar:
         yield lambda amount: None
         return
-    label = _heading.get() + label
-    columns = TextColumn(label, markup=False), BarColumn(), TaskProgressColumn(), TimeRemainingColumn()
-    bar = Progress(*columns, console=console, transient=True, redirect_stdout=False)
-    task = bar.add_task(label, total=total)
-    last_said = time.monotonic()
+    label = ". ".join([*_status.headings, label])
+    _status.shown[label] += 1
+    label += f" ({count})" if (count := _status.shown[label]) > 1 else ""
+    columns = TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn()
+    bar = Progress(*columns, TimeRemainingColumn(), console=console, transient=True, redirect_stdout=False)
+    task, started = bar.add_task(label, total=total), time.process_time()
 
     def advance(amount: float) -> None:
-        nonlocal last_said
-        bar.advance(task, amount)
-        waited = time.monotonic() - last_said
-        if console.is_terminal or console.is_jupyter:
-            if waited > _QUIET_SECONDS and not bar.live.is_started:
-                bar.start()
-        elif waited > _LOG_EVERY_SECONDS:
-            log.info("%s: %d%%", label, bar.tasks[0].percentage)
-            last_said = time.monotonic()
+        bar.advance(task, max(amount, 0))
+        if (console.is_terminal or console.is_jupyter) and (bar.tasks[0].elapsed or 0) > _QUIET_SECONDS:
+            bar.start()
 
-    _bar_open = True
+    _status.bar = bar
     try:
         yield advance
     finally:
-        _bar_open = False
+        _status.bar = None
         if bar.live.is_started:
             bar.stop()
+        log.debug("%s took %.1f CPU s.", label, time.process_time() - started)
 
 
 def track(items: Sequence[T], label: str) -> Iterable[T]:

@@ -6,7 +6,8 @@ from plain import examples_of, running
 
 from rasteer import RasteerError
 from rasteer.measure.accuracy import score
-from rasteer.model.batching import Span, group, lay_out
+from rasteer.model.batching import Span, lay_out
+from rasteer.model.grouping import group
 
 sequences = st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=7).map(tuple), min_size=1, max_size=30)
 

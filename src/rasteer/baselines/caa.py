@@ -16,6 +16,7 @@ from rasteer.measure.readout import read
 from rasteer.methods.base import Method, NotApplicable
 from rasteer.methods.context import Candidate, interleaved
 from rasteer.model.batching import Batch, Span
+from rasteer.model.kv_cache import PrefixCache
 from rasteer.model.runner import Runner, Steer
 from rasteer.storage import cached_json, digest
 
@@ -81,7 +82,7 @@ class ActivationAddition(Method):
 def _contrast_pairs(runner: Runner, examples: list[Example], batch: Batch) -> list[list[Span]]:
     """For each row, the text up to its mistake, ended by the right token and by the wrong one."""
     pairs = []
-    readings = read(runner.encoder, examples, batch, runner.logits(batch))
+    readings = read(runner, examples, batch)
     for example, own in zip(examples, readings, strict=True):
         wrong = mistake(own)
         before = example.context + example.answer.tokens[: own[0].slots.index(wrong.slot)] if wrong else ()
@@ -98,10 +99,11 @@ def _differences(runner: Runner, pairs: list[list[Span]], batch: Batch) -> list[
         stream = output if isinstance(output, Tensor) else output[0]
         states.append(stream.flatten(0, -2)[[path[-1] for path in batch.paths]].float().cpu())
 
+    cache = PrefixCache(runner.prefix_of(batch)) if batch.prefix else None
     with ExitStack() as hooks:
         for layer in runner.anatomy.layers:
             hooks.enter_context(layer.register_forward_hook(keep))
-        runner.hidden(batch)
+        runner.hidden(batch, cache)
     stacked = torch.stack(states, 1)
     return list(stacked[0::2] - stacked[1::2])
 

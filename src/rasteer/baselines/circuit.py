@@ -75,7 +75,7 @@ def patching_effects(runner: Runner, pair: Pair, vectors: Tensor) -> Tensor:
     """The fall in (right - wrong) when one head's output at the last position is the other row's: [heads]."""
     sites = [site for site in runner.anatomy.sites if site.kind == "heads"]
     donor = _last_inputs(runner, sites, pair.other)
-    contrast = vectors[pair.right] - vectors[pair.wrong]
+    contrast = vectors[pair.right].float() - vectors[pair.wrong].float()
     leads = []
     for heads in torch.arange(_NO_HEAD, sum(runner.shape.heads)).split(_copies_at_once(runner, pair.clean)):
         batch = _copies(runner, pair.clean, len(heads))

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from functools import cache, partial
 
 import torch
-from torch import Tensor
 
 from rasteer.baselines.adapter import AdapterWeights, State, load_tensors, new_lora
 from rasteer.baselines.tuning import dev_accuracy
@@ -14,7 +13,6 @@ from rasteer.measure.examples import Example
 from rasteer.methods.base import Method
 from rasteer.methods.context import Candidate
 from rasteer.methods.gradients import add_gradient, answer_spans, cross_entropy
-from rasteer.model.batching import Batch
 from rasteer.model.peft_adapter import PeftAdapter, all_linear
 from rasteer.progress import track
 from rasteer.storage import cached, digest
@@ -55,17 +53,14 @@ class LoraPlain(Method):
         size = BASELINES.plain_rows
         steps = [epoch[start : start + size] for epoch in epochs for start in range(0, len(epoch), size)]
 
-        def losses(rows: list[Example], batch: Batch) -> Tensor:
-            with adapter.applied():
-                return cross_entropy(runner, rows, batch)
-
         adapter.load(adapter.initial)
         optimiser = torch.optim.AdamW(weights, rate, weight_decay=0.0)
         for step, rows in enumerate(track(steps, f"Training a plain LoRA at {rate:g}")):
             optimiser.param_groups[0]["lr"] = rate * (1 - step / len(steps))
             optimiser.zero_grad()
+            scale = 1 / sum(len(row.answer.tokens) for row in rows)
             add_gradient(
-                runner, weights, rows, answer_spans, losses, 1 / sum(len(row.answer.tokens) for row in rows)
+                runner, weights, adapter.applied, rows, answer_spans, partial(cross_entropy, runner), scale
             )
             if torch.nn.utils.clip_grad_norm_(weights, 1.0).isfinite():
                 optimiser.step()

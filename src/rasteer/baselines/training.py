@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import cycle, islice
 
 import torch
@@ -12,11 +13,12 @@ from rasteer.config.baselines import BASELINES
 from rasteer.config.methods import FitConfig
 from rasteer.measure.examples import Example
 from rasteer.measure.guard import Passage
+from rasteer.measure.kl import base_states
 from rasteer.measure.readout import margin, read
 from rasteer.methods.context import Context
 from rasteer.methods.fit.descent import Schedule
 from rasteer.methods.fit.sampling import Sampler
-from rasteer.methods.gradients import add_gradient, summed_kl
+from rasteer.methods.gradients import add_gradient, passage_kls
 from rasteer.model.batching import Batch
 from rasteer.model.peft_adapter import PeftAdapter
 from rasteer.progress import track
@@ -28,21 +30,22 @@ class GuardedTraining:
     """The KL penalty tunes itself towards what selection prefers: accuracy within the budget, then low KL."""
 
     def __init__(self, context: Context, train: Sequence[Example], adapter: PeftAdapter) -> None:
-        self._runner, self._adapter, self._allowance = context.runner, adapter, context.allowance
+        self._runner, self._allowance = context.runner, context.allowance
         self._weights = list(adapter.weights.values())
+        self._add_gradient = partial(add_gradient, context.runner, self._weights, adapter.applied)
         fit, rng, guard = FitConfig(), random.Random(context.seed), context.guard
         schedule = Schedule.of(fit, len(train), context.diagnosis.spread.item())
         self._margin = max(BASELINES.least_margin, schedule.margin)
         self._sampler = Sampler(train, context.failing, context.held, context.seed, fit.sampler)
-        self._texts = [
-            (cycle(rng.sample(passages, len(passages))), count, weight)
-            for passages, count, weight in (
-                (guard.samples("fit"), BASELINES.guard_passages, 1.0),
-                (guard.kept("fit"), 1, fit.keep_weight),
-                (guard.neighbourhood(train), 1, fit.neighbourhood_weight),
-            )
-            if passages
+        texts = [
+            (guard.samples("fit"), BASELINES.guard_passages, 1.0),
+            (guard.kept("fit"), 1, fit.keep_weight),
+            (guard.neighbourhood(train), 1, fit.neighbourhood_weight),
         ]
+        self._texts = [
+            (cycle(rng.sample(own, len(own))), count, weight) for own, count, weight in texts if own
+        ]
+        self._base = base_states(context.runner, [passage for own, *_ in texts for passage in own])
         self._penalty, self._recent_kl = BASELINES.first_penalty, 0.0
 
     def run(self, steps: int, learning_rate: float) -> Iterator[int]:
@@ -59,9 +62,7 @@ class GuardedTraining:
     def _learn_rows(self) -> bool:
         """Add the task's gradient, and say whether every row was right."""
         rows = self._sampler.take(BASELINES.guarded_rows)
-        shortfalls = add_gradient(
-            self._runner, self._weights, rows, Example.spans, self._shortfalls, 1 / len(rows)
-        )
+        shortfalls = self._add_gradient(rows, Example.spans, self._shortfalls, 1 / len(rows))
         self._sampler.note(rows, (1 - shortfalls / self._margin).tolist())
         return bool((shortfalls < self._margin).all())
 
@@ -72,9 +73,7 @@ class GuardedTraining:
             passages = list(islice(stream, count))
             tokens = sum(map(len, passages))
             scale = self._penalty * weight / tokens
-            sums = add_gradient(
-                self._runner, self._weights, passages, Passage.spans, self._divergences, scale
-            )
+            sums = self._add_gradient(passages, Passage.spans, self._divergences, scale)
             kls.append(float(sums.sum()) / tokens)
         return kls[0]
 
@@ -87,12 +86,8 @@ class GuardedTraining:
 
     def _shortfalls(self, examples: list[Example], batch: Batch) -> Tensor:
         """A hinge, so that a row that is safely right asks for no more change: [rows]."""
-        with self._adapter.applied():
-            readings = read(self._runner.encoder, examples, batch, self._runner.logits(batch))
+        readings = read(self._runner, examples, batch)
         return functional.relu(self._margin - torch.stack([margin(own) for own in readings]))
 
     def _divergences(self, passages: list[Passage], batch: Batch) -> Tensor:
-        with torch.no_grad():
-            base = self._runner.logits(batch)
-        with self._adapter.applied():
-            return summed_kl(base, self._runner.logits(batch), batch)
+        return passage_kls(self._runner, passages, batch, self._base)

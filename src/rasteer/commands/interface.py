@@ -8,6 +8,7 @@ from functools import wraps
 from typing import Any, TypeVar
 
 from rasteer.config.base import Config, flag_of
+from rasteer.progress import reporting
 
 R = TypeVar("R")
 
@@ -22,7 +23,8 @@ def command(function: Callable[..., R]) -> Callable[..., R]:
         named = {own.name: keywords.pop(own.name) for own in arguments if own.name in keywords}
         if len(args) > len(arguments):
             raise TypeError(f"{function.__name__}() takes {len(arguments)} positional arguments")
-        return function(*args, **named, config=config.parse(keywords))
+        with reporting():
+            return function(*args, **named, config=config.parse(keywords))
 
     fields = config.model_fields
     options = [

@@ -24,6 +24,7 @@ def opened(model: Any, options: ModelOptions, patch: Patch | None = None) -> Ite
 
     from rasteer.model.kernels import fast_cpu_kernels
     from rasteer.model.loading import cached_revision
+    from rasteer.model.memory import out_of_memory_explained
     from rasteer.model.parts import frozen
     from rasteer.model.runner import Runner
 
@@ -42,7 +43,8 @@ def opened(model: Any, options: ModelOptions, patch: Patch | None = None) -> Ite
                 runner.revision = cached_revision(name)
             if runner.anatomy.skipped:
                 log.warning("%s", _coverage(runner))
-            yield runner
+            with out_of_memory_explained():
+                yield runner
 
 
 def full_name(model: str | os.PathLike) -> str:

@@ -23,6 +23,10 @@ class SelectionConfig(Config):
     hardest_rows: int = 48
 
     folds: int = 4
+    # A costly method is tested after each of its first folds, with this share of alpha. The last test gets
+    # what is left, so that the looks together are no more often wrong than one.
+    interim_looks: int = 2
+    interim_alpha_share: float = 0.1
     # Every candidate makes the test stricter, and fewer dev errors than this cannot tell them apart anyway.
     errors_to_choose_by: int = 30
     # Fewer errors than this say little about the model, and much about luck.

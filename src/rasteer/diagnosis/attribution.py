@@ -42,7 +42,7 @@ def find_token_pair(runner: Runner, example: Example, change: Change) -> tuple[T
     """Where the model goes wrong, or else where it comes closest to that; and whether it does go wrong."""
     batch = lay_out(example.spans(), 0)
     with change.steer(runner)():
-        readings = read(runner.encoder, [example], batch, runner.logits(batch))[0]
+        readings = read(runner, [example], batch)[0]
     answer, found = readings[0], mistake(readings)
     if found:
         decision = found
@@ -97,7 +97,8 @@ def attribute(runner: Runner, example: Example, pair: TokenPair, change: Change,
     with Change(update=change.update).steer(runner)():
         seen = capture(runner, batch, runner.anatomy.sites, change.gains)
     lens, slot = Lens(runner), 0
-    difference = float(seen.logits[slot, pair.right] - seen.logits[slot, pair.wrong])
+    logits = runner.anatomy.logits(seen.states)[slot]
+    difference = float(logits[pair.right] - logits[pair.wrong])
     right, wrong = lens.columns([pair.right, pair.wrong]).T
     contrast = (right - wrong) / float(seen.spread[slot])
     parts = torch.zeros(runner.shape.size)

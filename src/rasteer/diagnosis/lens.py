@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from rasteer.model.anatomy import Site
+from rasteer.model.parts import fp32_product
 from rasteer.model.runner import Runner
 from rasteer.patches.low_rank import LowRank
 
@@ -15,10 +16,12 @@ _FIRST_CHUNK, _LARGEST_CHUNK = 512, 4096
 class Lens:
     """Folds nothing into the unembedding, so that no second copy of it is held."""
 
-    def __init__(self, runner: Runner) -> None:
+    def __init__(self, runner: Runner, device: str | None = None) -> None:
+        """By default it works where the unembedding is."""
         self.size = runner.encoder.size
-        self._vectors = runner.anatomy.token_vectors()[: self.size]
-        self._mean = self._vectors.mean(0)
+        self._vectors = runner.anatomy.token_vectors()[: self.size].to(device)
+        parts = self._vectors.split(_LARGEST_CHUNK)
+        self._mean = torch.stack([part.float().sum(0) for part in parts]).sum(0) / self.size
         self._norm = runner.anatomy.final_norm
         self._scale = runner.anatomy.logit_scale
         self.device = self._vectors.device
@@ -40,8 +43,10 @@ class Lens:
 
     def logits(self, folded: Tensor, tokens: Tensor | None = None) -> Tensor:
         """[writes, hidden] -> [writes, tokens], by default over the whole vocabulary."""
-        vectors = self._vectors if tokens is None else self._vectors[tokens]
-        return torch.addmm(-(folded @ self._mean)[:, None], folded, vectors.T)
+        offsets = -(folded @ self._mean)[:, None]
+        if tokens is None:
+            return fp32_product(folded, self._vectors).add_(offsets)
+        return torch.addmm(offsets, folded, self._vectors[tokens].float().T)
 
 
 def _borders(size: int) -> list[int]:

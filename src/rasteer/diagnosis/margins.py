@@ -26,11 +26,10 @@ def passes(runner: Runner, examples: Sequence[Example], label: str) -> Tensor:
     """[rows]: whether the model gets each right, on the answer's own tokens."""
 
     def work(own: list[Example], batch: Batch) -> list[bool]:
-        return [
-            mistake(readings) is None for readings in read(runner.encoder, own, batch, runner.logits(batch))
-        ]
+        return [mistake(readings) is None for readings in read(runner, own, batch)]
 
-    return torch.tensor(runner.map(examples, Example.spans, work, label), dtype=torch.bool)
+    with runner.steady():
+        return torch.tensor(runner.map(examples, Example.spans, work, label), dtype=torch.bool)
 
 
 def linearise(
@@ -47,7 +46,7 @@ def _linearise(
     margins: list[Tensor] = []
 
     def objective() -> Tensor:
-        margins.extend(map(margin, read(runner.encoder, examples, batch, runner.logits(batch))))
+        margins.extend(map(margin, read(runner, examples, batch)))
         return torch.stack(margins).sum()
 
     jacobian = gain_gradients(runner.anatomy.sites, gains, _pooling(examples, batch), objective)
@@ -56,10 +55,10 @@ def _linearise(
 
 def _pooling(examples: list[Example], batch: Batch) -> Tensor:
     """Sparse [rows, places]. Rows that share a prefix split its gradient evenly, so their sum is exact."""
-    paths = iter(batch.paths)
+    paths = iter(batch.whole_paths())
     owned = [sorted({place for path in islice(paths, len(e.options)) for place in path}) for e in examples]
     sharers = Counter(place for places in owned for place in places)
     cells = [(row, place) for row, places in enumerate(owned) for place in places]
     values = torch.tensor([1 / sharers[place] for _, place in cells])
-    size = len(examples), batch.tokens.numel()
+    size = len(examples), batch.size
     return torch.sparse_coo_tensor(torch.tensor(cells).T, values, size, check_invariants=False)

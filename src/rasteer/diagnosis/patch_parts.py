@@ -86,8 +86,8 @@ def _estimates(runner: Runner, examples: list[Example], change: Change) -> dict[
             pairs = zip(factors.items(), strengths[len(gains) :], strict=True)
             weakened = {name: (down, strength * up) for (name, (down, up)), strength in pairs}
             with scaled(sites, vector), updated(sites, weakened):
-                readings = read(runner.encoder, own, batch, runner.logits(batch))
-            return torch.autograd.grad(torch.stack([margin(row) for row in readings]).sum(), strengths)[0]
+                margins = torch.stack([margin(row) for row in read(runner, own, batch)])
+                return torch.autograd.grad(margins.sum(), strengths)[0]
 
     total = torch.zeros(len(gains) + len(factors))
     for _, found in runner.batches(workers.share(examples), Example.spans, gradient, _LABEL):

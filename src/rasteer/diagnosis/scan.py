@@ -1,7 +1,7 @@
 """One pass over the rows that scores every head and neuron, in memory that does not grow with the rows."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -22,6 +22,7 @@ from rasteer.measure.statistics import spread_within
 from rasteer.model.batching import Batch
 from rasteer.model.capture import capture
 from rasteer.model.runner import Runner
+from rasteer.patches.change import Change
 from rasteer.storage import cached
 
 _LEAST_BUFFER = 2**26
@@ -33,18 +34,24 @@ def diagnose_components(
     """`promotion` is the share of the largest lens logit at which a token counts as promoted."""
     groups = list(dict.fromkeys(example.row.group for example in examples))
 
+    def scan(lens: Lens, room: int) -> dict[str, np.ndarray]:
+        with runner.steady((runner.key, Change().id)):
+            return _Scan(runner, lens, examples, groups, components, promotion).run(room)
+
+    def build() -> dict[str, np.ndarray]:
+        room = max(_LEAST_BUFFER, sum(weight.numel() for weight in runner.model.parameters()) // 16)
+        try:
+            return scan(Lens(runner), room)
+        except (RuntimeError, MemoryError) as error:
+            runner.shrink(error, len(examples))
+        # The counts are half done, so they start again, and leave the model its device.
+        return scan(Lens(runner, "cpu"), room // 16)
+
     def save(arrays: dict[str, np.ndarray], path: Path) -> None:
         save_file({name: np.ascontiguousarray(array) for name, array in arrays.items()}, path)
 
     key = runner.key, hash_examples(examples), components, promotion, ARRAYS
-    arrays = cached(
-        "diagnosis",
-        key,
-        lambda: _Scan(runner, examples, groups, components, promotion).run(),
-        save,
-        load_file,
-    )
-    return Scores(runner.shape, components, groups, **arrays)
+    return Scores(runner.shape, components, groups, **cached("diagnosis", key, build, save, load_file))
 
 
 @dataclass(frozen=True)
@@ -94,6 +101,7 @@ class _Scan:
     def __init__(
         self,
         runner: Runner,
+        lens: Lens,
         examples: Sequence[Example],
         groups: list[str],
         components: str,
@@ -101,7 +109,7 @@ class _Scan:
     ) -> None:
         self.runner, self.examples = runner, examples
         self.groups = {name: index for index, name in enumerate(groups)}
-        self.lens = Lens(runner)
+        self.lens = lens
         self.decider = Decider(examples, self.lens.size)
         self.answers = self.decider.tokens
         ordered = sorted(runner.anatomy.sites, key=lambda site: site.place.start)
@@ -112,8 +120,8 @@ class _Scan:
         self.rows = torch.zeros(len(groups), len(self.answers))
         self.mistakes = torch.zeros(2, dtype=torch.float64)  # Their count, and their summed logit gap.
 
-    def run(self) -> dict[str, np.ndarray]:
-        room = max(_LEAST_BUFFER, sum(weight.numel() for weight in self.runner.model.parameters()) // 16)
+    def run(self, room: int) -> dict[str, np.ndarray]:
+        """`room` is the bytes of activations to buffer."""
         by_kind = [[t for t in self.tallies if t.site.kind == kind] for kind in ("heads", "neurons")]
         decided = [_Buffer(by_kind[0], room, _add_decisions), _Buffer(by_kind[1], room // 4, _add_decisions)]
         mistaken = _Buffer(self.tallies, room // 4, _add_mistakes)
@@ -145,10 +153,12 @@ class _Scan:
         buffer.add(values, list(tested.values()))
 
     def _look(self, examples: list[Example], batch: Batch) -> _Findings:
-        seen = capture(self.runner, batch, self.sites)
-        if not seen.logits.amax(-1).isfinite().all():
+        # A long answer's activations would take gigabytes. A second pass then reads the few that count.
+        is_long = len(batch.wanted) > 4 * self.runner.reads
+        seen = capture(self.runner, batch, [] if is_long else self.sites)
+        readings = read(self.runner, examples, batch, seen.states)
+        if not all(reading.top_logits[:, 0].isfinite().all() for own in readings for reading in own):
             raise RasteerError("The model's logits are not finite in this dtype. Use --dtype float32.")
-        readings = read(self.runner.encoder, examples, batch, seen.logits)
         decisions = [self.decider.decide(own) for own in readings]
         choices = [
             own[0].slots[self.decider.choice(e).position] for e, own in zip(examples, readings, strict=True)
@@ -161,13 +171,22 @@ class _Scan:
             [m.rivals[0] for m in mistakes],
         )
         contrasts = (self.lens.columns(right) - self.lens.columns(wrong)).T
+        places = [[d.slot for d in decisions], choices, slots]
+        if is_long:
+            wanted = [batch.wanted[slot] for own in places for slot in own]
+            seen = capture(self.runner, replace(batch, wanted=wanted), self.sites)
+            places = [own.tolist() for own in torch.arange(len(wanted)).split(list(map(len, places)))]
+        at_decisions, at_choices, at_mistakes = (
+            {path: values[own] for path, values in seen.activations.items()} for own in places
+        )
+        logits, rows = self.runner.anatomy.logits(seen.states[places[2]]), list(range(len(mistakes)))
         return _Findings(
             decisions,
-            {path: values[[d.slot for d in decisions]] for path, values in seen.activations.items()},
-            {path: values[choices] for path, values in seen.activations.items()},
-            {path: values[slots] for path, values in seen.activations.items()},
-            contrasts / seen.spread[slots].to(contrasts.device),
-            float((seen.logits[slots, right] - seen.logits[slots, wrong]).sum()),
+            at_decisions,
+            at_choices,
+            at_mistakes,
+            contrasts / seen.spread[places[2]].to(contrasts.device),
+            float((logits[rows, right] - logits[rows, wrong]).sum()),
             [m is not None for m in found],
             torch.stack([margin(own) for own in readings]).float(),
         )

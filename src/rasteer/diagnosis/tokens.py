@@ -83,7 +83,7 @@ def _read(
 
     def work(own: list[Example], batch: Batch) -> list[_Row]:
         seen, rows = capture(runner, batch, sites), []
-        for example, readings in zip(own, read(runner.encoder, own, batch, seen.logits), strict=True):
+        for example, readings in zip(own, read(runner, own, batch, seen.states), strict=True):
             position, wrong = positions[id(example)], mistake(readings)
             slot = readings[0].slots[position]
             tokens = tuple(token for option in example.options for token in option.tokens[position:][:1])
@@ -99,7 +99,8 @@ def _read(
     positions = {
         id(own): decider.choice(whole).position for own, whole in zip(shortened, examples, strict=True)
     }
-    return runner.map(shortened, Example.spans, work, "Reading components")
+    with runner.steady():
+        return runner.map(shortened, Example.spans, work, "Reading components")
 
 
 def _up_to(example: Example, position: int) -> Example:

@@ -13,6 +13,7 @@ from rasteer.model.batching import Batch, Span
 from rasteer.model.encoding import Encoder, Tokens
 from rasteer.model.generation import generate_tokens
 from rasteer.model.runner import Runner
+from rasteer.model.vocabulary import reduce_logits
 from rasteer.patches.change import Intervention
 from rasteer.storage import cached_json
 
@@ -52,12 +53,13 @@ class _Pending:
 
 def score(runner: Runner, examples: Sequence[Example], label: str = "Scoring") -> list[Outcome]:
     """Score the model as it is now steered. One pass settles most rows; only the rest decode further."""
-    states = runner.map(examples, Example.spans, partial(_first_pass, runner), label)
-    while waiting := {index: state for index, state in enumerate(states) if isinstance(state, _Pending)}:
-        found = runner.map(list(waiting.values()), _Pending.spans, partial(_further_pass, runner), label)
-        for index, state in zip(waiting, found, strict=True):
-            states[index] = state
-    return _with_values(runner, examples, [state for state in states if isinstance(state, Outcome)], label)
+    with runner.steady():
+        states = runner.map(examples, Example.spans, partial(_first_pass, runner), label)
+        while waiting := {index: state for index, state in enumerate(states) if isinstance(state, _Pending)}:
+            found = runner.map(list(waiting.values()), _Pending.spans, partial(_further_pass, runner), label)
+            for index, state in zip(waiting, found, strict=True):
+                states[index] = state
+        return _with_values(runner, examples, [own for own in states if isinstance(own, Outcome)], label)
 
 
 def score_change(
@@ -66,7 +68,7 @@ def score_change(
     """`score` under a change, as a stage that an interrupted run need not repeat."""
 
     def build() -> list[tuple]:
-        with change.steer(runner)():
+        with change.steer(runner)(), runner.steady((runner.key, change.id)):
             return [astuple(outcome) for outcome in score(runner, examples, label)]
 
     key = runner.key, hash_examples(examples), change.id
@@ -74,7 +76,7 @@ def score_change(
 
 
 def _first_pass(runner: Runner, examples: list[Example], batch: Batch) -> list[Outcome | _Pending]:
-    readings = read(runner.encoder, examples, batch, runner.logits(batch))
+    readings = read(runner, examples, batch)
     return [
         _compare(own) if example.has_distractors else _decode(runner.encoder, example, own[0])
         for example, own in zip(examples, readings, strict=True)
@@ -105,8 +107,8 @@ def _decode(encoder: Encoder, example: Example, reading: Reading) -> Outcome | _
 
 
 def _further_pass(runner: Runner, rows: list[_Pending], batch: Batch) -> list[Outcome | _Pending]:
-    top = runner.logits(batch).topk(2)
-    greedy, clear = top.indices[:, 0].tolist(), (top.values[:, 0] > top.values[:, 1]).tolist()
+    values, tokens = reduce_logits(runner.anatomy, runner.hidden(batch), lambda logits, _: logits.topk(2))
+    greedy, clear = tokens[:, 0].tolist(), (values[:, 0] > values[:, 1]).tolist()
     states = []
     for row, slots in zip(rows, batch.slots, strict=True):
         state: Outcome | _Pending = row

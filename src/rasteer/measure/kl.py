@@ -2,16 +2,19 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
+from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from rasteer.measure.guard import Passage, hash_passages
 from rasteer.model.batching import Batch
 from rasteer.model.runner import Runner, Steer
 from rasteer.patches.change import Intervention
-from rasteer.storage import cached_json
+from rasteer.storage import cached, cached_json
 
 _POSITIONS_AT_ONCE = 128
 
@@ -32,20 +35,45 @@ class Divergence:
         return max(mean, 0.0) if math.isfinite(mean) else math.inf
 
 
-def divergences(
-    runner: Runner, passages: Sequence[Passage], steers: Sequence[Steer], label: str = "Measuring KL"
-) -> list[Divergence]:
-    """One divergence for each steer. They share batches, and the base model runs once."""
+def base_states(runner: Runner, passages: Sequence[Passage]) -> dict[Passage, Tensor]:
+    """Each passage's last hidden states, [guarded tokens, hidden]: all that a KL needs of the base model."""
 
     def work(own: list[Passage], batch: Batch) -> list[Tensor]:
-        states = [runner.hidden(batch)]
-        for steer in steers:
+        states = runner.hidden(batch).cpu()
+        return [states[slots] for slots in batch.slots]
+
+    def build() -> Tensor:
+        return torch.cat(runner.map(passages, Passage.spans, work, "Reading guard text"))
+
+    def save(states: Tensor, path: Path) -> None:
+        save_file({"states": states}, path)
+
+    if not passages:
+        return {}
+    key = runner.key, hash_passages(passages)
+    states = cached("states", key, build, save, lambda path: load_file(path)["states"])
+    return dict(zip(passages, states.split(list(map(len, passages))), strict=True))
+
+
+def divergences(
+    runner: Runner,
+    passages: Sequence[Passage],
+    steers: Sequence[Steer],
+    label: str = "Measuring KL",
+    base: dict[Passage, Tensor] | None = None,
+) -> list[Divergence]:
+    """One divergence for each steer. They share batches, and the base model runs once, unless it is given."""
+
+    def work(own: list[Passage], batch: Batch) -> list[Tensor]:
+        states = []
+        for steer in steers if base else (nullcontext, *steers):
             with steer():
-                states.append(runner.hidden(batch))
-        slots = torch.tensor([slot for slots in batch.slots for slot in slots])
+                states.append(runner.hidden(batch)[batch.all_slots])
+        if base:
+            states.insert(0, torch.cat([base[passage] for passage in own]).to(states[0]))
         targets = torch.tensor([token for passage in own for token in passage.tokens[passage.start :]])
-        chunks = zip(slots.split(_POSITIONS_AT_ONCE), targets.split(_POSITIONS_AT_ONCE), strict=True)
-        table = torch.cat([_compare(runner, [state[at] for state in states], due) for at, due in chunks])
+        chunks = zip(*(column.split(_POSITIONS_AT_ONCE) for column in (targets, *states)), strict=True)
+        table = torch.cat([_compare(runner, sides, due) for due, *sides in chunks])
         return [part.clone() for part in table.cpu().split([len(passage) for passage in own])]
 
     tables = runner.map(passages, Passage.spans, work, label)
@@ -68,9 +96,8 @@ def mean_kls(runner: Runner, passages: Sequence[Passage], changes: Sequence[Inte
     """Each change's KL, as a cached stage."""
 
     def build() -> list[float]:
-        return [
-            found.kl for found in divergences(runner, passages, [change.steer(runner) for change in changes])
-        ]
+        steers = [change.steer(runner) for change in changes]
+        return [own.kl for own in divergences(runner, passages, steers, base=base_states(runner, passages))]
 
     return cached_json("kl", (runner.key, hash_passages(passages), [change.id for change in changes]), build)
 

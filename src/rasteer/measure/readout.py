@@ -10,6 +10,8 @@ from rasteer.measure.examples import Example, Option
 from rasteer.measure.running_on import run_on_mask
 from rasteer.model.batching import Batch
 from rasteer.model.encoding import Encoder
+from rasteer.model.runner import Runner
+from rasteer.model.vocabulary import reduce_logits
 
 LIKELIEST = 11
 # Margins take a soft maximum, so that a gradient sees every rival that is nearly the strongest.
@@ -78,23 +80,42 @@ def strongest_distractor(readings: Sequence[Reading]) -> Reading:
 
 
 def read(
-    encoder: Encoder, examples: Sequence[Example], batch: Batch, logits: Tensor, normalise: bool = False
+    runner: Runner,
+    examples: Sequence[Example],
+    batch: Batch,
+    states: Tensor | None = None,
+    normalise: bool = False,
 ) -> list[list[Reading]]:
-    """For each example, a reading of each option. `logits` is [wanted, vocabulary].
+    """For each example, a reading of each option. The batch is run, unless its `states` are given.
 
     Everything is gathered for the whole batch, so that a GPU is not asked once for each row.
     """
     options = [option for example in examples for option in example.options]
     pairs = list(zip(options, batch.slots, strict=True))
-    slots = [slot for option, own in pairs for slot in own[: len(option.tokens)]]
-    tokens = [token for option in options for token in option.tokens]
+    slots = torch.tensor([slot for option, own in pairs for slot in own[: len(option.tokens)]])
+    tokens = torch.tensor([token for option in options for token in option.tokens])
+    ended = [pair for pair in pairs if pair[0].ending]
+    last = torch.tensor([own[-1] for _, own in ended], dtype=torch.long)
     compared = normalise or any(example.has_distractors for example in examples)
-    totals = logits.logsumexp(-1) if compared else logits.new_zeros(len(logits))
-    top = logits.topk(min(LIKELIEST, logits.shape[-1]))
-    columns = logits[slots, tokens], top.values[slots], top.indices[slots], totals[slots]
+
+    def gather(logits: Tensor, at: slice) -> list[Tensor]:
+        own, ending = ((at.start <= places) & (places < at.stop) for places in (slots, last))
+        return [
+            logits[slots[own] - at.start, tokens[own]],
+            own.nonzero()[:, 0],
+            logits[last[ending] - at.start],
+            ending.nonzero()[:, 0],
+            *logits.topk(min(LIKELIEST, logits.shape[-1])),
+            logits.logsumexp(-1) if compared else logits.new_zeros(len(logits)),
+        ]
+
+    own_logits, own_order, after, after_order, top_values, top_indices, totals = reduce_logits(
+        runner.anatomy, runner.hidden(batch) if states is None else states, gather
+    )
+    columns = own_logits[own_order.argsort()], top_values[slots], top_indices[slots], totals[slots]
     lengths = [len(option.tokens) for option in options]
     split = zip(*(column.cpu().split(lengths) for column in columns), strict=True)
-    stops = iter(_read_stops(encoder, [pair for pair in pairs if pair[0].ending], logits, totals, compared))
+    stops = iter(_read_stops(runner.encoder, ended, after[after_order.argsort()], totals, compared))
     readings = (
         Reading(option, own, logit, top_logits, top_tokens, total, next(stops) if option.ending else None)
         for (option, own), (logit, top_logits, top_tokens, total) in zip(pairs, split, strict=True)
@@ -103,14 +124,14 @@ def read(
 
 
 def _read_stops(
-    encoder: Encoder, ended: list[tuple[Option, list[int]]], logits: Tensor, totals: Tensor, compared: bool
+    encoder: Encoder, ended: list[tuple[Option, list[int]]], after: Tensor, totals: Tensor, compared: bool
 ) -> list[Stop]:
+    """`after` [ended, vocabulary] holds the logits that follow each option."""
     if not ended:
         return []
     slots = [own[-1] for _, own in ended]
-    masks = [run_on_mask(encoder, option.ending, logits.shape[-1]) for option, _ in ended if option.ending]
-    runs_on = torch.stack(masks).to(logits.device)
-    after = logits[slots]
+    masks = [run_on_mask(encoder, option.ending, after.shape[-1]) for option, _ in ended if option.ending]
+    runs_on = torch.stack(masks).to(after.device)
     stopping = after.masked_fill(runs_on, -1e9)
     best, rival = stopping.max(-1), after.masked_fill(~runs_on, -1e9).max(-1)
     paid = stopping.logsumexp(-1) - totals[slots] if compared else totals[slots]

@@ -102,7 +102,7 @@ def _problem(word: str | None, old: WholeReply, new: WholeReply) -> str | None:
 
 def _greedy(runner: Runner, change: Change, prompts: list[Tokens], length: int) -> list[WholeReply]:
     def build() -> list[tuple]:
-        with change.steer(runner)():
+        with change.steer(runner)(), runner.steady((runner.key, change.id)):
             return [
                 (own.tokens, own.ended)
                 for own in generate_tokens(runner, prompts, length, label="Writing replies")

@@ -20,6 +20,8 @@ class Method(ABC):
 
     # Gains only reweigh what a model can do already, so their failure says little about the task.
     only_rescales: ClassVar[bool] = False
+    # Each fold of cross-validation takes minutes, so the folds stop once they have shown a repair.
+    stops_early: ClassVar[bool] = False
     # Some baselines are shown as people use them, whatever their KL.
     has_budget: ClassVar[bool] = True
 

@@ -7,8 +7,10 @@ import torch
 from torch import Tensor
 
 from rasteer.measure.examples import Example
+from rasteer.measure.guard import Passage
 from rasteer.model.batching import Batch, Span
-from rasteer.model.runner import Runner
+from rasteer.model.runner import Runner, Steer
+from rasteer.model.vocabulary import token_kls, token_losses
 
 T = TypeVar("T")
 
@@ -16,15 +18,19 @@ T = TypeVar("T")
 def add_gradient(
     runner: Runner,
     weights: Sequence[Tensor],
+    steer: Steer,
     items: Sequence[T],
     spans: Callable[[T], Sequence[Span]],
     losses: Callable[[list[T], Batch], Tensor],
     scale: float,
 ) -> Tensor:
-    """Add the gradient of `scale` times the summed losses to `weights`. Returns the losses: [items]."""
+    """Add the gradient of `scale` times the summed losses to `weights`. Returns the losses: [items].
+
+    `steer` puts the weights into the model. It lasts through the backward pass, which may run layers again.
+    """
 
     def differentiate(own: list[T], batch: Batch) -> tuple[Tensor, tuple[Tensor, ...]]:
-        with torch.enable_grad():
+        with torch.enable_grad(), steer():
             values = losses(own, batch)
             gradients = torch.autograd.grad(scale * values.sum(), weights, materialize_grads=True)
         return values.detach().float().cpu(), gradients
@@ -45,16 +51,15 @@ def answer_spans(example: Example) -> list[Span]:
 def cross_entropy(runner: Runner, examples: list[Example], batch: Batch) -> Tensor:
     """Summed over each answer's tokens, for a batch of `answer_spans`: [rows]."""
     tokens = [token for example in examples for token in example.answer.tokens]
-    by_token = -runner.logits(batch).log_softmax(-1)[[slot for own in batch.slots for slot in own], tokens]
-    return summed_by_span(by_token, batch)
+    return summed_by_span(token_losses(runner.anatomy, runner.hidden(batch)[batch.all_slots], tokens), batch)
 
 
-def summed_kl(base: Tensor, changed: Tensor, batch: Batch) -> Tensor:
-    """KL(base || changed) from logits [wanted, vocabulary], summed over each span: [spans]."""
-    by_place = torch.nn.functional.kl_div(
-        changed.log_softmax(-1), base.log_softmax(-1), reduction="none", log_target=True
-    ).sum(-1)
-    return summed_by_span(by_place[[slot for own in batch.slots for slot in own]], batch)
+def passage_kls(runner: Runner, passages: list[Passage], batch: Batch, base: dict[Passage, Tensor]) -> Tensor:
+    """KL(base || the model as now steered), summed by passage: [passages]. `base` holds hidden states."""
+    states = runner.hidden(batch)[batch.all_slots]
+    return summed_by_span(
+        token_kls(runner.anatomy, states, torch.cat([base[own] for own in passages])), batch
+    )
 
 
 def summed_by_span(by_token: Tensor, batch: Batch) -> Tensor:

@@ -47,7 +47,7 @@ class Site:
 
     def directions(self) -> Tensor:
         """What each input writes to the stream, before the division by `norm`: [inputs, hidden], fp32."""
-        matrix = matrix_of(self.module, self.count * self.width, self.dtype)
+        matrix = matrix_of(self.module, self.count * self.width, self.dtype).float()
         if self.norm:
             matrix = self.norm.linear(matrix)
         return matrix if self.multiplier == 1 else matrix * self.multiplier
@@ -67,6 +67,7 @@ class Anatomy:
     final_norm_module: nn.Module
     final_norm: Norm
     unembedding: nn.Module
+    vocabulary: int
     dtype: torch.dtype
     logit_scale: float
     logit_cap: float | None
@@ -80,7 +81,7 @@ class Anatomy:
         return torch.tanh(logits / self.logit_cap) * self.logit_cap if self.logit_cap else logits
 
     def token_vectors(self) -> Tensor:
-        """The unembedding's rows: [vocabulary, hidden], in fp32. It may be a view: never edit it."""
+        """The unembedding's rows: [vocabulary, hidden], in its own dtype. It may be a view: never edit it."""
         return matrix_of(self.unembedding, self.shape.hidden, self.dtype).T
 
 
@@ -137,6 +138,7 @@ def discover(model: Any) -> Anatomy:
         final_norm_module=final.module,
         final_norm=norm,
         unembedding=head.module,
+        vocabulary=_flat(head.output).shape[1],
         dtype=head.input.dtype,
         logit_scale=_logit_scale(head, calls[-1], cap),
         logit_cap=cap,

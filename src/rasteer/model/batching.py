@@ -5,8 +5,8 @@ that lets a token see only its ancestors. A model that ignores such masks gets o
 """
 
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import torch
@@ -58,17 +58,32 @@ class _Tree:
 
 @dataclass(frozen=True)
 class Batch:
-    """Places count through the flattened [lines, width] grid.
+    """Places count through the flattened [lines, width] grid. Every line comes after `prefix`.
 
-    `paths[s]` holds the place of each token of span s. `wanted` lists the distinct places to be read,
-    and `slots[s]` holds, for each wanted position of span s, its index in `wanted`.
+    `paths[s]` holds the place of each token of span s after that. `wanted` lists the distinct places to
+    be read, and `slots[s]` holds, for each wanted position of span s, its index in `wanted`.
     """
 
     tokens: Tensor  # [lines, width]
-    depths: Tensor | None  # [lines, width]; None when no line branches
+    depths: Tensor | None  # [lines, width]; None when there is no prefix and no line branches
     paths: list[list[int]]
     wanted: list[int]
     slots: list[list[int]]
+    prefix: Tokens = ()
+
+    @property
+    def all_slots(self) -> list[int]:
+        """Every span's slots in turn."""
+        return [slot for own in self.slots for slot in own]
+
+    @property
+    def size(self) -> int:
+        return len(self.prefix) + self.tokens.numel()
+
+    def whole_paths(self) -> list[list[int]]:
+        """`paths` with the prefix, whose places then come before those of the grid."""
+        start = len(self.prefix)
+        return [[*range(start), *(start + place for place in path)] for path in self.paths]
 
     def visible(self) -> Tensor:
         """[lines, 1, width, width]: whether each token may attend to each other."""
@@ -115,8 +130,17 @@ def _line_counts(tokens: int, trees: int) -> list[int]:
     return [min(trees, max(1, tokens // width)) for width in (_TREE_WIDTH, 2 * _TREE_WIDTH, 3 * _TREE_WIDTH)]
 
 
-def lay_out(spans: Sequence[Span], widest: int) -> Batch:
-    """No line that holds several sequences is longer than `widest`; 0 means one sequence a line."""
+def lay_out(spans: Sequence[Span], widest: int, prefix: int = 0) -> Batch:
+    """No line that holds several sequences is longer than `widest`; 0 means one sequence a line.
+
+    The spans' first `prefix` tokens, which they share, are set apart.
+    """
+    if prefix:
+        rest = lay_out([Span(span.tokens[prefix:], span.start - prefix) for span in spans], widest - prefix)
+        straight = torch.arange(rest.tokens.shape[1]).expand_as(rest.tokens)
+        return replace(
+            rest, depths=straight if rest.depths is None else rest.depths, prefix=spans[0].tokens[:prefix]
+        )
     if any(len(span.tokens) > widest for span in spans):
         widest = 0  # A tree's mask would replace the sliding window that this sequence needs.
     trees, homes = _grow(spans, widest)
@@ -143,30 +167,3 @@ def lay_out(spans: Sequence[Span], widest: int) -> Batch:
     branches = len(lines) < len(trees) or any(len(tree.paths) > 1 for tree in trees)
     grid = torch.tensor(depths).view(-1, width) if branches else None
     return Batch(torch.tensor(tokens).view(-1, width), grid, paths, list(wanted), slots)
-
-
-def group(items: Sequence[Sequence[Span]], budget: int, reads: int, widest: int) -> Iterator[list[int]]:
-    """Indices of items to run together: about `budget` tokens, and at most about `reads` wanted ones."""
-
-    def sorting(index: int) -> tuple:
-        tokens = items[index][0].tokens
-        return (tokens,) if 0 < len(tokens) <= widest else ((), len(tokens))
-
-    chosen: list[int] = []
-    cost = wanted = 0
-    last: Tokens = ()
-    for index in sorted(range(len(items)), key=sorting):
-        fresh = 0
-        for span in items[index]:
-            shares = len(span.tokens) <= widest
-            fresh += len(span.tokens) - (shared_length(last, span.tokens) if shares else 0)
-            last = span.tokens
-        read = sum(len(span.tokens) - span.start for span in items[index])
-        if chosen and (cost + fresh > budget or wanted + read > reads):
-            yield chosen
-            chosen, cost, wanted = [], 0, 0
-            fresh = max(fresh, len(last))
-        chosen.append(index)
-        cost, wanted = cost + fresh, wanted + read
-    if chosen:
-        yield chosen

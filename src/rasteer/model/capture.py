@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from rasteer.model.anatomy import Site
 from rasteer.model.batching import Batch
 from rasteer.model.gains import Gains, column_gains, to_vector
+from rasteer.model.kv_cache import PrefixCache
 from rasteer.model.parts import Norm
 from rasteer.model.runner import Runner
 
@@ -18,7 +19,7 @@ from rasteer.model.runner import Runner
 class Capture:
     """`activations[site.path] @ site.directions()` is what the site's components write to the stream."""
 
-    logits: Tensor  # [wanted, vocabulary]
+    states: Tensor  # [wanted, hidden]: the last, normed
     spread: Tensor  # [wanted, 1]: what the final norm divides by
     activations: dict[str, Tensor]  # each [wanted, site.count * site.width]
 
@@ -40,6 +41,8 @@ def capture(runner: Runner, batch: Batch, sites: Sequence[Site], gains: Gains | 
     def read_stream(module: nn.Module, args: tuple) -> None:
         spreads.append(runner.anatomy.final_norm.spread(pick(args[0])))
 
+    with runner.scaled(gains):
+        cache = PrefixCache(runner.prefix_of(batch)) if batch.prefix else None
     with ExitStack() as hooks:
         for site in sites:
             hooks.enter_context(site.module.register_forward_pre_hook(partial(read_input, site)))
@@ -47,9 +50,9 @@ def capture(runner: Runner, batch: Batch, sites: Sequence[Site], gains: Gains | 
                 hooks.enter_context(site.module.register_forward_hook(partial(divide, site.path, site.norm)))
         hooks.enter_context(runner.anatomy.final_norm_module.register_forward_pre_hook(read_stream))
         with runner.scaled(gains):
-            logits = runner.logits(batch)
+            states = runner.hidden(batch, cache)
     if gains:
         vector = to_vector(runner.shape, gains)
         for site in sites:
             activations[site.path] *= column_gains(site, vector).to(activations[site.path].device)
-    return Capture(logits, spreads[-1], activations)
+    return Capture(states, spreads[-1], activations)

@@ -3,9 +3,10 @@
 Outside this module a set of gains is a mapping from component names, or a flat vector [components].
 """
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -86,20 +87,29 @@ def gain_gradients(
     """Run `objective` under the gains, and differentiate it by a separate copy of them at each position.
 
     `pooling` is sparse [pools, positions], and sums those gradients into the result: [pools, components].
+    Its positions count through the objective's passes in turn: a prefix, and then the grid.
     """
     # Asking for the anchor's gradient makes autograd visit every tap, and compute nothing for the weights.
     anchor = torch.zeros((), requires_grad=True)
     pooled: dict[str, Tensor] = {}
+    passed: Counter[str] = Counter()
 
-    def report(site: Site, by_position: Tensor) -> None:
+    @cache
+    def pools(start: int, count: int) -> Tensor:
+        return pooling.index_select(1, torch.arange(start, start + count))
+
+    def report(site: Site, start: int, by_position: Tensor) -> None:
         by_component = by_position.reshape(-1, site.count, site.width)
         by_component = by_component.sum(-1) if site.width > 1 else by_component[..., 0]
         if by_component.device.type == "mps":
             by_component = by_component.cpu()  # It has no sparse product in every torch that we support.
-        pooled[site.path] = torch.sparse.mm(pooling.to(by_component.device), by_component)
+        found = torch.sparse.mm(pools(start, len(by_component)).to(by_component.device), by_component)
+        pooled[site.path] = found + pooled[site.path] if site.path in pooled else found
 
     def tap(site: Site, columns: Tensor, module: nn.Module, args: tuple) -> tuple:
-        return (_Tap.apply(args[0], anchor, columns.to(args[0].device), partial(report, site)), *args[1:])
+        own = partial(report, site, passed[site.path])
+        passed[site.path] += args[0].shape[:-1].numel()
+        return (_Tap.apply(args[0], anchor, columns.to(args[0].device), own), *args[1:])
 
     with ExitStack() as hooks, torch.enable_grad():
         for site in sites:

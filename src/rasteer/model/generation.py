@@ -1,18 +1,17 @@
 """Free generation, greedy or sampled, from raw logits whatever the model's generation settings say."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import GenerationConfig, LogitsProcessorList
 
 from rasteer import workers
-from rasteer.errors import RasteerError
-from rasteer.model.encoding import Tokens, shared_length
+from rasteer.model.batching import Span
+from rasteer.model.decoding import decode, decode_plainly
+from rasteer.model.encoding import Tokens
+from rasteer.model.grouping import shared_prefixes
 from rasteer.model.runner import Runner
 from rasteer.progress import progress
 
@@ -21,8 +20,8 @@ from rasteer.progress import progress
 _STEP_TOKENS = 48
 # A token's keys and values take far less memory than its activations.
 _CACHED_BATCHES = 10
-# A shorter prefix saves less than its own pass costs.
-_LEAST_PREFIX = 16
+# A shared prefix is copied for each prompt, but for one layer at a time, so its tokens count for less.
+_PREFIX_WEIGHT = 1 / 8
 
 
 @dataclass(frozen=True)
@@ -58,108 +57,75 @@ def generate_tokens(
     from the seed and the prompt's index, or from one such pair for each prompt.
     """
     seeds = [(seed, index) for index in range(len(prompts))] if isinstance(seed, int) else seed
-    mine = workers.share(range(len(prompts)))
-    waiting = sorted(mine, key=lambda index: len(prompts[index]))
-    done: dict[int, Continuation] = {}
-    with progress(label, len(waiting)) as advance, _plain_settings(runner.model):
-        while waiting:
-            indices = _next_batch(runner, prompts, waiting, max_new_tokens)
-            steps = min(max_new_tokens, runner.encoder.limit - len(prompts[indices[-1]]))
-            uniform = [np.random.default_rng(seeds[i]).random((steps, 1 + extra_draws)) for i in indices]
-            chooser = _Chooser(runner.encoder.size, temperature, torch.tensor(np.array(uniform)))
-            try:
-                found = _generate(runner, [prompts[index] for index in indices], chooser, stop_at_end)
-            except (RuntimeError, MemoryError) as error:
-                runner.shrink(error, len(indices))
-                continue
-            done.update(zip(indices, found, strict=True))
-            waiting = waiting[len(indices) :]
-            advance(len(indices))
+    mine, done = workers.share(range(len(prompts))), dict[int, Continuation]()
+    spans = [[Span(prompts[index] + (0,) * max_new_tokens, len(prompts[index]) - 1)] for index in mine]
+    with progress(label, len(mine)) as advance, runner.steady():
+        for members, prefix in shared_prefixes(spans, runner.widest if runner.caches_prefix else 0):
+            waiting = sorted((mine[at] for at in members), key=lambda index: len(prompts[index]))
+            while waiting:
+                indices = _next_batch(runner, prompts, waiting, max_new_tokens, prefix)
+                steps = max(0, min(max_new_tokens, runner.encoder.limit - len(prompts[indices[-1]])))
+                uniform = [np.random.default_rng(seeds[i]).random((steps, 1 + extra_draws)) for i in indices]
+                chooser = _Chooser(runner.encoder.size, temperature, torch.tensor(np.array(uniform)), advance)
+                try:
+                    found = _generate(runner, [prompts[i] for i in indices], prefix, chooser, stop_at_end)
+                except (RuntimeError, MemoryError) as error:
+                    runner.shrink(error, len(indices))
+                    continue
+                done.update(zip(indices, found, strict=True))
+                waiting = waiting[len(indices) :]
+                advance(len(indices) - chooser.advanced)
     return workers.joined([done[index] for index in mine])
 
 
-def _next_batch(runner: Runner, prompts: Sequence[Tokens], waiting: list[int], new_tokens: int) -> list[int]:
+def _next_batch(
+    runner: Runner, prompts: Sequence[Tokens], waiting: list[int], new_tokens: int, prefix: int
+) -> list[int]:
     """Prompts of like length. One near the end of the context runs alone, so that it cuts no other short."""
     real = len(prompts[waiting[0]])
     for count, index in enumerate(waiting[1:], 1):
         length, real = len(prompts[index]), real + len(prompts[index])
         total, padding = length + new_tokens, (count + 1) * length - real
-        too_large = (count + 1) * max(total, 48) > _CACHED_BATCHES * runner.batch_tokens
+        held = max(total - (1 - _PREFIX_WEIGHT) * prefix, 48)
+        too_large = (count + 1) * held > _CACHED_BATCHES * runner.batch_tokens
         if total > runner.encoder.limit or too_large or padding > _STEP_TOKENS * new_tokens:
             return waiting[:count]
     return waiting
 
 
 class _Chooser:
-    """A logits processor that leaves greedy search only our own choice. `uniform` is [rows, steps, draws]."""
+    """Picks each token of one batch, and notes extra draws. `uniform` is [rows, steps, 1 + extra draws]."""
 
-    def __init__(self, vocabulary: int, temperature: float, uniform: Tensor) -> None:
-        self.vocabulary, self.temperature, self.uniform = vocabulary, temperature, uniform
-        self.draws: list[Tensor] = []
+    def __init__(
+        self, vocabulary: int, temperature: float, uniform: Tensor, advance: Callable[[float], None]
+    ) -> None:
+        self._vocabulary, self._temperature, self._uniform = vocabulary, temperature, uniform
+        self._advance, self.advanced, self.steps = advance, 0.0, uniform.shape[1]
+        self.draws = np.zeros((*uniform.shape[:2], uniform.shape[2] - 1), dtype=int)
 
-    def __call__(self, tokens: Tensor, logits: Tensor) -> Tensor:
-        if not self.temperature:
-            return logits
-        real = logits[:, : self.vocabulary]
-        drawn = draw(
-            real if self.temperature == 1 else real / self.temperature, self.uniform[:, len(self.draws)]
-        )
-        self.draws.append(drawn[:, 1:])
-        return logits.scatter(1, drawn[:, :1], torch.inf)
-
-
-@contextmanager
-def _plain_settings(model: Any) -> Iterator[None]:
-    """Penalties and suppressed tokens would make generation disagree with scoring."""
-    owner = model.get_base_model() if hasattr(model, "get_base_model") else model
-    if not hasattr(owner, "generate"):
-        raise RasteerError(f"This {type(owner).__name__} cannot generate text.")
-    own, owner.generation_config = owner.generation_config, GenerationConfig()
-    try:
-        yield
-    finally:
-        owner.generation_config = own
+    def __call__(self, logits: Tensor, rows: list[int], step: int) -> Tensor:
+        self._advance(share := len(self._uniform) / self.steps)
+        self.advanced += share
+        if not self._temperature:
+            return logits.argmax(-1)
+        real = logits[:, : self._vocabulary]
+        drawn = draw(real if self._temperature == 1 else real / self._temperature, self._uniform[rows, step])
+        self.draws[rows, step] = drawn[:, 1:].cpu().numpy()
+        return drawn[:, 0]
 
 
-@torch.no_grad()
-def _prefix_cache(runner: Runner, prompts: list[Tokens], length: int) -> tuple[int, Any]:
-    """How many tokens the prompts share, and their keys and values, so that a system prompt runs once.
-
-    Padding then follows the prefix. As with prefix trees, that needs a model that obeys its mask.
-    """
-    shared = min(shared_length(*prompts), min(map(len, prompts)) - 1)
-    if len(prompts) == 1 or shared < _LEAST_PREFIX or length > runner.widest:
-        return 0, None
-    prefix = torch.tensor([prompts[0][:shared]], device=runner.device)
-    cache = runner.anatomy.trunk(input_ids=prefix, use_cache=True).past_key_values
-    cache.batch_repeat_interleave(len(prompts))
-    return shared, cache
-
-
-def _generate(runner: Runner, prompts: list[Tokens], chooser: _Chooser, stop: bool) -> list[Continuation]:
-    width, steps = max(map(len, prompts)), chooser.uniform.shape[1]
-    if steps <= 0:
-        return [Continuation((), False, np.zeros((0, 0), dtype=int)) for _ in prompts]
-    ends = sorted(runner.encoder.ends) if stop else []
-    padding = min(runner.encoder.ends, default=0)
-    shared, cache = _prefix_cache(runner, prompts, width + steps)
-    tokens = torch.tensor([own[:shared] + (padding,) * (width - len(own)) + own[shared:] for own in prompts])
-    mask = torch.tensor(
-        [[1] * shared + [0] * (width - len(own)) + [1] * (len(own) - shared) for own in prompts]
-    )
-    settings = GenerationConfig(max_new_tokens=steps, eos_token_id=ends or None, pad_token_id=padding)
-    output = runner.model.generate(
-        input_ids=tokens.to(runner.device),
-        attention_mask=mask.to(runner.device),
-        generation_config=settings,
-        logits_processor=LogitsProcessorList([chooser]),
-        **({"past_key_values": cache} if shared else {}),
-    )
-    draws = (
-        torch.stack(chooser.draws, 1).cpu().numpy() if chooser.draws else np.zeros((len(prompts), steps, 0))
-    )
+def _generate(
+    runner: Runner, prompts: list[Tokens], prefix: int, chooser: _Chooser, stop: bool
+) -> list[Continuation]:
+    ends, steps = runner.encoder.ends if stop else (), chooser.steps
+    if not steps:
+        written: list[list[int]] = [[] for _ in prompts]
+    elif runner.caches_prefix and max(map(len, prompts)) + steps <= runner.widest:
+        written = decode(runner, prompts, prefix, steps, chooser, ends)
+    else:
+        written = decode_plainly(runner, prompts, steps, chooser, ends)
     continuations = []
-    for row, extra in zip(output[:, width:].tolist(), draws, strict=True):
+    for row, extra in zip(written, chooser.draws, strict=True):
         length = next((place for place, token in enumerate(row) if token in ends), len(row))
         continuations.append(Continuation(tuple(row[:length]), length < len(row), extra[:length]))
     return continuations

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -57,13 +58,39 @@ def bias_of(module: nn.Module, inputs: int, dtype: torch.dtype) -> Tensor:
 
 @torch.no_grad()
 def matrix_of(module: nn.Module, inputs: int, dtype: torch.dtype) -> Tensor:
-    """A linear module's weights as [inputs, outputs] in fp32. It may be a view: never edit it."""
+    """A linear module's weights as [inputs, outputs], in its own dtype. It may be a view: never edit it."""
     weight = getattr(module, "weight", None)
     if isinstance(module, nn.Linear | Conv1D) and not (weight is None or weight.is_meta or is_packed(weight)):
-        return (weight if isinstance(module, Conv1D) else weight.T).detach().float()
+        return (weight if isinstance(module, Conv1D) else weight.T).detach()
     # Quantised, offloaded or wrapped by an adapter: whatever the storage, the identity reads it out.
     identity = torch.eye(inputs, dtype=dtype, device=device_of(module))
-    return module.forward(identity).float() - bias_of(module, inputs, dtype)
+    matrix, bias = module.forward(identity), bias_of(module, inputs, dtype)
+    return matrix - bias if bias.any() else matrix
+
+
+class _Fp32Product(torch.autograd.Function):
+    """Autograd would keep an fp32 copy of the weight. This converts it a slice at a time, in both passes."""
+
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, weight: Tensor) -> Tensor:
+        ctx.save_for_backward(weight)
+        return torch.cat([inputs @ rows.float().T for rows in _slices(weight)], dim=-1)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple:
+        slices = _slices(*ctx.saved_tensors)
+        pairs = zip(gradient.split(len(slices[0]), -1), slices, strict=True)
+        return sum(part @ rows.float() for part, rows in pairs), None
+
+
+def _slices(weight: Tensor) -> tuple[Tensor, ...]:
+    """On a CPU they are small enough to stay in its cache."""
+    return weight.split(max(256, (2**19 if weight.device.type == "cpu" else 2**25) // weight.shape[1]))
+
+
+def fp32_product(inputs: Tensor, weight: Tensor) -> Tensor:
+    """[..., inputs] times a frozen 16-bit weight [outputs, inputs]: [..., outputs], in fp32."""
+    return _Fp32Product.apply(inputs.to(weight.device, torch.float32), weight)
 
 
 def apply_in_fp32(module: nn.Module, inputs: Tensor) -> Tensor:
@@ -72,8 +99,7 @@ def apply_in_fp32(module: nn.Module, inputs: Tensor) -> Tensor:
     if type(module) is not nn.Linear or weight is None or weight.is_meta or weight.element_size() != 2:
         return module(inputs).float()
     # A tied weight lies with the embedding, which may be on another device than the last layer.
-    inputs = inputs.to(weight.device, torch.float32)
-    outputs = torch.cat([inputs @ rows.float().T for rows in weight.split(8192)], dim=-1)
+    outputs = fp32_product(inputs, weight)
     return outputs if module.bias is None else outputs + module.bias.to(outputs.device)
 
 

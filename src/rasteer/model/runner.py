@@ -1,23 +1,27 @@
 """A model that is ready for work, and its batched forward passes."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
+from traceback import clear_frames
 from typing import Any, TypeVar
 
 import torch
-from accelerate.utils.memory import clear_device_cache, should_reduce_batch_size
+from accelerate.utils.memory import clear_device_cache
 from torch import Tensor
 
 from rasteer import workers
 from rasteer.errors import RasteerError, log
 from rasteer.model.anatomy import discover
-from rasteer.model.batching import Batch, Span, group, lay_out
+from rasteer.model.batching import Batch, Span, lay_out
 from rasteer.model.encoding import Encoder
 from rasteer.model.gains import Gains, scaled, to_vector
+from rasteer.model.grouping import Group, group, shared_prefixes
 from rasteer.model.identity import weights_digest
-from rasteer.model.layout import unsupported
+from rasteer.model.kv_cache import HeldPrefix, KeysValues, PrefixCache, RecordingCache, length_of
+from rasteer.model.memory import REMEDY, checkpointed, free_bytes, is_out_of_memory, kept_bytes
 from rasteer.model.parts import device_of
+from rasteer.model.probes import check_causal, takes_prefix_cache, widest_tree
 from rasteer.model.tracing import probe_tokens
 from rasteer.progress import progress
 from rasteer.storage import digest
@@ -49,17 +53,25 @@ class Runner:
         self.encoder = Encoder(tokenizer, model, bos, template_settings)
         self.device = device_of(model.get_input_embeddings())
         self.batch_tokens = batch_tokens or self._automatic_batch()
-        self._check_causal()
-        self.widest = self._widest_tree()
+        # Without checkpointing, autograd would hold on to every offloaded weight that a pass has fetched.
+        self.always_checkpoints = any(weight.is_meta for weight in model.parameters())
+        self._held = HeldPrefix()
+        check_causal(model, self._read, self.anatomy.dtype)
+        self.widest = widest_tree(model, self._read, self.anatomy, self.encoder.limit)
+        self.caches_prefix = takes_prefix_cache(model, self._read, self.anatomy.dtype, self.widest)
 
     def _automatic_batch(self) -> int:
         if self.device.type != "cuda":
             return 1024  # Larger batches fall out of the processor's cache, and run no faster.
-        # A backward pass keeps about this much for each token; it may use a quarter of the weights' memory.
-        kept = 8 * sum(self.shape.neurons) + 40 * self.shape.hidden * self.shape.layers
+        # A backward pass may use a quarter of the weights' memory.
         weights = sum(weight.numel() * weight.element_size() for weight in self.model.parameters())
-        room = min(torch.cuda.mem_get_info(self.device)[0] // 2, max(weights // 4, 2**31))
-        return max(256, min(16384, room // kept))
+        room = min(free_bytes(self.device) // 2, max(weights // 4, 2**31))
+        return max(256, min(16384, room // kept_bytes(self.anatomy)))
+
+    @property
+    def reads(self) -> int:
+        """About how many positions of a batch may be unembedded."""
+        return max(16, self.batch_tokens * 16384 // max(self.encoder.size, 16384))
 
     @cached_property
     def key(self) -> str:
@@ -102,17 +114,68 @@ class Runner:
     def steer(self, gains: Gains) -> Steer:
         return lambda: self.scaled(gains)
 
-    def hidden(self, batch: Batch) -> Tensor:
-        """The normed last hidden state at the batch's wanted places: [wanted, hidden]."""
-        inputs = {"input_ids": batch.tokens.to(self.device)}
-        if batch.depths is not None:
-            blocked = torch.finfo(self.anatomy.dtype).min
-            mask = torch.where(batch.visible().to(self.device), 0.0, blocked).to(self.anatomy.dtype)
-            inputs |= {"attention_mask": mask, "position_ids": batch.depths.to(self.device)}
-        else:
-            inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
-        states = self.anatomy.trunk(**inputs, use_cache=False)[0].flatten(0, 1)
-        return states[batch.wanted].to(device_of(self.anatomy.unembedding), self.anatomy.dtype)
+    def steady(self, setting: object = None) -> AbstractContextManager[None]:
+        """Promise that nothing steers the model anew in this block, so that a shared prefix runs only once.
+
+        Blocks that name an equal `setting` share it too.
+        """
+        return self._held.within(setting)
+
+    def prefix_of(self, batch: Batch) -> KeysValues:
+        """Under the model as it is now steered. Gradients flow through it."""
+        may_hold = self._held.current is not None and not torch.is_grad_enabled()
+        if not batch.prefix:
+            return {}
+        if may_hold and (held := self._held.get(batch.prefix)):
+            return held
+        self._held.put((), {})
+        cache = RecordingCache({})
+        with self._saving_memory(batch):
+            tokens = torch.tensor([batch.prefix], device=self.device)
+            self.anatomy.trunk(input_ids=tokens, past_key_values=cache, use_cache=True)
+        if may_hold:
+            self._held.put(batch.prefix, cache.own)
+        return cache.own
+
+    def hidden(self, batch: Batch, cache: PrefixCache | None = None) -> Tensor:
+        """The normed last hidden state at the batch's wanted places: [wanted, hidden].
+
+        Hooks see one pass over the prefix and one over the grid, unless `cache` holds the prefix already.
+        """
+        if cache is None and batch.prefix:
+            cache = PrefixCache(self.prefix_of(batch))
+        with self._saving_memory(batch):
+            if batch.depths is None:
+                tokens = batch.tokens.to(self.device)
+                states = self._trunk(cache, input_ids=tokens, attention_mask=torch.ones_like(tokens))
+            else:
+                states = self.masked(batch.tokens, len(batch.prefix) + batch.depths, batch.visible(), cache)
+        return states.flatten(0, 1)[batch.wanted]
+
+    def masked(self, tokens: Tensor, positions: Tensor, visible: Tensor, cache: PrefixCache | None) -> Tensor:
+        """[lines, width] -> [lines, width, hidden]. `visible` [lines, 1, width, keys] omits the prefix."""
+        dtype, prefix = self.anatomy.dtype, 0 if cache is None else length_of(cache.prefix)
+        mask = torch.zeros(*visible.shape[:3], prefix + visible.shape[3], dtype=dtype, device=self.device)
+        mask[..., prefix:].masked_fill_(~visible.to(self.device), torch.finfo(dtype).min)
+        return self._trunk(
+            cache,
+            input_ids=tokens.to(self.device),
+            position_ids=positions.to(self.device),
+            attention_mask=mask,
+        )
+
+    def _trunk(self, cache: PrefixCache | None, **inputs: Tensor) -> Tensor:
+        caching = {"use_cache": False} if cache is None else {"use_cache": True, "past_key_values": cache}
+        states = self.anatomy.trunk(**inputs, **caching)[0]
+        return states.to(device_of(self.anatomy.unembedding), self.anatomy.dtype)
+
+    def _saving_memory(self, batch: Batch) -> AbstractContextManager[None]:
+        if not torch.is_grad_enabled():
+            return nullcontext()
+        is_short = self.always_checkpoints or 2 * batch.size * kept_bytes(self.anatomy) > free_bytes(
+            self.device
+        )
+        return checkpointed(self.anatomy.layers) if is_short else nullcontext()
 
     def logits(self, batch: Batch) -> Tensor:
         """[wanted, vocabulary], in fp32."""
@@ -131,21 +194,26 @@ class Runner:
         must change nothing.
         """
         laid = [spans(item) for item in items]
-        reads = max(16, self.batch_tokens * 16384 // max(self.encoder.size, 16384))
-        waiting = list(group(laid, self.batch_tokens, reads, self.widest))[::-1]
+        waiting = list(self._groups(laid))[::-1]
         with progress(label, len(items)) as advance:
             while waiting:
-                indices = waiting.pop()
-                batch = lay_out([span for index in indices for span in laid[index]], self.widest)
+                indices, prefix = waiting.pop()
+                batch = lay_out([span for index in indices for span in laid[index]], self.widest, prefix)
                 try:
                     with torch.no_grad():
                         result = work([items[index] for index in indices], batch)
                 except (RuntimeError, MemoryError) as error:
                     self.shrink(error, len(indices))
-                    waiting += [indices[len(indices) // 2 :], indices[: len(indices) // 2]]
+                    halves = indices[len(indices) // 2 :], indices[: len(indices) // 2]
+                    waiting += [Group(half, prefix) for half in halves if half]
                     continue
                 yield indices, result
                 advance(len(indices))
+
+    def _groups(self, laid: list[Sequence[Span]]) -> Iterator[Group]:
+        for indices, prefix in shared_prefixes(laid, self.widest if self.caches_prefix else 0):
+            for own in group([laid[index] for index in indices], self.batch_tokens, self.reads, self.widest):
+                yield Group([indices[at] for at in own], prefix)
 
     def map(
         self,
@@ -161,48 +229,22 @@ class Runner:
         return workers.joined([results[index] for index in range(len(results))])
 
     def shrink(self, error: Exception, items: int) -> None:
-        """Halve the batch size if `error` means that memory ran out; otherwise raise it."""
-        if not (isinstance(error, MemoryError | torch.OutOfMemoryError) or should_reduce_batch_size(error)):
+        """If `error` means that memory ran out, halve the batch, or checkpoint a lone item; else raise."""
+        if not is_out_of_memory(error):
             raise error
+        if items == 1 and self.always_checkpoints:
+            raise RasteerError(f"Out of memory on a single row. {REMEDY}") from error
         if items == 1:
-            raise RasteerError(
-                "Out of memory on a single row. Try --dtype bfloat16, --quantize 4bit or shorter prompts."
-            ) from error
-        self.batch_tokens = max(16, self.batch_tokens // 2)
-        log.debug("Out of memory: batches now hold %d tokens.", self.batch_tokens)
+            self.always_checkpoints = True
+        else:
+            self.batch_tokens = max(16, self.batch_tokens // 2)
+        log.debug("Out of memory with %d items: batches now hold %d tokens.", items, self.batch_tokens)
+        # Its frames hold the failed pass's tensors.
+        clear_frames(error.__traceback__)
+        self._held.put((), {})
         clear_device_cache(garbage_collection=True)
 
     @torch.no_grad()
-    def _read(self, spans: list[Span], widest: int) -> Tensor:
-        batch = lay_out(spans, widest)
-        return self.hidden(batch)[[slot for slots in batch.slots for slot in slots]].float()
-
-    def _agree(self, ours: Tensor, plain: Tensor) -> bool:
-        tolerance = max(1e-4, 4 * torch.finfo(self.anatomy.dtype).eps)
-        return bool((ours - plain).norm() <= tolerance * plain.norm())
-
-    def _check_causal(self) -> None:
-        a, b, c, d = probe_tokens(self.model, 4).tolist()
-        states = self._read([Span((a, b, c), 0), Span((a, b, d), 0)], 0)
-        if not self._agree(states[:2], states[3:5]):
-            raise unsupported(self.model, "its tokens see later ones, so it is not a causal language model")
-
-    def _widest_tree(self) -> int:
-        """How wide a prefix tree may be, or 0 if trees change this model's output."""
-        if any(weight.dim() > 2 and "conv" in name for name, weight in self.anatomy.trunk.named_parameters()):
-            return 0  # Convolutions and recurrences read their neighbours whatever the mask says.
-        config = self.model.config.get_text_config()
-        if getattr(config, "alibi", False) or getattr(config, "attn_config", None):
-            return 0  # ALiBi measures distance along the line, too faintly for a 16-bit probe to notice.
-        names = "sliding_window", "window_size", "attention_chunk_size", "original_max_position_embeddings"
-        windows = [
-            size for name in names if isinstance(size := getattr(config, name, None), int) and size > 0
-        ]
-        widest = min(self.encoder.limit, 8192, *windows)
-        tokens = probe_tokens(self.model, 12).tolist()
-        spans = [Span((*tokens[:2], *tokens[start : start + 4]), 2) for start in (2, 5, 8)]
-        try:
-            return widest if self._agree(self._read(spans, widest), self._read(spans, 0)) else 0
-        except (RuntimeError, ValueError, TypeError, IndexError, AssertionError) as error:
-            log.debug("This model takes no tree masks (%s), so prefixes are not shared.", error)
-            return 0
+    def _read(self, spans: list[Span], widest: int, prefix: int = 0) -> Tensor:
+        batch = lay_out(spans, widest, prefix)
+        return self.hidden(batch)[batch.all_slots].float()

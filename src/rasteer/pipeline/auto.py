@@ -40,12 +40,12 @@ def shortfall(context: Context) -> float:
     """How far a typical failing train row is from being right, in logits summed over its tokens."""
 
     def work(examples: list[Example], batch: Batch) -> list[float]:
-        readings = read(context.runner.encoder, examples, batch, context.runner.logits(batch))
+        readings = read(context.runner, examples, batch)
         leads = [margin(own) if len(own) > 1 else own[0].leads.amin(1) for own in readings]
         return [float(-own.clamp_max(0).sum()) for own in leads]
 
     rows = interleaved(context.failing, context.seed)[: AUTO.probe_rows]
-    with context.base_model() as runner:
+    with context.base_model() as runner, runner.steady():
         return median(runner.map(rows, Example.spans, work, "Probing")) if rows else 0.0
 
 

@@ -1,6 +1,7 @@
 """The stages of `repair`, once the model is open."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from pathlib import Path
 
@@ -25,11 +26,14 @@ from rasteer.pipeline.diagnose import diagnosis_of
 from rasteer.pipeline.inputs import check_components, encode_inputs
 from rasteer.pipeline.records import candidate_records, evaluation, patch_of, size_of
 from rasteer.pipeline.regressions import new_suite, replayed_rows, run_suites, seen_before
+from rasteer.progress import heading
 from rasteer.results.diagnosis import Diagnosis
 from rasteer.results.regressions import Suite
 from rasteer.results.repair import Repair
 from rasteer.selection.verdict import Verdict
 from rasteer.tasks import Row, Task
+
+_STAGES = ("scoring", "diagnosing", "repairing", "testing", "reporting")
 
 
 def run_repair(
@@ -42,31 +46,38 @@ def run_repair(
     command: str,
 ) -> Repair:
     """`earlier` is a repair to add to, and `suites` are the rows that it gets right."""
-    context, test = _prepare(runner, task, keep, earlier, suites, config)
-    rows = test or context.dev or context.train
-    warnings = [*task.warnings, *_first_look(context), *seen_before(suites, test)]
-    diagnosis = _diagnose(context, task, config, command)
-    method, verdict = method_and_verdict(context, config, has_test=bool(test))
-    result = replace(
-        _summarise(context, rows, diagnosis, verdict, config.replace(method=method)), warnings=warnings
-    )
-    if not result.repaired:
-        return samples.with_replies(result, context, rows, context.base(rows), earlier)
-    chosen, kl = verdict.selection.chosen, verdict.selection.kl
-    assert chosen and isinstance(chosen.change, Change) and kl
-    change = earlier.then(chosen.change)
-    after = score_change(runner, rows, change, "Scoring the patched model")
-    result = samples.with_replies(result, context, rows, after, change)
-    result = _with_effects(result, context, rows, after, change, kl)
-    scores, remaining = run_suites(runner, suites, earlier, change, held_out=True)
-    result = replace(
-        result, earlier=scores, suites=[*remaining, new_suite(context, Path(task.name).name, test, change)]
-    )
+    with _stage("scoring"):
+        context, test = _prepare(runner, task, keep, earlier, suites, config)
+        rows = test or context.dev or context.train
+        warnings = [*task.warnings, *_first_look(context), *seen_before(suites, test)]
+    with _stage("diagnosing"):
+        diagnosis = _diagnose(context, task, config, command)
+    with _stage("repairing"):
+        method, verdict = method_and_verdict(context, config, has_test=bool(test))
+    with _stage("testing"):
+        result = _summarise(context, rows, diagnosis, verdict, config.replace(method=method))
+        if not result.repaired:
+            result = replace(result, warnings=warnings)
+            return samples.with_replies(result, context, rows, context.base(rows), earlier)
+        chosen, kl = verdict.selection.chosen, verdict.selection.kl
+        assert chosen and isinstance(chosen.change, Change) and kl
+        change = earlier.then(chosen.change)
+        after = score_change(runner, rows, change, "Scoring the patched model")
+        scores, remaining = run_suites(runner, suites, earlier, change, held_out=True)
+        suite = new_suite(context, Path(task.name).name, test, change)
+    with _stage("reporting"):
+        result = samples.with_replies(result, context, rows, after, change)
+        result = _with_effects(result, context, rows, after, change, kl)
+    result = replace(result, earlier=scores, suites=[*remaining, suite])
     result = replace(
         result, message=summary(result), warnings=cautions(result, context.base(rows), after) + warnings
     )
     patch = patch_of(runner, task, change, result)
     return replace(result, patch=patch, size=size_of(patch))
+
+
+def _stage(name: str) -> AbstractContextManager[None]:
+    return heading(f"Stage {_STAGES.index(name) + 1} of {len(_STAGES)}, {name}")
 
 
 def _components(config: RepairConfig) -> str:

@@ -89,14 +89,21 @@ def _cross_validated(method: Method, criteria: Criteria, final: list[Example]) -
     if len(folds) < 2:
         return Verdict(Finding("chance", "One prompt is too few to show that a repair is more than chance."))
     log.info("There are few rows, so the verdict is cross-validated over %d folds.", len(folds))
-    held_out = _held_out(context, criteria, "cross-validation", [row for fold in folds for row in fold])
     rests = [[example for fold in folds if fold is not held for example in fold] for held in folds]
-    proposed, winners = [], []
+    proposed, winners, alpha_left = [], [], criteria.alpha
     for number, rest in enumerate(rests, 1):
         with heading(f"Fold {number} of {len(folds)}"):
             proposed.append(method.propose(rest, False))
             winners.append(_fold_winner(context, rest, proposed[-1]))
-    finding = held_out.test(_out_of_fold(context, folds, winners), 1)
+            is_interim = _may_stop(method, folds, number)
+            if not is_interim and number < len(folds):
+                continue
+            alpha = SELECTION.interim_alpha_share * criteria.alpha if is_interim else alpha_left
+            rows, alpha_left = [row for fold in folds[:number] for row in fold], alpha_left - alpha
+            held_out = _held_out(context, criteria.replace(alpha=alpha), "cross-validation", rows)
+            finding = held_out.test(_out_of_fold(context, folds[:number], winners), 1)
+        if finding.reason is None:
+            break
     if finding.reason is None:
         with heading("All rows"):
             return _final_patch(method, criteria, final, finding)
@@ -108,6 +115,14 @@ def _cross_validated(method: Method, criteria: Criteria, final: list[Example]) -
         message = _budget_needed(context, list(filter(None, costly)), outcomes)
         return Verdict(Finding("over_budget", message, finding.evidence))
     return Verdict(_with_cause(method, finding, winners[0], rests[0]))
+
+
+def _may_stop(method: Method, folds: list[list[Example]], done: int) -> bool:
+    """Only if the model fails every row of the folds to come, which then have nothing to break."""
+    context, later = method.context, [row for fold in folds[done:] for row in fold]
+    if not (method.stops_early and later and done <= SELECTION.interim_looks):
+        return False
+    return not any(outcome.correct(context.match) for outcome in context.base(later))
 
 
 def _final_patch(method: Method, criteria: Criteria, rows: list[Example], finding: Finding) -> Verdict:

@@ -20,6 +20,8 @@ from rasteer.storage import cached
 
 
 class Adapt(Method):
+    stops_early = True
+
     def propose(self, train: Sequence[Example], varied: bool) -> list[Candidate]:
         context = self.context
         main = weaker = self._trained(train, context.max_kl)

@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Sequence
+from functools import partial
 from itertools import islice
 
 import torch
@@ -12,13 +13,14 @@ from rasteer.config.selection import SELECTION
 from rasteer.errors import log
 from rasteer.measure.examples import Example
 from rasteer.measure.guard import Passage
+from rasteer.measure.kl import base_states
 from rasteer.measure.readout import read
-from rasteer.methods.adapt.losses import base_states, passage_kls, row_loss
+from rasteer.methods.adapt.losses import row_loss
 from rasteer.methods.adapt.sampling import HardRowSampler, epochs
 from rasteer.methods.adapt.update import Update
 from rasteer.methods.adapt.whitening import GuardStatistics
 from rasteer.methods.context import Context
-from rasteer.methods.gradients import add_gradient
+from rasteer.methods.gradients import add_gradient, passage_kls
 from rasteer.model.anatomy import Site
 from rasteer.model.batching import Batch
 from rasteer.progress import progress
@@ -40,9 +42,12 @@ class Training:
         runner, guard, rng = context.runner, context.guard, random.Random(context.seed)
         self._runner, self._config, self._sure, self._rows = runner, config, sure, len(train)
         self.update = Update(sites, statistics.whiteners, runner.shape.hidden, config, context.seed)
+        self._add_gradient = partial(add_gradient, runner, self.update.weights, self.update.applied)
         self._sampler = HardRowSampler(train, context.held, config, context.seed)
         kept, near, self._held_out = guard.kept("fit"), guard.neighbourhood(train), guard.held_out("choose")
-        self._base = statistics.states | base_states(runner, kept + near + self._held_out)
+        self._base = (
+            statistics.states | base_states(runner, kept + near) | base_states(runner, self._held_out)
+        )
         self._guards = [
             (epochs(guard.samples("fit"), rng), config.guard_passages, 1.0),
             (epochs(kept, rng), 1, config.keep_weight),
@@ -93,13 +98,12 @@ class Training:
         rows, leads = self._sampler.take(), {}
 
         def losses(own: list[Example], batch: Batch) -> Tensor:
-            with self.update.applied():
-                readings = read(self._runner.encoder, own, batch, self._runner.logits(batch), normalise=True)
+            readings = read(self._runner, own, batch, normalise=True)
             found = [row_loss(reading, self._sure) for reading in readings]
             leads.update({id(row): lead for row, (_, lead) in zip(own, found, strict=True)})
             return torch.stack([loss for loss, _ in found])
 
-        found = add_gradient(self._runner, self.update.weights, rows, Example.spans, losses, 1 / len(rows))
+        found = self._add_gradient(rows, Example.spans, losses, 1 / len(rows))
         self._sampler.note(rows, found.tolist(), [leads[id(row)] for row in rows])
         self._add_penalty()
         return list(leads.values())
@@ -116,16 +120,16 @@ class Training:
             return kls * kls.new_tensor([shares[passage] for passage in own])
 
         penalty = self._config.penalty / max(self.update.radius**2, 1e-12)
-        add_gradient(self._runner, self.update.weights, list(shares), Passage.spans, losses, penalty)
+        self._add_gradient(list(shares), Passage.spans, losses, penalty)
 
     def _kls(self, passages: list[Passage], batch: Batch) -> Tensor:
-        with self.update.applied():
-            return passage_kls(self._runner, passages, batch, self._base)
+        return passage_kls(self._runner, passages, batch, self._base)
 
     def _calibrate(self) -> None:
-        sums = self._runner.map(
-            self._held_out, Passage.spans, lambda *own: self._kls(*own).tolist(), "Measuring KL"
-        )
+        with torch.no_grad(), self.update.applied():
+            sums = self._runner.map(
+                self._held_out, Passage.spans, lambda *own: self._kls(*own).tolist(), "Measuring KL"
+            )
         added = sum(sums) / sum(map(len, self._held_out)) - self._earlier_kl
         self._calibration = added / max(self.update.predicted_kl(), 1e-30)
 

@@ -19,8 +19,9 @@ from rasteer.errors import RasteerError
 from rasteer.measure.guard import Passage, hash_passages
 from rasteer.model.anatomy import Site
 from rasteer.model.batching import Batch
-from rasteer.model.parts import device_of
+from rasteer.model.parts import device_of, fp32_product
 from rasteer.model.runner import Runner
+from rasteer.model.vocabulary import token_losses
 from rasteer.storage import cached
 
 
@@ -39,7 +40,7 @@ class Whitener:
 
     def __call__(self, rows: Tensor) -> Tensor:
         """[rank, inputs] -> [rank, inputs]"""
-        return self.floor * rows + (rows @ self.basis.float() * self.scales) @ self.basis.float().T
+        return self.floor * rows + fp32_product(fp32_product(rows, self.basis.T) * self.scales, self.basis)
 
 
 @dataclass(frozen=True)
@@ -145,10 +146,7 @@ def _accumulate(
     with ExitStack() as hooks, torch.enable_grad():
         for site in sites:
             hooks.enter_context(site.module.register_forward_hook(partial(tap, moments[site.name])))
-        states = runner.hidden(batch)[[slot for slots in batch.slots for slot in slots]]
-        logits = runner.anatomy.logits(states)
-        tokens = torch.tensor([token for passage in passages for token in passage.tokens[passage.start :]])
-        torch.autograd.grad(
-            nn.functional.cross_entropy(logits, tokens.to(logits.device), reduction="sum"), anchor
-        )
+        states = runner.hidden(batch)[batch.all_slots]
+        tokens = [token for passage in passages for token in passage.tokens[passage.start :]]
+        torch.autograd.grad(token_losses(runner.anatomy, states, tokens).sum(), anchor)
     return list(states.detach().cpu().split(list(map(len, passages))))

@@ -94,7 +94,7 @@ def _windows(runner: Runner, vectors: Tensor, seed: int, passages: list[Passage]
     rng = np.random.default_rng([seed, int(batch.tokens.sum())])
 
     def objective() -> Tensor:
-        states = runner.hidden(batch)[[slot for slots in batch.slots for slot in slots]]
+        states = runner.hidden(batch)[batch.all_slots]
         labels = _labels(runner, passages, states.detach(), rng)
         # Random signs over several labels, less their mean, have the covariance of one label's
         # gradient. They vary less, and need no pass back through the unembedding.
@@ -102,14 +102,14 @@ def _windows(runner: Runner, vectors: Tensor, seed: int, passages: list[Passage]
         weights = (
             (signs - signs.mean(1, keepdim=True)) * runner.anatomy.logit_scale / (GUARD.labels - 1) ** 0.5
         )
-        push = torch.einsum("pl,plh->ph", weights.to(vectors.device), vectors[labels.to(vectors.device)])
+        push = torch.einsum("pl,plh->ph", weights.to(vectors.device), vectors[labels].float())
         return (states.float() * push.to(states.device)).sum()
 
     # Unguarded openings can be long, so their windows are wider: the sketch grows with the guarded tokens.
-    places = torch.tensor(sorted({place for path in batch.paths for place in path}))
+    places = torch.tensor(sorted({place for path in batch.whole_paths() for place in path}))
     count = -(-min(sum(map(len, passages)), len(places)) // _WINDOW)
     cells = torch.stack([torch.arange(len(places)) * count // len(places), places])
-    size = count, batch.tokens.numel()
+    size = count, batch.size
     pooling = torch.sparse_coo_tensor(cells, torch.ones(len(places)), size, check_invariants=False)
     gradients = gain_gradients(runner.anatomy.sites, torch.ones(runner.shape.size), pooling, objective)
     return gradients.bfloat16().T

@@ -1,0 +1,74 @@
+"""What each of `fit`'s mechanisms is worth: dev accuracy and KL without it, on three tasks. docs/method.md
+
+Only the fitted patch is scored, with no choice among its variants. No test row is used.
+"""
+
+import argparse
+import json
+from pathlib import Path
+from unittest.mock import patch
+
+from repairs import agreement, mislabelled
+
+from rasteer.commands.opening import opened
+from rasteer.config.commands import RepairConfig
+from rasteer.config.methods import FitConfig, SamplerConfig
+from rasteer.methods.context import interleaved
+from rasteer.methods.fit import Fit
+from rasteer.pipeline.inputs import encode_inputs
+from rasteer.tasks import load_task
+
+ROWS = 200
+# The value at which each constant has no effect.
+TURNED_OFF = {
+    "nothing": {},
+    "failing_share, most_boost": {"sampler": SamplerConfig(failing_share=0)},
+    "replay_share, replay_after": {"sampler": SamplerConfig(replay_share=0)},
+    "safe_weight": {"sampler": SamplerConfig(safe_weight=1e6)},
+    "memory": {"memory": 1},
+    "fading": {"fading": 1},
+    "carried": {"carried": 0},
+    "step_share": {"step_share": 1e6},
+    "doubtful_lag, least_weight": {"least_weight": 1},
+    "template_spread, widest": {"widest": 1},
+    "diagonal_damping": {"diagonal_damping": 0},
+    "floor_damping": {"floor_damping": 1e-3},
+    "neighbourhood_weight": {"neighbourhood_weight": 0},
+}
+
+
+def topics(data: Path) -> list[dict]:
+    """route-clinc's messages under its four commonest labels, as raw prompts."""
+    rows = [json.loads(line) for line in (data / "route-clinc.jsonl").read_text().splitlines()]
+    pairs = [(row["split"], *(turn["content"] for turn in row["messages"][-2:])) for row in rows]
+    labels = [label for *_, label in pairs]
+    common = sorted(set(labels), key=lambda label: (-labels.count(label), label))[:4]
+    return [
+        {"prompt": f"Message: {text}\nTopic:", "answer": f" {label}", "split": split}
+        for split, text, label in pairs
+        if label in common
+    ]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("--model", default="distilbert/distilgpt2")
+    parser.add_argument("--without", nargs="+", choices=TURNED_OFF, default=list(TURNED_OFF))
+    arguments, config = parser.parse_args(), RepairConfig()
+    with opened(arguments.model, config) as runner:
+        for task in (mislabelled, agreement, topics):
+            inputs = encode_inputs(runner, load_task(task(arguments.data)), [], config)
+            inputs.splits["dev"] = interleaved(inputs.splits["dev"], 0)[:ROWS]
+            context = inputs.context(("fit", "choose"))
+            before = [outcome.by_text for outcome in context.base(context.dev)]
+            print(f"{task.__name__}: {sum(before)} of {len(before)} dev rows right before")
+            for removed in arguments.without:
+                with patch.object(FitConfig, "of", return_value=FitConfig(**TURNED_OFF[removed])):
+                    fitted = Fit(context, config).propose(context.train, False)[-1]
+                fitted.outcomes = context.score(fitted, context.dev, "Scoring")
+                print(f"| {removed} | {fitted.accuracy('text'):.1%} | {fitted.kl:.2g} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
