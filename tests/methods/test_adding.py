@@ -11,8 +11,11 @@ from typer.testing import CliRunner
 
 import rasteer
 from rasteer.cli import app
+from rasteer.config.methods import AdaptConfig
 from rasteer.measure.guard import Guard
 from rasteer.measure.kl import mean_kls
+from rasteer.methods.adapt.update import Update
+from rasteer.methods.adapt.whitening import guard_statistics
 
 WIDE = {"max_kl": 3.0, "guard_tokens": 512}
 
@@ -86,3 +89,49 @@ def test_two_changes_act_as_one():
     both = first.change.then(second.change)
     patch = rasteer.Patch({"name": "tiny"}, both.gains, update=both.update)
     assert torch.allclose(logits_of(merged(model, patch), tokens), expected, atol=1e-4)
+
+
+def other_chats():
+    system = {"role": "system", "content": "Count."}
+    return [
+        {
+            "messages": [
+                system,
+                {"role": "user", "content": f"{n} {word}"},
+                {"role": "assistant", "content": reply},
+            ]
+        }
+        for n in range(100)
+        for word, reply in (("Paris", "12"), ("football", "42"))
+    ]
+
+
+def test_an_update_that_fills_the_budget_is_trained_again_so_that_both_tasks_fit(home, tmp_path):
+    first = rasteer.repair(home / "model", chat_rows(), output=tmp_path / "first", **WIDE)
+    options = WIDE | {"max_kl": 1.3 * first.kl, "method": "adapt"}
+    both = rasteer.repair(home / "model", other_chats(), patch=tmp_path / "first", **options)
+    assert both.kl <= options["max_kl"]
+    assert min(both.after.accuracy, both.earlier[0]["after"]) >= 0.9
+    assert both.patch.details["repairs"] == 2
+
+
+def test_an_update_without_rows_of_each_of_its_tasks_is_left_as_it_is(home, tmp_path):
+    first = rasteer.repair(home / "model", chat_rows(), **WIDE)
+    second = rasteer.repair(home / "model", other_chats(), patch=first.patch, output=tmp_path, **WIDE)
+    third = rasteer.repair(home / "model", chat_rows(), patch=tmp_path, method="adapt", **WIDE)
+    for later in filter(None, (second.patch, third.patch)):
+        for name, (down, _) in first.patch.update.factors.items():
+            assert (later.update.factors[name].down[: len(down)] == down).all()
+    assert second.repaired
+
+
+def test_training_starts_from_the_earlier_update_exactly():
+    model, config = tiny_model("llama"), AdaptConfig(sketch=16)
+    earlier = low_rank_patch(model, 3)
+    with running(model) as runner:
+        sites = runner.anatomy.sites
+        statistics = guard_statistics(runner, Guard(runner, tokens=256).samples("fit"), sites, config)
+        update = Update(sites, statistics.whiteners, runner.shape.hidden, config, 0, 5.0, earlier.update)
+        with update.applied():
+            ours = logits_of(model, range(5, 20))
+    assert torch.allclose(ours, logits_of(merged(model, earlier), range(5, 20)), atol=1e-3)

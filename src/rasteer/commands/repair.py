@@ -9,7 +9,6 @@ from rasteer.commands.opening import opened
 from rasteer.commands.preparing import need_rows, read_task
 from rasteer.config.commands import RepairConfig
 from rasteer.errors import log
-from rasteer.patches.change import Change
 from rasteer.patches.patch import as_patch
 from rasteer.results.folder import check_free
 from rasteer.results.regressions import REGRESSIONS, suites_beside
@@ -40,6 +39,6 @@ def repair(model: Any, task: Any, config: RepairConfig) -> Repair:
 
     with opened(model, config, earlier) as runner:
         line = command_line("repair", [runner.name, rows.name], config)
-        result = run_repair(runner, rows, kept, earlier.change if earlier else Change(), suites, config, line)
+        result = run_repair(runner, rows, kept, earlier, suites, config, line)
     result = replace(result, seconds=round(time.monotonic() - started, 1))
     return result if config.output is None else result.save(config.output, force=config.force)

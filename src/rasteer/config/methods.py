@@ -155,6 +155,14 @@ class AdaptConfig(AdaptOptions):
     keep_weight: float = 1.0
     neighbourhood_weight: float = 0.1
 
+    # An earlier update that uses more than this share of the allowance is trained too, on rows of its own
+    # tasks, so that they share the budget. Left as it is, it would starve each later repair.
+    revised_above: float = 0.25
+    replayed_rows_each: int = 4
+    most_replayed_rows: int = 12
+    # Its share of the learning rate. It starts out right, and forgets more slowly what its rows leave out.
+    revision_rate: float = 0.4
+
     # The largest squared radius, for each nat of the budget. A hard task then ends near its budget.
     radius_per_kl: float = 5760.0
     # The share of the allowance to aim at, so that the last steps do not overshoot it.

@@ -61,7 +61,8 @@ class Context:
 
     A repair may start from an `earlier` one, whose `replayed` rows must stay right. Candidates hold only
     what they add to it. The base model is then the one with the earlier change, but for KL, which is
-    always measured from the unpatched model.
+    always measured from the unpatched model. `replayed_tasks` is how many repairs it holds, or 0 if
+    one of them left no rows.
     """
 
     runner: Runner
@@ -74,7 +75,9 @@ class Context:
     promotion_threshold: float = RankingOptions().promotion_threshold
     earlier: Change = field(default_factory=Change)
     replayed: Sequence[Example] = ()
-    _base: dict[int, Outcome] = field(default_factory=dict, init=False)
+    replayed_tasks: int = 0
+    # By change, and then by the id of the row, which is kept so that no other row can take its id.
+    _outcomes: dict[str, dict[int, tuple[Example, Outcome]]] = field(default_factory=dict, init=False)
 
     @property
     def seed(self) -> int:
@@ -93,7 +96,7 @@ class Context:
             hash_examples(train),
             hash_examples([*self.kept, *self.replayed]),
             guarded,
-            self.earlier.id,
+            (self.earlier.id, self.replayed_tasks) if self.earlier else self.earlier.id,
         )
 
     @cached_property
@@ -135,16 +138,20 @@ class Context:
         ] + list(self.replayed)
 
     def base(self, examples: Sequence[Example]) -> list[Outcome]:
-        """The base model's outcomes. No row is scored twice."""
-        if new := [example for example in examples if id(example) not in self._base]:
-            outcomes = score_change(self.runner, new, self.earlier, "Scoring the base model")
-            self._base.update(zip(map(id, new), outcomes, strict=True))
-        return [self._base[id(example)] for example in examples]
+        return self.outcomes(self.earlier, examples, "Scoring the base model")
+
+    def outcomes(self, change: Intervention, examples: Sequence[Example], label: str) -> list[Outcome]:
+        """Under a whole change, the earlier one included. No row is scored twice."""
+        known = self._outcomes.setdefault(change.id, {})
+        if new := [example for example in examples if id(example) not in known]:
+            pairs = zip(new, score_change(self.runner, new, change, label), strict=True)
+            known.update((id(pair[0]), pair) for pair in pairs)
+        return [known[id(example)][1] for example in examples]
 
     def score(self, candidate: Candidate, examples: Sequence[Example], label: str) -> list[Outcome]:
         if candidate.scorer:
             return candidate.scorer(examples)
-        return score_change(self.runner, examples, self.total(candidate.change), label)
+        return self.outcomes(self.total(candidate.change), examples, label)
 
     def measure(self, candidates: Sequence[Candidate]) -> None:
         """Give these candidates their measured KL."""

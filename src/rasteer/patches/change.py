@@ -33,10 +33,14 @@ class Intervention(Protocol):
 
 @dataclass(frozen=True)
 class Change:
-    """Each output projection's weight W becomes (W + up @ down) @ diag(gains). An empty change is false."""
+    """Each output projection's weight W becomes (W + up @ down) @ diag(gains). An empty change is false.
+
+    If it `revises` an earlier change, its update already holds what that one's did.
+    """
 
     gains: dict[str, float] = field(default_factory=dict)
     update: LowRank = field(default_factory=LowRank)
+    revises: bool = False
 
     def __bool__(self) -> bool:
         return bool(self.update) or any(gain != 1 for gain in self.gains.values())
@@ -59,7 +63,7 @@ class Change:
             for name, gain in self.gains.items()
         }
         gains = {name: float(gain) for name, gain in scaled.items() if gain != 1}
-        return Change(gains, self.update.at_strength(strength))
+        return Change(gains, self.update.at_strength(strength), self.revises)
 
     def then(self, other: "Change") -> "Change":
         """Both at once: gains multiply, and updates add."""
@@ -67,7 +71,8 @@ class Change:
             name: round(self.gains[name] * other.gains[name], 6)
             for name in self.gains.keys() & other.gains.keys()
         }
-        return Change(self.gains | other.gains | both, self.update.plus(other.update))
+        update = other.update if other.revises else self.update.plus(other.update)
+        return Change(self.gains | other.gains | both, update)
 
     def check_fits(self, shape: Shape, sites: "Sequence[Site]") -> None:
         for name in self.gains:

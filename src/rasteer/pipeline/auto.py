@@ -9,6 +9,7 @@ from rasteer.config.shared import BudgetOptions
 from rasteer.errors import log
 from rasteer.measure.examples import Example
 from rasteer.measure.readout import margin, read
+from rasteer.methods.adapt import Adapt
 from rasteer.methods.context import Context, interleaved
 from rasteer.methods.registry import METHODS
 from rasteer.model.batching import Batch
@@ -21,7 +22,8 @@ def method_and_verdict(context: Context, config: RepairConfig, has_test: bool) -
     def attempt(name: str) -> tuple[str, Verdict]:
         return name, reach_verdict(METHODS[name](context, config), config, has_test)
 
-    if context.earlier and context.earlier_kl >= context.allowance:
+    can_revise = config.method in ("auto", "adapt") and Adapt(context, config).revises()
+    if context.earlier and context.earlier_kl >= context.allowance and not can_revise:
         kl, budget = context.earlier_kl, budget_for(2 * context.earlier_kl)
         message = f"The earlier patch's KL of {kl:.2g} leaves none of the budget. Try --max-kl {budget:g}."
         return config.method, Verdict(Finding("over_budget", message))

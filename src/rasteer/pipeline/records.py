@@ -56,13 +56,14 @@ def candidate_records(selection: Selection, match: str, is_taken: bool = True) -
     ]
 
 
-def patch_of(runner: Runner, task: Task, change: Change, result: Repair) -> Patch:
+def patch_of(runner: Runner, task: Task, change: Change, result: Repair, repairs: int) -> Patch:
     assert result.after
     sides = {"before": result.before, "after": result.after}
     effect = {name: {"accuracy": side.accuracy, "groups": side.groups} for name, side in sides.items()}
     details = {
         "task": {"name": task.name, "hash": task.hash},
         **{name: result.options[name] for name in ("method", "components", "match", "seed", "max_kl")},
+        **({"repairs": repairs} if repairs > 1 else {}),
         "effect": {"split": result.split, **effect, "kl": result.kl},
         "warnings": [_for_card(warning, task) for warning in result.all_warnings],
         "versions": {"rasteer": __version__, **{name: version(name) for name in ("torch", "transformers")}},

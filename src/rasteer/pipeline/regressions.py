@@ -11,15 +11,22 @@ from rasteer.results.records import SuiteScore
 from rasteer.results.regressions import Suite
 
 # Beside the test rows, a suite has at most this many train and dev rows, for a later repair to train on.
-_TRAINING_ROWS = 128
+_TRAINING_ROWS = 256
 _NAMED_ROWS = 10
+_LABEL = "Scoring the regression suite"
 # A row that is right by fewer logits than this could flip with another batch or device, and fail `check`.
 _CLEAR = 0.1
 
 
 def new_suite(context: Context, task: str, test: Sequence[Example], change: Change) -> Suite:
-    parts = interleaved(context.train + context.dev, context.seed)[:_TRAINING_ROWS], test
-    right = [row.row for rows in parts for row in _right(context.runner, rows, context.match, change, _CLEAR)]
+    # Dev rows come first, since they have been scored already.
+    dev, train = (interleaved(own, context.seed) for own in (context.dev, context.train))
+    rows = [*(dev[: _TRAINING_ROWS // 2] + train)[:_TRAINING_ROWS], *test]
+    right = [
+        row.row
+        for row, outcome in zip(rows, context.outcomes(change, rows, _LABEL), strict=True)
+        if outcome.correct(context.match) and not abs(outcome.margin) < _CLEAR
+    ]
     return Suite.of(task, context.match, right)
 
 
@@ -67,12 +74,6 @@ def _examples(runner: Runner, suite: Suite) -> list[Example]:
     return encode_rows(runner.encoder, suite.rows(), suite.match, whole_task=False)
 
 
-def _right(
-    runner: Runner, rows: Sequence[Example], match: str, change: Change, clear: float = 0
-) -> list[Example]:
-    outcomes = score_change(runner, rows, change, "Scoring the regression suite")
-    return [
-        row
-        for row, outcome in zip(rows, outcomes, strict=True)
-        if outcome.correct(match) and not abs(outcome.margin) < clear
-    ]
+def _right(runner: Runner, rows: Sequence[Example], match: str, change: Change) -> list[Example]:
+    outcomes = score_change(runner, rows, change, _LABEL)
+    return [row for row, outcome in zip(rows, outcomes, strict=True) if outcome.correct(match)]

@@ -9,7 +9,7 @@ from rasteer.config.commands import DiagnoseConfig, RepairConfig
 from rasteer.config.shared import RankingOptions
 from rasteer.diagnosis.patch_parts import find_patch_parts
 from rasteer.errors import log
-from rasteer.measure.accuracy import Outcome, encoding_warnings, score_change
+from rasteer.measure.accuracy import Outcome, encoding_warnings
 from rasteer.measure.examples import Example
 from rasteer.measure.kl import Divergence
 from rasteer.measure.preview import sample_note
@@ -19,6 +19,7 @@ from rasteer.measure.statistics import changes
 from rasteer.methods.context import Context
 from rasteer.model.runner import Runner
 from rasteer.patches.change import Change
+from rasteer.patches.patch import Patch
 from rasteer.pipeline import samples
 from rasteer.pipeline.advice import advice, cautions, summary
 from rasteer.pipeline.auto import method_and_verdict
@@ -40,14 +41,15 @@ def run_repair(
     runner: Runner,
     task: Task,
     keep: Sequence[str | Row],
-    earlier: Change,
+    old: Patch | None,
     suites: Sequence[Suite],
     config: RepairConfig,
     command: str,
 ) -> Repair:
-    """`earlier` is a repair to add to, and `suites` are the rows that it gets right."""
+    """`old` is a repair to add to, and `suites` are the rows that it gets right."""
     with _stage("scoring"):
-        context, test = _prepare(runner, task, keep, earlier, suites, config)
+        context, test = _prepare(runner, task, keep, old, suites, config)
+        earlier = context.earlier
         rows = test or context.dev or context.train
         warnings = [*task.warnings, *_first_look(context), *seen_before(suites, test)]
     with _stage("diagnosing"):
@@ -62,7 +64,7 @@ def run_repair(
         chosen, kl = verdict.selection.chosen, verdict.selection.kl
         assert chosen and isinstance(chosen.change, Change) and kl
         change = earlier.then(chosen.change)
-        after = score_change(runner, rows, change, "Scoring the patched model")
+        after = context.outcomes(change, rows, "Scoring the patched model")
         scores, remaining = run_suites(runner, suites, earlier, change, held_out=True)
         suite = new_suite(context, Path(task.name).name, test, change)
     with _stage("reporting"):
@@ -72,7 +74,7 @@ def run_repair(
     result = replace(
         result, message=summary(result), warnings=cautions(result, context.base(rows), after) + warnings
     )
-    patch = patch_of(runner, task, change, result)
+    patch = patch_of(runner, task, change, result, _repairs_in(old) + 1)
     return replace(result, patch=patch, size=size_of(patch))
 
 
@@ -88,7 +90,7 @@ def _prepare(
     runner: Runner,
     task: Task,
     keep: Sequence[str | Row],
-    earlier: Change,
+    old: Patch | None,
     suites: Sequence[Suite],
     config: RepairConfig,
 ) -> tuple[Context, list[Example]]:
@@ -99,7 +101,16 @@ def _prepare(
     # The new task has the last word on a prompt that both have, and its held-out rows stay held out.
     own = {row.prompt.loose_key for row in task.rows}
     replayed = [row for row in replayed_rows(runner, suites) if row.row.prompt.loose_key not in own]
-    return replace(context, earlier=earlier, replayed=replayed), inputs.splits["test"]
+    if old:
+        tasks = len(suites) if len(suites) == _repairs_in(old) else 0
+        context = replace(context, earlier=old.change, replayed=replayed, replayed_tasks=tasks)
+    return context, inputs.splits["test"]
+
+
+def _repairs_in(patch: Patch | None) -> int:
+    if patch is None:
+        return 0
+    return count if isinstance(count := patch.details.get("repairs"), int) else 1
 
 
 def _first_look(context: Context) -> list[str]:

@@ -4,6 +4,7 @@ import random
 from collections.abc import Sequence
 from functools import partial
 from itertools import islice
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -23,7 +24,16 @@ from rasteer.methods.context import Context
 from rasteer.methods.gradients import add_gradient, passage_kls
 from rasteer.model.anatomy import Site
 from rasteer.model.batching import Batch
+from rasteer.patches.low_rank import LowRank
 from rasteer.progress import progress
+
+
+class Revision(NamedTuple):
+    """An earlier update to train further, and rows of the `tasks` that it must go on getting right."""
+
+    update: LowRank
+    rows: Sequence[Example]
+    tasks: int
 
 
 class Training:
@@ -38,12 +48,24 @@ class Training:
         config: AdaptConfig,
         sure: float,
         budget: float,
+        revision: Revision | None = None,
     ) -> None:
         runner, guard, rng = context.runner, context.guard, random.Random(context.seed)
         self._runner, self._config, self._sure, self._rows = runner, config, sure, len(train)
-        self.update = Update(sites, statistics.whiteners, runner.shape.hidden, config, context.seed)
+        self._largest_radius = radius = (config.radius_per_kl * min(budget, config.largest_budget)) ** 0.5
+        start, replayed, tasks = revision or Revision(LowRank(), (), 0)
+        self.update = Update(
+            sites, statistics.whiteners, runner.shape.hidden, config, context.seed, radius, start
+        )
         self._add_gradient = partial(add_gradient, runner, self.update.weights, self.update.applied)
         self._sampler = HardRowSampler(train, context.held, config, context.seed)
+        # Each with the weight of its rows' mean loss. Every earlier task counts as much as the new one.
+        self._samplers = [(self._sampler, 1)]
+        if replayed:
+            count = min(config.replayed_rows_each * tasks, config.most_replayed_rows)
+            self._samplers.append(
+                (HardRowSampler(replayed, (), config.replace(rows=count), context.seed), tasks)
+            )
         kept, near, self._held_out = guard.kept("fit"), guard.neighbourhood(train), guard.held_out("choose")
         self._base = (
             statistics.states | base_states(runner, kept + near) | base_states(runner, self._held_out)
@@ -55,31 +77,32 @@ class Training:
         ]
         self._earlier_kl = context.earlier_kl
         self._allowance = max(SELECTION.headroom * budget - self._earlier_kl, 0) * config.budget_share
-        self.update.radius = self._largest_radius = (
-            config.radius_per_kl * min(budget, config.largest_budget)
-        ) ** 0.5
         # The measured KL for each unit of the predicted. Until it is known, the budget does not bind.
         self._calibration = 0.0
 
     def run(self) -> None:
         """The learning rate holds until the rows are learnt, and falls to zero over as many steps again."""
         config, weights = self._config, self.update.weights
-        optimiser = torch.optim.AdamW(
-            weights, betas=config.betas, weight_decay=config.weight_decay, eps=1e-12
-        )
+        shares = (1.0, self.update.new_weights), (config.revision_rate, self.update.old_weights)
+        groups = [{"params": own, "share": share} for share, own in shares if own]
+        optimiser = torch.optim.AdamW(groups, betas=config.betas, weight_decay=config.weight_decay, eps=1e-12)
         steps, step, done = config.steps or config.most_steps_for(self._rows), 0, 0.0
         with progress("Training a low-rank update", 1) as advance:
             while step < steps:
                 if not config.steps and self._sampler.accuracy >= config.learnt:
                     steps = min(steps, max(2 * step, config.least_steps_for(self._rows)))
                 pace = min((step + 1) / config.warm_up, 1, 2 * (1 - step / steps))
-                optimiser.param_groups[0]["lr"] = config.learning_rate * pace
+                for own in optimiser.param_groups:
+                    own["lr"] = config.learning_rate * pace * own["share"]
                 optimiser.zero_grad()
-                leads = self._add_gradients()
+                leads = [
+                    lead for sampler, weight in self._samplers for lead in self._add_rows(sampler, weight)
+                ]
+                self._add_penalty()
                 # The loss falls a hundredfold, faster than Adam forgets, so every gradient gets one length.
                 if torch.nn.utils.clip_grad_norm_(weights, 1e-3).isfinite():
                     optimiser.step()
-                if step in (steps // 2, steps * 4 // 5):
+                if step in (steps // 2, steps * 4 // 5) or (self.update.old_weights and step == steps // 6):
                     self._calibrate()
                 self._resize(leads, pace)
                 log.debug(
@@ -93,9 +116,9 @@ class Training:
                 advance(share := (1 - done) / (steps - step))
                 step, done = step + 1, done + share
 
-    def _add_gradients(self) -> list[float]:
+    def _add_rows(self, sampler: HardRowSampler, weight: float) -> list[float]:
         """Returns the rows' least leads."""
-        rows, leads = self._sampler.take(), {}
+        rows, leads = sampler.take(), {}
 
         def losses(own: list[Example], batch: Batch) -> Tensor:
             readings = read(self._runner, own, batch, normalise=True)
@@ -103,9 +126,8 @@ class Training:
             leads.update({id(row): lead for row, (_, lead) in zip(own, found, strict=True)})
             return torch.stack([loss for loss, _ in found])
 
-        found = self._add_gradient(rows, Example.spans, losses, 1 / len(rows))
-        self._sampler.note(rows, found.tolist(), [leads[id(row)] for row in rows])
-        self._add_penalty()
+        found = self._add_gradient(rows, Example.spans, losses, weight / len(rows))
+        sampler.note(rows, found.tolist(), [leads[id(row)] for row in rows])
         return list(leads.values())
 
     def _add_penalty(self) -> None:

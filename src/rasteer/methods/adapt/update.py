@@ -10,11 +10,14 @@ from rasteer.config.methods import AdaptConfig
 from rasteer.methods.adapt.whitening import Whitener
 from rasteer.model.anatomy import Site
 from rasteer.model.low_rank import updated
-from rasteer.patches.low_rank import LowRank, rounded
+from rasteer.patches.low_rank import Factors, LowRank, rounded
 
 
 class Update:
-    """Every site's update is multiplied by `radius`, so that sets both its size and that of a step."""
+    """Every site's update is multiplied by `radius`, so that sets both its size and that of a step.
+
+    It starts as `start`, whose factors are trained as `old_weights`, plus `new_weights` that do nothing yet.
+    """
 
     def __init__(
         self,
@@ -23,17 +26,30 @@ class Update:
         hidden: int,
         config: AdaptConfig,
         seed: int,
+        radius: float,
+        start: LowRank,
     ) -> None:
-        self._sites, self._whiteners, self.radius = sites, whiteners, 1.0
+        self._sites, self._whiteners, self.radius = sites, whiteners, radius
         rng = torch.Generator().manual_seed(seed)
-        self._factors: dict[str, tuple[Tensor, Tensor]] = {}
+        self._new: dict[str, tuple[Tensor, Tensor]] = {}
         for site in sites:
             inputs, device = site.count * site.width, whiteners[site.name].basis.device
             rank = min(config.rank, inputs, hidden)
             down = config.initial_scale * torch.randn(rank, inputs, generator=rng)
-            up = torch.zeros(hidden, rank)
-            self._factors[site.name] = down.to(device).requires_grad_(), up.to(device).requires_grad_()
-        self.weights = [factor for pair in self._factors.values() for factor in pair]
+            self._new[site.name] = down.to(device), torch.zeros(hidden, rank, device=device)
+        self._old = {name: self._whitened(name, own) for name, own in start.factors.items()}
+        self.new_weights, self.old_weights = (
+            [factor.requires_grad_() for pair in own.values() for factor in pair]
+            for own in (self._new, self._old)
+        )
+        self.weights = self.new_weights + self.old_weights
+
+    @property
+    def _factors(self) -> dict[str, tuple[Tensor, Tensor]]:
+        return self._new | {
+            name: (torch.cat([down, self._new[name][0]]), torch.cat([up, self._new[name][1]], 1))
+            for name, (down, up) in self._old.items()
+        }
 
     def applied(self) -> AbstractContextManager[None]:
         return updated(
@@ -79,8 +95,17 @@ class Update:
         )
 
     def _unwhitened(self, name: str, down: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
-        whitener = self._whiteners[name]
-        return whitener(down), up * (whitener.output_scale * self.radius / len(self._sites) ** 0.5)
+        return self._whiteners[name](down), up * self._output_scale(name)
+
+    def _whitened(self, name: str, factors: Factors) -> tuple[Tensor, Tensor]:
+        """With each pair of vectors of equal length, which is where weight decay leaves them."""
+        down, up = (torch.tensor(own).to(self._new[name][0]) for own in factors)
+        up = (up / self._output_scale(name)).nan_to_num(0, 0, 0)
+        down, values, up = _singular(self._whiteners[name].inverse(down), up)
+        return down * values.sqrt()[:, None], up * values.sqrt()
+
+    def _output_scale(self, name: str) -> Tensor:
+        return self._whiteners[name].output_scale * self.radius / len(self._sites) ** 0.5
 
 
 def _singular(down: Tensor, up: Tensor) -> tuple[Tensor, Tensor, Tensor]:

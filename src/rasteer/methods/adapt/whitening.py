@@ -42,6 +42,13 @@ class Whitener:
         """[rank, inputs] -> [rank, inputs]"""
         return self.floor * rows + fp32_product(fp32_product(rows, self.basis.T) * self.scales, self.basis)
 
+    def inverse(self, rows: Tensor) -> Tensor:
+        """By the Woodbury identity, since rounding has left the basis not quite orthonormal."""
+        basis = self.basis.float()
+        inner = self.floor * torch.eye(len(self.scales)).to(basis) + self.scales[:, None] * (basis.T @ basis)
+        solved = torch.linalg.solve(inner.cpu(), (self.scales * (rows @ basis)).T.cpu()).T.to(basis)
+        return (rows - solved @ basis.T) / self.floor
+
 
 @dataclass(frozen=True)
 class GuardStatistics:
