@@ -37,13 +37,17 @@ COMMANDS = {
 }
 
 
-def build(case: str):
-    count, length, vocabulary, shape = CASES[case]
+def word_tokenizer(vocabulary: int):
     backend = Tokenizer(
         models.WordLevel({f"w{n}" if n != 2 else "<end>": n for n in range(vocabulary)}, unk_token="w3")
     )
     backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<end>")
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<end>")
+
+
+def build(case: str):
+    count, length, vocabulary, shape = CASES[case]
+    tokenizer = word_tokenizer(vocabulary)
     torch.manual_seed(0)
     config = transformers.LlamaConfig(vocab_size=vocabulary, **shape)
     with torch.device("cpu" if shape else "cuda"):

@@ -89,6 +89,20 @@ class Peer:
         accuracy = torch.stack([right[own].float().mean(0) for own in groups])
         return {"accuracy": accuracy.mean(0).numpy(), "f1": f1.mean(0).numpy()}
 
+    @torch.no_grad()
+    def close_calls(self, rows: list[dict]) -> dict[str, np.ndarray]:
+        """Each is [components]: whether on some row the verdict turns on a tie, or on rounding."""
+        parts = [self._lens(tokens) for tokens, _ in equal_length_batches(self.tokenizer, rows, 32)]
+        logits, largest = map(torch.cat, zip(*parts, strict=True))
+        top = logits.topk(2).values
+        gaps = torch.cat([top[..., :1] - top[..., 1:], (logits - 0.5 * largest[..., None]).abs()], -1)
+        flags = {
+            "an activation of exactly 0, so that all answers tie": largest == 0,
+            "an activation within 1e-5 of 0": largest < 1e-5 * largest.amax(0),
+            "a logit within rounding of a rival or of the threshold": gaps.amin(-1) < 1e-5 * largest,
+        }
+        return {cause: own.any(0).numpy() for cause, own in flags.items()}
+
     def _lens(self, tokens: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """The answers' logits [rows, components, answers], and the largest logits [rows, components]."""
         names = ("attn.hook_z", "mlp.hook_post")
@@ -117,6 +131,12 @@ def time_peer(name: str, model, tokenizer, train: list[dict], stride: int) -> fl
     ours = rasteer.diagnose(model, rows, tokenizer=tokenizer, lens_only=True).scores
     same = (abs(ours.f1 - theirs["f1"]) < 1e-4) & (abs(ours.accuracy.mean(1) - theirs["accuracy"]) < 1e-4)
     print(f"TransformerLens gives the same accuracy and F1 for {same.sum():,} of {len(same):,} components")
+    for cause, flagged in peer.close_calls(sample).items():
+        print(
+            f"  {(flagged & ~same).sum()} others have, on some row, {cause}; {(flagged & same).sum()} that agree do"
+        )
+        same |= flagged
+    print(f"  {(~same).sum()} are unexplained")
     return fixed + by_rows * len(train) / len(sample)
 
 

@@ -45,6 +45,12 @@ def kept_bytes(anatomy: Anatomy) -> int:
     return (4 * sum(shape.neurons) + 20 * shape.hidden * shape.layers) * anatomy.dtype.itemsize
 
 
+def gpu_batch_tokens(model: nn.Module, anatomy: Anatomy, free: int) -> int:
+    """A backward pass may use a quarter of the weights' memory, and half of what is free."""
+    weights = sum(weight.numel() * weight.element_size() for weight in model.parameters())
+    return max(256, min(16384, min(free // 2, max(weights // 4, 2**31)) // kept_bytes(anatomy)))
+
+
 @contextmanager
 def checkpointed(layers: Sequence[nn.Module]) -> Iterator[None]:
     """Autograd keeps only each layer's input, and runs the layer again in the backward pass.

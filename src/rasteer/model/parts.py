@@ -9,6 +9,9 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+# The values of a weight that are converted at once. On a CPU they then stay in its cache.
+_CPU_SLICE, _GPU_SLICE = 2**19, 2**25
+
 
 def is_linear(module: nn.Module) -> bool:
     return isinstance(module, nn.Linear | Conv1D) or hasattr(module, "in_features")
@@ -84,8 +87,7 @@ class _Fp32Product(torch.autograd.Function):
 
 
 def _slices(weight: Tensor) -> tuple[Tensor, ...]:
-    """On a CPU they are small enough to stay in its cache."""
-    return weight.split(max(256, (2**19 if weight.device.type == "cpu" else 2**25) // weight.shape[1]))
+    return weight.split(max(256, (_CPU_SLICE if weight.is_cpu else _GPU_SLICE) // weight.shape[1]))
 
 
 def fp32_product(inputs: Tensor, weight: Tensor) -> Tensor:

@@ -19,7 +19,14 @@ from rasteer.model.gains import Gains, scaled, to_vector
 from rasteer.model.grouping import Group, group, shared_prefixes
 from rasteer.model.identity import weights_digest
 from rasteer.model.kv_cache import HeldPrefix, KeysValues, PrefixCache, RecordingCache, length_of
-from rasteer.model.memory import REMEDY, checkpointed, free_bytes, is_out_of_memory, kept_bytes
+from rasteer.model.memory import (
+    REMEDY,
+    checkpointed,
+    free_bytes,
+    gpu_batch_tokens,
+    is_out_of_memory,
+    kept_bytes,
+)
 from rasteer.model.parts import device_of
 from rasteer.model.probes import check_causal, takes_prefix_cache, widest_tree
 from rasteer.model.tracing import probe_tokens
@@ -63,10 +70,7 @@ class Runner:
     def _automatic_batch(self) -> int:
         if self.device.type != "cuda":
             return 1024  # Larger batches fall out of the processor's cache, and run no faster.
-        # A backward pass may use a quarter of the weights' memory.
-        weights = sum(weight.numel() * weight.element_size() for weight in self.model.parameters())
-        room = min(free_bytes(self.device) // 2, max(weights // 4, 2**31))
-        return max(256, min(16384, room // kept_bytes(self.anatomy)))
+        return gpu_batch_tokens(self.model, self.anatomy, free_bytes(self.device))
 
     @property
     def reads(self) -> int:
