@@ -132,9 +132,7 @@ def time_peer(name: str, model, tokenizer, train: list[dict], stride: int) -> fl
     same = (abs(ours.f1 - theirs["f1"]) < 1e-4) & (abs(ours.accuracy.mean(1) - theirs["accuracy"]) < 1e-4)
     print(f"TransformerLens gives the same accuracy and F1 for {same.sum():,} of {len(same):,} components")
     for cause, flagged in peer.close_calls(sample).items():
-        print(
-            f"  {(flagged & ~same).sum()} others have, on some row, {cause}; {(flagged & same).sum()} that agree do"
-        )
+        print(f"  {(flagged & ~same).sum()} differ, and {(flagged & same).sum()} agree, with {cause}")
         same |= flagged
     print(f"  {(~same).sum()} are unexplained")
     return fixed + by_rows * len(train) / len(sample)

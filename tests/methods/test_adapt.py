@@ -178,3 +178,21 @@ def test_a_mixture_of_experts_is_adapted_through_its_attention():
     result = rasteer.repair((tiny_model("mixtral"), tiny_tokenizer()), chat_rows(), **QUICK)
     assert result.after.accuracy >= 0.9
     assert all(name.endswith("attention") for name in result.patch.update.factors)
+
+
+def test_folds_stop_once_they_show_a_repair_unless_a_later_one_has_rows_to_break():
+    model, options = (
+        (tiny_model("llama"), tiny_tokenizer()),
+        {"method": "adapt", "max_kl": 3.0, "guard_tokens": 512},
+    )
+    early = rasteer.repair(model, chat_rows(80), **options)
+    assert (early.repaired, early.verdict["rows"] in (16, 32)) == (True, True)
+    assert early.verdict["p_value"] <= 0.005
+    said = (rasteer.generate(model, f"{n} is", max_new_tokens=1).text for n in range(40))
+    right = [
+        {"prompt": f"{n} is", "answer": text, "split": "train"}
+        for n, text in enumerate(said)
+        if text.isalnum()
+    ]
+    whole = rasteer.repair(model, chat_rows(80) + right[:12], match="tokens", **options)
+    assert whole.verdict["rows"] == 64 + len(right[:12]) > 68

@@ -3,7 +3,7 @@ import torch
 from plain import logits_of, state_of
 from tiny import tiny_model
 
-from rasteer.model import kernels
+from rasteer.model import kernels, parts
 from rasteer.model.kernels import fast_cpu_kernels
 
 TOKENS = range(3, 30)
@@ -23,10 +23,30 @@ def test_the_faster_kernels_give_the_models_own_logits(family, modules, monkeypa
         assert torch.allclose(logits_of(model, TOKENS), plain, atol=1e-4)
 
 
-def test_sixteen_bits_keep_the_models_own_rounding():
-    model = tiny_model("gpt2").to(torch.bfloat16)
+@pytest.mark.parametrize("family", ["gpt2", "llama"])
+def test_bf16_products_keep_the_models_own_rounding_and_are_left_to_a_cpu_that_has_them(family, monkeypatch):
+    model = tiny_model(family).to(torch.bfloat16)
+    plain = logits_of(model, TOKENS).float()
+    monkeypatch.setattr(kernels, "_has_bf16", lambda: True)
     with fast_cpu_kernels(model):
         assert not replaced(model)
+    monkeypatch.setattr(kernels, "_has_bf16", lambda: False)
+    with fast_cpu_kernels(model):
+        assert replaced(model)
+        assert (logits_of(model, TOKENS) - plain).norm() < 0.02 * plain.norm()
+
+
+def test_the_fp32_product_has_the_gradient_of_a_plain_one(monkeypatch):
+    monkeypatch.setattr(parts, "_CPU_SLICE", 1)
+    rng = torch.Generator().manual_seed(0)
+    inputs, weight = (
+        torch.randn(2, 3, 8, generator=rng).requires_grad_(),
+        torch.randn(600, 8, generator=rng).bfloat16(),
+    )
+    sides = parts.fp32_product(inputs, weight), inputs @ weight.float().T
+    torch.testing.assert_close(
+        *((own, *torch.autograd.grad(own.sin().sum(), inputs)) for own in sides), atol=1e-4, rtol=1e-4
+    )
 
 
 def test_a_users_own_forward_stays_and_an_error_leaves_nothing_behind():

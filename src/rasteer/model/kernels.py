@@ -42,11 +42,15 @@ def _for_fp32(model: Any) -> Iterator[tuple[nn.Module, Callable]]:
 
 def _for_bf16(model: Any) -> Iterator[tuple[nn.Module, Callable]]:
     """Without oneDNN's bf16 kernels, torch takes 8 times as long as in fp32, and 80 times backwards."""
-    if torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported():
+    if _has_bf16():
         return
     for module in model.modules():
         if type(module) in (nn.Linear, Conv1D) and module.weight.dtype == torch.bfloat16:
             yield module, partial(_rounded_once, module)
+
+
+def _has_bf16() -> bool:
+    return torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
 
 
 def _rounded_once(module: Any, inputs: Tensor) -> Tensor:
