@@ -1,7 +1,7 @@
 """One prompt's logit difference, its measured causes, and its split among the components that write it."""
 
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 
@@ -9,6 +9,7 @@ from rasteer.diagnosis.causes import measure_causes
 from rasteer.diagnosis.decisions import Decider, Decision, mistake
 from rasteer.diagnosis.lens import Lens, directions_of
 from rasteer.diagnosis.prompt_tokens import token_effects
+from rasteer.diagnosis.records import Account, Attribution, Cause
 from rasteer.diagnosis.tokens import standing_out, writes_of
 from rasteer.errors import RasteerError
 from rasteer.measure.accuracy import score
@@ -60,7 +61,7 @@ def find_token_pair(runner: Runner, example: Example, change: Change) -> tuple[T
 
 def account(
     runner: Runner, example: Example, change: Change, pair: TokenPair, top: int, match: str, new_tokens: int
-) -> dict[str, Any]:
+) -> Account:
     """What the model says under `change`, whether that is right, its causes, and the attribution."""
     direct = attribute(runner, example, pair, change, top)
     prefix = example.answer.tokens[: pair.position]
@@ -73,21 +74,21 @@ def account(
     effects = measure_causes(
         runner, example.context + prefix, pair.right, pair.wrong, change, top or _ALL_CAUSES
     )
-    causes = [{"name": name, "effect": effect} for name, effect in effects.items()]
+    causes = [Cause(name=name, effect=effect) for name, effect in effects.items()]
     return {
         "says": runner.encoder.continuation(example.context, written.tokens),
         "ended": written.ended,
         "correct": outcome.correct(match),
         "respelled": outcome.by_text and not outcome.by_tokens,
         "causes": _ends(causes, top),
-        "head_causes": _ends([cause for cause in causes if "H" in str(cause["name"])], top),
+        "head_causes": _ends([cause for cause in causes if "H" in cause["name"]], top),
         "tokens": tokens,
         **direct,
     }
 
 
 @torch.no_grad()
-def attribute(runner: Runner, example: Example, pair: TokenPair, change: Change, top: int) -> dict[str, Any]:
+def attribute(runner: Runner, example: Example, pair: TokenPair, change: Change, top: int) -> Attribution:
     """The `top` parts on each side (0 for all). With the other heads, other neurons and `remainder`,
     they add up to `logit_difference`. The remainder is the embedding, the biases, any uncovered
     blocks, and the effect of a logit cap.

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
+from rasteer.diagnosis.records import TokenEffect
 from rasteer.model.batching import Batch, Span
 from rasteer.model.encoding import Encoder, Tokens
 from rasteer.model.runner import Runner
@@ -15,7 +15,7 @@ _LONGEST_CHARACTER = 4
 
 def token_effects(
     runner: Runner, prompt: Tokens, prefix: Tokens, right: int, wrong: int
-) -> list[dict[str, Any]]:
+) -> list[TokenEffect]:
     """Each token's `text`, its `effect`, and the `span` of tokens that were removed to measure it.
 
     An effect is (right logit - wrong logit) after the prompt and `prefix`, less the same without the token.

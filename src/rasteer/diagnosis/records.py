@@ -1,6 +1,71 @@
 """What a diagnosis finds, as records that JSON can hold. No torch, so that a saved one opens at once."""
 
 from dataclasses import dataclass
+from typing import TypedDict
+
+
+class Cause(TypedDict):
+    """`effect` is the logit difference, less the same with that component's gain at 0."""
+
+    name: str
+    effect: float
+
+
+class TokenEffect(TypedDict):
+    """`effect` is that of removing the token, in a run of `span` tokens that share it evenly."""
+
+    text: str
+    effect: float
+    span: int
+
+
+class Push(TypedDict):
+    """What a component writes directly to (right logit - wrong logit)."""
+
+    name: str
+    contribution: float
+
+
+class Part(Push):
+    promotes: list[str]
+    gain: float
+
+
+class Attribution(TypedDict):
+    """`parts`, the other heads, the other neurons and `remainder` add up to `logit_difference`."""
+
+    logit_difference: float
+    parts: list[Part]
+    other_heads: float
+    other_neurons: float
+    remainder: float
+
+
+class Account(Attribution):
+    """What one model says to one prompt, and why."""
+
+    says: str
+    ended: bool
+    correct: bool
+    respelled: bool
+    causes: list[Cause]
+    head_causes: list[Cause]
+    tokens: list[TokenEffect]
+
+
+class RankedComponent(Push):
+    """`accuracy` is by group."""
+
+    generality: int
+    accuracy: dict[str, float]
+    precision: float | None
+    recall: float | None
+    f1: float | None
+
+
+class SoundComponent(TypedDict):
+    name: str
+    above_chance: float
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,11 @@
 """Every component's scores, and their ranking. No torch, so that a saved diagnosis opens at once."""
 
 from dataclasses import dataclass, field, fields
-from typing import Any
 
 import numpy as np
 from safetensors.numpy import load, save
 
+from rasteer.diagnosis.records import Push, RankedComponent, SoundComponent
 from rasteer.errors import InputError
 from rasteer.model.shape import Shape
 
@@ -83,20 +83,22 @@ class Scores:
         keys += [self.near_top.astype(int)] if ranking.near_top_only else []
         return indices[np.lexsort([-key[indices] for key in keys])]
 
-    def entries(self, indices: np.ndarray, ranking: Ranking) -> list[dict[str, Any]]:
+    def entries(self, indices: np.ndarray, ranking: Ranking) -> list[RankedComponent]:
         accuracy, generality = self.accuracy, self.generality(ranking)
         return [
             {
                 "name": self.name(index),
                 "generality": int(generality[index]),
                 "accuracy": dict(zip(self.groups, accuracy[index].tolist(), strict=True)),
-                **{metric: _number(getattr(self, metric)[index]) for metric in ("precision", "recall", "f1")},
+                "precision": _number(self.precision[index]),
+                "recall": _number(self.recall[index]),
+                "f1": _number(self.f1[index]),
                 "contribution": float(self.contribution[index]),
             }
             for index in indices.tolist()
         ]
 
-    def pushing(self, sign: int, top: int) -> list[dict[str, Any]]:
+    def pushing(self, sign: int, top: int) -> list[Push]:
         """The components that push hardest towards the right token (1) or the wrong one (-1)."""
         order = np.argsort(-sign * self.contribution, kind="stable")[: top or None]
         return [
@@ -105,7 +107,7 @@ class Scores:
             if sign * self.contribution[index] > 0
         ]
 
-    def sound_entries(self) -> list[dict[str, Any]] | None:
+    def sound_entries(self) -> list[SoundComponent] | None:
         """The components that beat chance, the furthest above it first. None if that was never tested."""
         if not len(self.tested):
             return None

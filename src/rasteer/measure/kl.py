@@ -65,12 +65,14 @@ def divergences(
     """One divergence for each steer. They share batches, and the base model runs once, unless it is given."""
 
     def work(own: list[Passage], batch: Batch) -> list[Tensor]:
-        states = []
-        for steer in steers if base else (nullcontext, *steers):
+        def states_under(steer: Steer) -> Tensor:
             with steer():
-                states.append(runner.hidden(batch)[batch.all_slots])
-        if base:
-            states.insert(0, torch.cat([base[passage] for passage in own]).to(states[0]))
+                return runner.hidden(batch)[batch.all_slots]
+
+        states = list(map(states_under, steers))
+        states.insert(
+            0, torch.cat([base[p] for p in own]).to(states[0]) if base else states_under(nullcontext)
+        )
         targets = torch.tensor([token for passage in own for token in passage.tokens[passage.start :]])
         chunks = zip(*(column.split(_POSITIONS_AT_ONCE) for column in (targets, *states)), strict=True)
         table = torch.cat([_compare(runner, sides, due) for due, *sides in chunks])

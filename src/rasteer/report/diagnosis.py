@@ -1,10 +1,11 @@
 """Displaying a diagnosis."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from rich.console import RenderableType
 from rich.text import Text
 
+from rasteer.diagnosis.records import RankedComponent
 from rasteer.report import diagnosis_findings as findings
 from rasteer.report import failures, next_steps
 from rasteer.report.printing import QUIET, RIGHT, WRONG, bullets, section, stacked, table, tokens
@@ -81,13 +82,13 @@ def _culprits(result: Diagnosis) -> RenderableType | None:
     return section("Culprits", findings.culprits(result.culprits), named)
 
 
-def _ranked(title: str, entries: list[dict[str, Any]], result: Diagnosis) -> RenderableType | None:
+def _ranked(title: str, entries: list[RankedComponent], result: Diagnosis) -> RenderableType | None:
     rows: list[list[RenderableType]] = [
         [
             literal(entry["name"], RIGHT),
             f"{entry['generality']}/{len(entry['accuracy'])}",
             percent(findings.mean_accuracy(entry), 0),
-            *(decimal(entry[metric]) for metric in ("precision", "recall", "f1")),
+            *map(decimal, (entry["precision"], entry["recall"], entry["f1"])),
             _favours(result, entry["name"], 22),
         ]
         for entry in entries

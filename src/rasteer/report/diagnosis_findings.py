@@ -1,13 +1,11 @@
 """What a diagnosis means, in the sentences that the terminal and the page share."""
 
-from typing import Any
-
-from rasteer.diagnosis.records import Culprits
+from rasteer.diagnosis.records import Culprits, RankedComponent, SoundComponent
 from rasteer.report.words import count, percent, signed
 from rasteer.results.diagnosis import Diagnosis
 
 
-def mean_accuracy(entry: dict[str, Any]) -> float:
+def mean_accuracy(entry: RankedComponent) -> float:
     return sum(entry["accuracy"].values()) / len(entry["accuracy"])
 
 
@@ -26,16 +24,16 @@ def soundness(diagnosis: Diagnosis) -> str:
     return f"{who} {claim} the answers of {count(rows, 'train row')} beyond chance."
 
 
-def sound_of_kind(diagnosis: Diagnosis, kind: str) -> list[dict[str, Any]]:
+def sound_of_kind(diagnosis: Diagnosis, kind: str) -> list[SoundComponent]:
     """`kind` is "head" or "neuron"."""
     return [entry for entry in diagnosis.sound or () if kind[0].upper() in entry["name"]]
 
 
-def leading_sound(diagnosis: Diagnosis, heads: int, neurons: int) -> list[dict[str, Any]]:
+def leading_sound(diagnosis: Diagnosis, heads: int, neurons: int) -> list[SoundComponent]:
     return sound_of_kind(diagnosis, "head")[:heads] + sound_of_kind(diagnosis, "neuron")[:neurons]
 
 
-def above_chance(entry: dict[str, Any]) -> str:
+def above_chance(entry: SoundComponent) -> str:
     return f"{signed(100 * entry['above_chance'], 0)} points"
 
 

@@ -1,11 +1,12 @@
 """Displaying the explanation of one prompt."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from rich.console import RenderableType
 from rich.text import Text
 
+from rasteer.diagnosis.records import Account
 from rasteer.report.printing import QUIET, RIGHT, WRONG, facts, section, stacked, table, tokens
 from rasteer.report.safety import literal, visible
 from rasteer.report.waterfall import Step, extent, of_account, of_causes
@@ -46,7 +47,7 @@ class Side:
 
     name: str
     title: str
-    account: dict[str, Any]
+    account: Account
     steps: list[Step]
     causes: list[Step]
 

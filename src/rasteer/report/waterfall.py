@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
+from rasteer.diagnosis.records import Account, Part
 from rasteer.results.diagnosis import Diagnosis
 
 
@@ -29,7 +29,7 @@ def extent(steps: Iterable[Step]) -> tuple[float, float]:
     return min(points), max(*points, min(points) + 1e-6)
 
 
-def of_account(account: dict[str, Any], each_side: int) -> list[Step]:
+def of_account(account: Account, each_side: int) -> list[Step]:
     """One side of an explanation. Parts past `each_side` join the other heads and neurons."""
     parts = account["parts"]
     shown = [part for part in parts if part["contribution"] > 0][:each_side]
@@ -42,7 +42,7 @@ def of_account(account: dict[str, Any], each_side: int) -> list[Step]:
     return _chained(shown, rest | {"remainder": account["remainder"]}, account["logit_difference"])
 
 
-def of_causes(account: dict[str, Any], each_side: int) -> list[Step]:
+def of_causes(account: Account, each_side: int) -> list[Step]:
     """Measured effects do not add up, so each starts from 0. The worst comes first."""
     causes = account.get("causes", [])
     shown = causes if len(causes) <= 2 * each_side else causes[:each_side] + causes[-each_side:]
@@ -55,20 +55,20 @@ def of_diagnosis(diagnosis: Diagnosis, each_side: int = 6) -> list[Step]:
     if not tug["failing_rows"]:
         return []
     leading = diagnosis.rerank(top=each_side)
-    shown: list[dict[str, Any]] = [
-        part | {"promotes": diagnosis.promotes.get(part["name"], ())}
+    shown = [
+        Part(**part, promotes=diagnosis.promotes.get(part["name"], []), gain=1.0)
         for part in leading.helpful + leading.faulty
     ]
     others = tug["for_right"] + tug["for_wrong"] - sum(part["contribution"] for part in shown)
     return _chained(shown, {"all others": others, "remainder": tug["remainder"]}, tug["logit_difference"])
 
 
-def _chained(parts: list[dict[str, Any]], rest: dict[str, float], total: float) -> list[Step]:
+def _chained(parts: list[Part], rest: dict[str, float], total: float) -> list[Step]:
     steps, level = [], 0.0
     for part in parts:
         value = part["contribution"]
         role = "right" if value > 0 else "wrong"
-        steps.append(Step(part["name"], level, value, role, part["promotes"], part.get("gain", 1.0)))
+        steps.append(Step(part["name"], level, value, role, part["promotes"], part["gain"]))
         level += value
     for name, value in rest.items():
         steps.append(Step(name, level, value, "rest"))

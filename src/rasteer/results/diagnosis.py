@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from rasteer.diagnosis.records import Culprits, Description, Failures
+from rasteer.diagnosis.records import Culprits, Description, Failures, Push, RankedComponent, SoundComponent
 from rasteer.diagnosis.scores import Ranking, Scores
 from rasteer.errors import InputError, require
 from rasteer.model.shape import Shape, parse_name
@@ -41,26 +41,26 @@ class Diagnosis(Result):
     failures: Failures | None = None
 
     @property
-    def sound(self) -> list[dict[str, Any]] | None:
+    def sound(self) -> list[SoundComponent] | None:
         """All that beat chance, best first, with `name` and `above_chance`. None in an older file."""
         return self.scores.sound_entries()
 
     @property
-    def heads(self) -> list[dict[str, Any]]:
+    def heads(self) -> list[RankedComponent]:
         """Best first, each with `name`, `generality`, `accuracy` by group, `precision`, `recall` and `f1`."""
         return self._best("heads")
 
     @property
-    def neurons(self) -> list[dict[str, Any]]:
+    def neurons(self) -> list[RankedComponent]:
         return self._best("neurons")
 
     @property
-    def faulty(self) -> list[dict[str, Any]]:
+    def faulty(self) -> list[Push]:
         """Worst first, each with `name` and `contribution`: its mean push on the failing rows, in logits."""
         return self.scores.pushing(-1, self.top)
 
     @property
-    def helpful(self) -> list[dict[str, Any]]:
+    def helpful(self) -> list[Push]:
         """The components that push hardest for the right token on the same rows."""
         return self.scores.pushing(1, self.top)
 
@@ -87,7 +87,7 @@ class Diagnosis(Result):
             for kind in kinds
         }
 
-    def _best(self, kind: str) -> list[dict[str, Any]]:
+    def _best(self, kind: str) -> list[RankedComponent]:
         return self.scores.entries(self.scores.ranked(kind, self.ranking)[: self.top or None], self.ranking)
 
     def rerank(

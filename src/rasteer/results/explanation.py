@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+from rasteer.diagnosis.records import Account, TokenEffect
 from rasteer.errors import require
 from rasteer.results.base import Result, plain
 
@@ -29,11 +30,11 @@ class Explanation(Result):
     prefix: str
     right_token: str
     wrong_token: str
-    before: dict[str, Any]
-    after: dict[str, Any] | None
+    before: Account
+    after: Account | None
 
     @property
-    def tokens(self) -> list[dict[str, Any]]:
+    def tokens(self) -> list[TokenEffect]:
         """The prompt's tokens, with their effects on the base model."""
         return self.before.get("tokens", [])
 
