@@ -4,7 +4,6 @@ Only the fitted patch is scored, with no choice among its variants. No test row 
 """
 
 import argparse
-import json
 from pathlib import Path
 from unittest.mock import patch
 
@@ -37,27 +36,23 @@ TURNED_OFF = {
 }
 
 
-def topics(data: Path) -> list[dict]:
-    """route-clinc's messages under its four commonest labels, as raw prompts."""
-    rows = [json.loads(line) for line in (data / "route-clinc.jsonl").read_text().splitlines()]
-    pairs = [(row["split"], *(turn["content"] for turn in row["messages"][-2:])) for row in rows]
-    labels = [label for *_, label in pairs]
-    common = sorted(set(labels), key=lambda label: (-labels.count(label), label))[:4]
-    return [
-        {"prompt": f"Message: {text}\nTopic:", "answer": f" {label}", "split": split}
-        for split, text, label in pairs
-        if label in common
-    ]
+def code(_: Path) -> str:
+    """Varied rows, in groups of which some seldom fail."""
+    return "code-closers"
+
+
+TASKS = {task.__name__: task for task in (mislabelled, agreement, code)}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
     parser.add_argument("--model", default="distilbert/distilgpt2")
+    parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
     parser.add_argument("--without", nargs="+", choices=TURNED_OFF, default=list(TURNED_OFF))
     arguments, config = parser.parse_args(), RepairConfig()
     with opened(arguments.model, config) as runner:
-        for task in (mislabelled, agreement, topics):
+        for task in map(TASKS.get, arguments.tasks):
             inputs = encode_inputs(runner, load_task(task(arguments.data)), [], config)
             inputs.splits["dev"] = interleaved(inputs.splits["dev"], 0)[:ROWS]
             context = inputs.context(("fit", "choose"))
