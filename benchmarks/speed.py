@@ -75,7 +75,7 @@ class Peer:
         """Each is [components], heads first."""
         right, promoted, labels = [], [], []
         for tokens, own in equal_length_batches(self.tokenizer, rows, 32):
-            logits, largest = self._lens(tokens)
+            logits, largest, _ = self._lens(tokens)
             label = torch.tensor([self.texts.index(row["answer"]) for row in own])
             right.append(logits.argmax(-1) == label[:, None])
             promoted.append((logits >= 0.5 * largest[..., None]) & (largest[..., None] > 0))
@@ -91,20 +91,20 @@ class Peer:
 
     @torch.no_grad()
     def close_calls(self, rows: list[dict]) -> dict[str, np.ndarray]:
-        """Each is [components]: whether on some row the verdict turns on a tie, or on rounding."""
+        """Each is [components]: whether on some row the verdict turns on rounding."""
         parts = [self._lens(tokens) for tokens, _ in equal_length_batches(self.tokenizer, rows, 32)]
-        logits, largest = map(torch.cat, zip(*parts, strict=True))
+        logits, largest, activations = map(torch.cat, zip(*parts, strict=True))
         top = logits.topk(2).values
         gaps = torch.cat([top[..., :1] - top[..., 1:], (logits - 0.5 * largest[..., None]).abs()], -1)
+        heads = largest.shape[1] - activations.shape[1]
         flags = {
-            "an activation of exactly 0, so that all answers tie": largest == 0,
-            "an activation within 1e-5 of 0": largest < 1e-5 * largest.amax(0),
-            "a logit within rounding of a rival or of the threshold": gaps.amin(-1) < 1e-5 * largest,
+            "an activation within 1e-6 of 0": torch.nn.functional.pad(activations.abs() < 1e-6, (heads, 0)),
+            "a logit within rounding of a rival or of the threshold": gaps.amin(-1) < 1e-4 * largest,
         }
         return {cause: own.any(0).numpy() for cause, own in flags.items()}
 
-    def _lens(self, tokens: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """The answers' logits [rows, components, answers], and the largest logits [rows, components]."""
+    def _lens(self, tokens: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        """Answers' logits [rows, components, answers], the largest [rows, components], and activations."""
         names = ("attn.hook_z", "mlp.hook_post")
         cache = self.model.run_with_cache(tokens, names_filter=lambda n: n.endswith(names), return_type=None)[
             1
@@ -118,7 +118,7 @@ class Peer:
         values = torch.cat([cache[f"blocks.{layer}.mlp.hook_post"][:, -1] for layer in self.layers], 1)
         logits.append(values[..., None] * self.neuron_logits)
         largest.append(torch.maximum(values * self.highest, values * self.lowest))
-        return torch.cat(logits, 1), torch.cat(largest, 1)
+        return torch.cat(logits, 1), torch.cat(largest, 1), values
 
 
 def time_peer(name: str, model, tokenizer, train: list[dict], stride: int) -> float:
@@ -134,7 +134,7 @@ def time_peer(name: str, model, tokenizer, train: list[dict], stride: int) -> fl
     for cause, flagged in peer.close_calls(sample).items():
         print(f"  {(flagged & ~same).sum()} differ, and {(flagged & same).sum()} agree, with {cause}")
         same |= flagged
-    print(f"  {(~same).sum()} are unexplained")
+    print("  Unexplained:", [ours.name(index) for index in np.flatnonzero(~same)])
     return fixed + by_rows * len(train) / len(sample)
 
 
