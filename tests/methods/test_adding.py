@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 
 import pytest
 import torch
@@ -11,11 +12,15 @@ from typer.testing import CliRunner
 
 import rasteer
 from rasteer.cli import app
+from rasteer.config.commands import RepairConfig
 from rasteer.config.methods import AdaptConfig
 from rasteer.measure.guard import Guard
 from rasteer.measure.kl import mean_kls
+from rasteer.methods.adapt import Adapt
 from rasteer.methods.adapt.update import Update
 from rasteer.methods.adapt.whitening import guard_statistics
+from rasteer.pipeline.inputs import encode_inputs
+from rasteer.tasks import load_task
 
 WIDE = {"max_kl": 3.0, "guard_tokens": 512}
 
@@ -115,6 +120,30 @@ def test_an_update_that_fills_the_budget_is_trained_again_so_that_both_tasks_fit
     assert both.patch.details["repairs"] == 2
 
 
+def test_a_budget_that_would_cost_the_earlier_task_gives_no_repair(home, tmp_path):
+    first = rasteer.repair(home / "model", chat_rows(), output=tmp_path, **WIDE | {"max_kl": 0.5})
+    rows = colour_rows(tiny_model("llama"), tiny_tokenizer(), 100)
+    both = rasteer.repair(home / "model", rows, patch=tmp_path, **WIDE | {"max_kl": 0.02, "method": "adapt"})
+    assert (both.reason, both.patch) == ("over_budget", None)
+    assert "rows of an earlier repair" in both.message
+    assert float(both.message.split()[-1].rstrip(".")) > 2 * first.kl
+
+
+def test_a_revised_update_is_not_taken_from_the_cache_as_an_added_one(monkeypatch):
+    with running(tiny_model("llama")) as runner:
+        config = RepairConfig(steps=2, **WIDE)
+        plain = encode_inputs(runner, load_task(other_chats()), [], config).context()
+        earlier = low_rank_patch(runner.model).change
+        context = replace(plain, earlier=earlier, replayed=plain.dev, earlier_tasks=[plain.dev])
+        ranks = []
+        for revises in (True, False):
+            monkeypatch.setattr(Adapt, "revises", lambda _, revises=revises: revises)
+            ranks.append(
+                Adapt(context, config.replace(rank=1)).propose(plain.train, False)[-1].change.update.ranks
+            )
+    assert max(ranks[0].values()) > 1 == max(ranks[1].values())
+
+
 def test_an_update_without_rows_of_each_of_its_tasks_is_left_as_it_is(home, tmp_path):
     first = rasteer.repair(home / "model", chat_rows(), **WIDE)
     second = rasteer.repair(home / "model", other_chats(), patch=first.patch, output=tmp_path, **WIDE)
@@ -125,9 +154,10 @@ def test_an_update_without_rows_of_each_of_its_tasks_is_left_as_it_is(home, tmp_
     assert second.repaired
 
 
-def test_training_starts_from_the_earlier_update_exactly():
+@pytest.mark.parametrize("rank", [3, 40])
+def test_training_starts_from_the_earlier_update_exactly(rank):
     model, config = tiny_model("llama"), AdaptConfig(sketch=16)
-    earlier = low_rank_patch(model, 3)
+    earlier = low_rank_patch(model, rank)
     with running(model) as runner:
         sites = runner.anatomy.sites
         statistics = guard_statistics(runner, Guard(runner, tokens=256).samples("fit"), sites, config)

@@ -61,8 +61,8 @@ class Context:
 
     A repair may start from an `earlier` one, whose `replayed` rows must stay right. Candidates hold only
     what they add to it. The base model is then the one with the earlier change, but for KL, which is
-    always measured from the unpatched model. `replayed_tasks` is how many repairs it holds, or 0 if
-    one of them left no rows.
+    always measured from the unpatched model. `earlier_tasks` has the same rows for each of its repairs, and
+    is empty if one of them left none.
     """
 
     runner: Runner
@@ -75,7 +75,7 @@ class Context:
     promotion_threshold: float = RankingOptions().promotion_threshold
     earlier: Change = field(default_factory=Change)
     replayed: Sequence[Example] = ()
-    replayed_tasks: int = 0
+    earlier_tasks: Sequence[Sequence[Example]] = ()
     # By change, and then by the id of the row, which is kept so that no other row can take its id.
     _outcomes: dict[str, dict[int, tuple[Example, Outcome]]] = field(default_factory=dict, init=False)
 
@@ -96,7 +96,7 @@ class Context:
             hash_examples(train),
             hash_examples([*self.kept, *self.replayed]),
             guarded,
-            (self.earlier.id, self.replayed_tasks) if self.earlier else self.earlier.id,
+            (self.earlier.id, len(self.earlier_tasks)) if self.earlier else self.earlier.id,
         )
 
     @cached_property

@@ -9,6 +9,7 @@ from rasteer.model.runner import Runner
 from rasteer.patches.change import Change
 from rasteer.results.records import SuiteScore
 from rasteer.results.regressions import Suite
+from rasteer.tasks import Task
 
 # Beside the test rows, a suite has at most this many train and dev rows, for a later repair to train on.
 _TRAINING_ROWS = 256
@@ -30,9 +31,16 @@ def new_suite(context: Context, task: str, test: Sequence[Example], change: Chan
     return Suite.of(task, context.match, right)
 
 
-def replayed_rows(runner: Runner, suites: Sequence[Suite]) -> list[Example]:
-    """Test rows are left out, so that they can still show whether an earlier repair holds."""
-    return [row for suite in suites for row in _examples(runner, suite) if row.row.split != "test"]
+def replayed_rows(runner: Runner, suites: Sequence[Suite], task: Task) -> list[list[Example]]:
+    """For each suite. Test rows are left out, so that they can still show whether an earlier repair holds.
+
+    The new task has the last word on a prompt that both have, and its held-out rows stay held out.
+    """
+    own = {row.prompt.loose_key for row in task.rows}
+    return [
+        [e for e in _examples(runner, suite) if e.row.split != "test" and e.row.prompt.loose_key not in own]
+        for suite in suites
+    ]
 
 
 def seen_before(suites: Sequence[Suite], test: Sequence[Example]) -> list[str]:

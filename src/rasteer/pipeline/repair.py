@@ -74,7 +74,7 @@ def run_repair(
     result = replace(
         result, message=summary(result), warnings=cautions(result, context.base(rows), after) + warnings
     )
-    patch = patch_of(runner, task, change, result, _repairs_in(old) + 1)
+    patch = patch_of(runner, task, change, result, _repairs_in(old, suites) + 1)
     return replace(result, patch=patch, size=size_of(patch))
 
 
@@ -98,19 +98,20 @@ def _prepare(
     check_components(runner, _components(config))
     inputs = encode_inputs(runner, task, keep, config)
     context = inputs.context(("choose", "verdict")) if config.method == "rank" else inputs.context()
-    # The new task has the last word on a prompt that both have, and its held-out rows stay held out.
-    own = {row.prompt.loose_key for row in task.rows}
-    replayed = [row for row in replayed_rows(runner, suites) if row.row.prompt.loose_key not in own]
     if old:
-        tasks = len(suites) if len(suites) == _repairs_in(old) else 0
-        context = replace(context, earlier=old.change, replayed=replayed, replayed_tasks=tasks)
+        tasks = replayed_rows(runner, suites, task)
+        has_all = all(tasks) and len(tasks) == _repairs_in(old, suites)
+        replayed = [row for rows in tasks for row in rows]
+        context = replace(
+            context, earlier=old.change, replayed=replayed, earlier_tasks=tasks if has_all else ()
+        )
     return context, inputs.splits["test"]
 
 
-def _repairs_in(patch: Patch | None) -> int:
+def _repairs_in(patch: Patch | None, suites: Sequence[Suite]) -> int:
     if patch is None:
         return 0
-    return count if isinstance(count := patch.details.get("repairs"), int) else 1
+    return max(len(suites), count if isinstance(count := patch.details.get("repairs"), int) else 1)
 
 
 def _first_look(context: Context) -> list[str]:

@@ -78,7 +78,8 @@ class HeldOut:
         if too_little and errors >= SELECTION.fewest_errors:
             return Finding("no_mechanism", f"{found}.", evidence)
         if too_little or p_value > self.criteria.alpha:
-            return Finding("chance", f"{found}, which could be chance (p = {p_value:.2g}).", evidence)
+            figures = f"p = {p_value:.2g}, at a level of {self.criteria.alpha:.2g}"
+            return Finding("chance", f"{found}, which could be chance ({figures}).", evidence)
         if not self.one_answer and not self._beats_guessing(outcomes, after, tried):
             guessing = "but it does no better than guessing, such as always giving the commonest answer"
             return Finding("no_mechanism", f"{found}, {guessing}.", evidence)

@@ -11,6 +11,7 @@ from rasteer.measure.examples import Example
 from rasteer.measure.statistics import changes
 from rasteer.methods.base import Method
 from rasteer.methods.context import Candidate, Context, interleaved
+from rasteer.patches.change import Change
 from rasteer.progress import heading
 from rasteer.selection.budget import Selection, best_over_budget, budget_for, select
 from rasteer.selection.evidence import Finding, HeldOut, copies, right_prompts
@@ -35,8 +36,30 @@ def reach_verdict(method: Method, criteria: Criteria, has_test: bool) -> Verdict
     # A small dev part with a handful of errors could not pass the test even if all were fixed.
     is_weak = len(copies(fresh)) < few and _errors(context, fresh) < SELECTION.fewest_errors
     if not fresh or is_weak or len(copies(train + dev)) < few:
-        return _cross_validated(method, criteria, train + dev if has_test else train)
-    return _on_dev(method, criteria)
+        verdict = _cross_validated(method, criteria, train + dev if has_test else train)
+    else:
+        verdict = _on_dev(method, criteria)
+    return _unless_forgotten(context, verdict)
+
+
+def _unless_forgotten(context: Context, verdict: Verdict) -> Verdict:
+    """An earlier update that is trained further can be squeezed into the budget at its own task's cost."""
+    chosen = verdict.selection.chosen
+    if verdict.finding.reason or not (chosen and isinstance(chosen.change, Change) and chosen.change.revises):
+        return verdict
+    for rows in context.earlier_tasks:
+        outcomes = context.score(chosen, rows, "Scoring an earlier task")
+        # By any measure, since that task may have had another than this one.
+        lost = sum(not (own.correct("text") or own.correct("tokens")) for own in outcomes)
+        if lost >= SELECTION.fewest_rows_lost and lost > SELECTION.largest_group_loss * len(rows):
+            budget = budget_for(max(2 * context.earlier_kl, context.max_kl))
+            message = (
+                f"Within the KL budget of {context.max_kl:g}, the patch would break {lost} of {len(rows)} "
+                f"rows of an earlier repair, whose own KL is {context.earlier_kl:.2g}. "
+                f"Try --max-kl {budget:g}."
+            )
+            return replace(verdict, finding=Finding("over_budget", message, verdict.finding.evidence))
+    return verdict
 
 
 def choose_on_dev(method: Method) -> tuple[SuccessiveHalving, Selection]:

@@ -40,7 +40,7 @@ class Adapt(Method):
         """Whether the earlier update is trained too. Without rows of each of its tasks, it would fade."""
         context, config = self.context, AdaptConfig.of(self.options)
         updated, sites = set(context.earlier.update.factors), {site.name for site in self._sites(config)}
-        is_possible = bool(context.replayed_tasks and updated) and updated <= sites
+        is_possible = bool(context.earlier_tasks and updated) and updated <= sites
         return is_possible and context.earlier_kl > config.revised_above * context.allowance
 
     def _fixed(self) -> Context:
@@ -67,7 +67,7 @@ class Adapt(Method):
             train
         )
         revision = (
-            Revision(context.earlier.update, context.replayed, context.replayed_tasks)
+            Revision(context.earlier.update, context.replayed, len(context.earlier_tasks))
             if self.revises()
             else None
         )
@@ -88,7 +88,7 @@ class Adapt(Method):
         def load(path: Path) -> LowRank:
             return LowRank.from_bytes(path.read_bytes(), str(path))
 
-        key = context.key(train), config.model_dump(), sure, budget
+        key = context.key(train), config.model_dump(), sure, budget, revision is not None
         update = cached("adapt", key, build, lambda own, path: path.write_bytes(own.to_bytes()), load)
         change = Change({}, update, revises=revision is not None)
         candidate = Candidate(f"an update of {update.size:,} numbers", change, preferred=True)

@@ -111,5 +111,5 @@ class Update:
 def _singular(down: Tensor, up: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The SVD of up @ down, without forming it: [rank, inputs], [rank] descending, and [hidden, rank]."""
     left, right = torch.linalg.qr(up.cpu()), torch.linalg.qr(down.T.cpu())  # Not every device has a QR.
-    inner_left, values, inner_right = torch.linalg.svd(left.R @ right.R.T)
+    inner_left, values, inner_right = torch.linalg.svd(left.R @ right.R.T, full_matrices=False)
     return (inner_right @ right.Q.T).to(up.device), values.to(up.device), (left.Q @ inner_left).to(up.device)
