@@ -93,8 +93,8 @@ def test_every_row_runs_and_leaves_the_model_as_it_was(rows, tmp_path):
 
 def test_a_failure_inside_an_adapter_leaves_the_model_as_it_was(rows, monkeypatch):
     def fail(self, examples, batch):
-        with self._adapter.applied():
-            raise KeyboardInterrupt
+        assert snapshot(model) != before  # The adapter is in place.
+        raise KeyboardInterrupt
 
     monkeypatch.setattr(GuardedTraining, "_shortfalls", fail)
     model = tiny_model(seed=2)

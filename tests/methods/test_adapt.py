@@ -17,6 +17,7 @@ from rasteer.methods.adapt.whitening import _Moments, guard_statistics
 from rasteer.methods.fit import Fit
 from rasteer.methods.gradients import answer_spans
 from rasteer.model.batching import lay_out
+from rasteer.patches.low_rank import LowRank
 
 QUICK = {"max_kl": 1.0, "guard_tokens": 512}
 
@@ -90,7 +91,8 @@ def test_the_same_seed_gives_the_same_update_and_leaves_the_model_alone(result, 
 def test_forty_chats_without_splits_get_a_cross_validated_patch(model):
     result = rasteer.repair(model, [{"messages": row["messages"]} for row in chat_rows()[:40]], **QUICK)
     assert result.repaired, result.message
-    assert (result.verdict["basis"], result.verdict["rows"]) == ("cross-validation", 32)
+    # The model fails every row, so two of the four folds of eight can settle it.
+    assert (result.verdict["basis"], result.verdict["rows"]) == ("cross-validation", 16)
 
 
 def test_too_small_a_budget_is_named_with_what_a_larger_one_buys(model, monkeypatch):
@@ -124,7 +126,8 @@ def test_the_stored_update_is_the_one_that_was_trained_and_fisher_predicts_its_k
     model, config = tiny_model(family), AdaptConfig()
     with running(model) as runner:
         passages, sites = Guard(runner, tokens=256).samples("fit"), runner.anatomy.sites
-        update = Update(sites, guard_statistics(runner, passages, sites, config).whiteners, 32, config, 0)
+        whiteners = guard_statistics(runner, passages, sites, config).whiteners
+        update = Update(sites, whiteners, 32, config, 0, 1.0, LowRank())
         torch.manual_seed(0)
         for weight in update.weights:
             weight.data.normal_(std=0.3)

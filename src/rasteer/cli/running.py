@@ -21,7 +21,6 @@ from rasteer.errors import (
     RasteerError,
     log,
 )
-from rasteer.results.folder import new_folder
 
 _WRITES_A_FOLDER = ("repair", "diagnose", "compare")
 
@@ -99,6 +98,8 @@ def _default_folder(command: str, arguments: dict[str, Any]) -> Iterator[None]:
     if command not in _WRITES_A_FOLDER or "output" in arguments:
         yield
         return
+    from rasteer.results.folder import new_folder  # It imports numpy, which --help can do without.
+
     folder = arguments["output"] = new_folder(command, arguments["model"], arguments["task"])
     try:
         yield
