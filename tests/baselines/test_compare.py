@@ -119,6 +119,13 @@ def test_finished_rows_are_reused_and_text_and_test_rows_change_no_choice(rows, 
         assert second[name].text_kl > 0
 
 
+def test_stray_blank_lines_in_the_text_do_not_move_its_kl(rows, tmp_path):
+    (tmp_path / "clean.txt").write_text("I like football.\n\nThe capital of France is Paris.")
+    (tmp_path / "typed.txt").write_text(" \nI like football.\n \t\nThe capital of France is Paris.\n ")
+    clean, typed = (compare(rows, rows=["caa"], text=tmp_path / name) for name in ("clean.txt", "typed.txt"))
+    assert typed["caa"].text_kl == clean["caa"].text_kl > 0
+
+
 def test_a_rival_with_nothing_within_the_budget_says_so(rows, tmp_path):
     result = compare(rows, rows=["rank", "caa", "ia3"], max_kl=0, output=tmp_path)
     for row in result.rows[1:]:

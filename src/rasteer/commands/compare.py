@@ -11,7 +11,7 @@ from rasteer.config.commands import COMPARE_ROWS, CompareConfig
 from rasteer.errors import InputError, log, require
 from rasteer.results.comparison import Comparison, ComparisonRow
 from rasteer.results.folder import check_free
-from rasteer.tasks import SPLITS, Task, load_keep, read_text
+from rasteer.tasks import SPLITS, Task, load_keep, read_paragraphs
 
 _PEFT_ROWS = ("lora", "lora-plain", "ia3")
 _NO_PEFT = 'It needs the package peft. In the rasteer checkout, run: pip install ".[peft]"'
@@ -62,7 +62,7 @@ def _need_every_split(task: Task) -> None:
 
 
 def _paragraphs(path: Path) -> list[str]:
-    paragraphs = [part for part in read_text(path).split("\n\n") if part.strip()]
+    paragraphs = read_paragraphs(path)
     if not paragraphs:
         raise InputError(f"{path} holds no text.")
     return paragraphs

@@ -1,6 +1,6 @@
 """Rows from files and built-ins, their splits, and rules that judge outputs."""
 
-from rasteer.tasks.files import read_text
+from rasteer.tasks.files import read_paragraphs, read_text
 from rasteer.tasks.loading import BUILT_IN, load_keep, load_prompts, load_task
 from rasteer.tasks.records import row_to_record
 from rasteer.tasks.rows import SPLITS, Message, Prompt, Row, Task, hash_rows
@@ -20,6 +20,7 @@ __all__ = [
     "load_prompts",
     "load_rule",
     "load_task",
+    "read_paragraphs",
     "read_text",
     "row_to_record",
 ]

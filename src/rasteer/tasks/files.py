@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -19,6 +20,12 @@ def read_text(path: PathLike) -> str:
         text = file.read()
     _refuse_binary(path, text)
     return text
+
+
+def read_paragraphs(path: Path) -> list[str]:
+    """The parts of a text file between blank lines. A line of spaces or tabs counts as blank."""
+    parts = re.split(r"\n(?:[^\S\n]*\n)+", "\n" + read_text(path) + "\n")
+    return [part.strip("\n") for part in parts if part.strip()]
 
 
 def read_lines(path: Path) -> Iterator[str]:

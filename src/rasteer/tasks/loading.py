@@ -14,7 +14,7 @@ from rasteer.tasks.built_in.code_closers import code_closers
 from rasteer.tasks.built_in.generated import arithmetic, parens
 from rasteer.tasks.built_in.tickets import tickets
 from rasteer.tasks.fields import PROMPT_FIELDS, ColumnOption, Columns, listed_names
-from rasteer.tasks.files import PathLike, read_lines, read_text
+from rasteer.tasks.files import PathLike, read_lines, read_paragraphs
 from rasteer.tasks.layouts import Targets, in_own_fields
 from rasteer.tasks.readers.formats import Records, read_file, read_unless_plain_text
 from rasteer.tasks.readers.objects import read_object
@@ -161,9 +161,8 @@ def _lines(path: Path) -> Iterator[tuple[object, str]]:
 
 
 def _passages(path: Path) -> Iterator[tuple[object, str]]:
-    for number, passage in enumerate(re.split(r"\n(?:[^\S\n]*\n)+", read_text(path)), 1):
-        if passage.strip():
-            yield passage.strip("\n"), f"{path}, passage {number}"
+    for number, passage in enumerate(read_paragraphs(path), 1):
+        yield passage, f"{path}, passage {number}"
 
 
 def _prompt(columns: Columns, targets: Targets, record: object, where: str) -> list[tuple[Prompt, str]]:
