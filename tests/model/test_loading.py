@@ -10,6 +10,7 @@ from tiny import save_tiny, tiny_model, tiny_tokenizer
 
 import rasteer
 from rasteer import InputError
+from rasteer.model.four_bit import differentiable_4bit
 from rasteer.model.loading import explained_failures, load_model
 from rasteer.patches.change import Change
 from rasteer.patches.patch import new_patch
@@ -141,3 +142,28 @@ def test_a_peft_adapter_on_the_projections_is_read_through():
         steered = logits_of(model, (5, 6, 7))
     with patch_of(L0H1=2.0).applied(merged := model.merge_and_unload()):
         assert torch.allclose(logits_of(merged, (5, 6, 7)), steered, atol=1e-4)
+
+
+@pytest.mark.parametrize("has_run", [False, True])
+def test_a_4_bit_model_has_the_gradient_of_its_unpacked_weights_on_any_cpu(folder, has_run):
+    model, plain = (load_model(str(folder), device="cpu", quantize="4bit") for _ in range(2))
+    plain.dequantize().float()
+    if has_run:
+        logits_of(model, (5, 6, 7))  # Some CPUs repack the weights here.
+    inputs = torch.randn(1, 5, 64, generator=torch.Generator().manual_seed(0)).requires_grad_()
+    attributes = [set(vars(module)) for module in model.modules()]
+    with differentiable_4bit(model):
+        logits_of(model, (5, 6, 7))
+        ours, theirs = (
+            torch.autograd.grad(own(inputs_embeds=inputs).logits[..., 9].sum(), inputs)[0]
+            for own in (model, plain)
+        )
+    assert (ours - theirs).norm() < (0.05 if has_run else 1e-3) * theirs.norm()
+    assert [set(vars(module)) for module in model.modules()] == attributes
+
+
+def test_a_4_bit_model_that_has_already_run_is_repaired(folder, rows):
+    model = load_model(str(folder), device="cpu", quantize="4bit")
+    logits_of(model, (5, 6, 7))
+    result = rasteer.repair(model, rows, **QUICK | {"steps": 6})
+    assert result.after.accuracy > result.before.accuracy + 0.2

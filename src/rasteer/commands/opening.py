@@ -22,6 +22,7 @@ def opened(model: Any, options: ModelOptions, patch: Patch | None = None) -> Ite
     """
     import torch
 
+    from rasteer.model.four_bit import differentiable_4bit
     from rasteer.model.kernels import fast_cpu_kernels
     from rasteer.model.loading import cached_revision
     from rasteer.model.memory import out_of_memory_explained
@@ -35,7 +36,7 @@ def opened(model: Any, options: ModelOptions, patch: Patch | None = None) -> Ite
             with patch.applied(loaded):
                 pass
         bos = bool(patch and patch.bos) if options.bos is None else options.bos
-        with frozen(loaded), fast_cpu_kernels(loaded):
+        with frozen(loaded), fast_cpu_kernels(loaded), differentiable_4bit(loaded):
             runner = Runner(
                 loaded, tokenizer, name, bos, options.batch_tokens, patch.template if patch else None
             )

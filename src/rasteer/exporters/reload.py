@@ -39,6 +39,10 @@ def load(loader: str, folder: str, dtype: str, trust_remote_code: bool, adapter:
     )
     if missing := sorted(report["missing_keys"]):
         raise ValueError(f"it lacks {len(missing)} weights, such as {missing[0]}.")
+    for module in model.modules():
+        # bitsandbytes would repack a 4-bit weight for a CPU kernel that rounds more, and refuses some shapes.
+        if hasattr(module, "support_avx512bf16_for_cpu"):
+            module.support_avx512bf16_for_cpu = False
     if adapter:
         import peft
 

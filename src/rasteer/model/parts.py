@@ -53,6 +53,18 @@ def frozen(model: nn.Module) -> Iterator[None]:
             weight.requires_grad_(True)
 
 
+@contextmanager
+def replaced(module: nn.Module, name: str, value: object) -> Iterator[None]:
+    """Give one module a plain attribute or a method of its own, for the length of the block."""
+    before = {name: vars(module)[name]} if name in vars(module) else {}
+    setattr(module, name, value)
+    try:
+        yield
+    finally:
+        delattr(module, name)
+        vars(module).update(before)
+
+
 @torch.no_grad()
 def bias_of(module: nn.Module, inputs: int, dtype: torch.dtype) -> Tensor:
     """A linear module's output for zeros: [outputs], in fp32."""
