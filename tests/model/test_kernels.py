@@ -4,7 +4,7 @@ from plain import logits_of, state_of
 from tiny import tiny_model
 
 from rasteer.model import kernels, parts
-from rasteer.model.kernels import bf16_products, fast_cpu_kernels
+from rasteer.model.kernels import fast_cpu_kernels
 
 TOKENS = range(3, 30)
 
@@ -58,34 +58,3 @@ def test_a_users_own_forward_stays_and_an_error_leaves_nothing_behind():
     with pytest.raises(KeyboardInterrupt), fast_cpu_kernels(model):
         raise KeyboardInterrupt
     assert state_of(model) == before
-
-
-def logits_and_gradient(model, positions):
-    inputs = torch.randn(1, positions, model.config.hidden_size, generator=torch.Generator().manual_seed(0))
-    logits = model(inputs_embeds=inputs.requires_grad_()).logits
-    return logits.detach(), torch.autograd.grad(logits[..., 9].sum(), inputs)[0]
-
-
-@pytest.mark.parametrize("family", ["gpt2", "llama", "phi"])
-def test_mixed_precision_rounds_the_logits_and_the_gradient_only_slightly(family, monkeypatch):
-    monkeypatch.setattr(kernels, "_has_native_bf16", lambda: True)
-    monkeypatch.setattr(kernels, "_LEAST_BF16_WEIGHTS", 1)
-    model = tiny_model(family)
-    before, plain = state_of(model), logits_and_gradient(model, 20)
-    with bf16_products(model):
-        mixed = logits_and_gradient(model, 20)
-    for ours, theirs in zip(mixed, plain, strict=True):
-        assert 0 < (ours - theirs).norm() < 0.05 * theirs.norm()
-    assert state_of(model) == before
-
-
-@pytest.mark.parametrize(
-    ("is_native", "least", "positions"), [(False, 1, 20), (True, 2**16, 20), (True, 1, 3)]
-)
-def test_products_stay_fp32_where_bf16_would_be_slower(is_native, least, positions, monkeypatch):
-    monkeypatch.setattr(kernels, "_has_native_bf16", lambda: is_native)
-    monkeypatch.setattr(kernels, "_LEAST_BF16_WEIGHTS", least)
-    model = tiny_model("llama")
-    plain = logits_and_gradient(model, positions)
-    with bf16_products(model):
-        torch.testing.assert_close(logits_and_gradient(model, positions), plain, atol=0, rtol=0)

@@ -11,11 +11,9 @@ from torch.nn import functional
 from transformers.activations import FastGELUActivation, NewGELUActivation
 from transformers.pytorch_utils import Conv1D
 
-from rasteer.model.parts import fp32_product, replaced
+from rasteer.model.parts import fp32_product
 
 _TOKENS_AT_ONCE = 1024
-# A smaller weight, or a shorter batch, takes longer to convert than bf16 saves.
-_LEAST_BF16_WEIGHTS, _LEAST_BF16_POSITIONS = 2**16, 16
 
 
 @contextmanager
@@ -23,24 +21,12 @@ def fast_cpu_kernels(model: Any) -> Iterator[None]:
     with ExitStack() as undo:
         if all(weight.device.type == "cpu" for weight in model.parameters()):
             is_fp32 = all(weight.dtype == torch.float32 for weight in model.parameters())
-            _install(undo, _for_fp32(model) if is_fp32 else _for_bf16(model))
+            for module, forward in _for_fp32(model) if is_fp32 else _for_bf16(model):
+                # A forward of the instance's own is someone else's: accelerate's, or the user's.
+                if "forward" not in vars(module):
+                    module.forward = forward
+                    undo.callback(delattr, module, "forward")
         yield
-
-
-@contextmanager
-def bf16_products(model: Any) -> Iterator[None]:
-    """Mixed precision for a training step of an fp32 model, on a CPU that multiplies bf16 natively."""
-    with ExitStack() as undo:
-        if _has_native_bf16():
-            _install(undo, ((own, partial(_in_bf16, own)) for own in model.modules() if _gains_by_bf16(own)))
-        yield
-
-
-def _install(undo: ExitStack, forwards: Iterator[tuple[nn.Module, Callable]]) -> None:
-    for module, forward in forwards:
-        # A forward of the instance's own is someone else's: accelerate's, the user's, or another kernel.
-        if "forward" not in vars(module):
-            undo.enter_context(replaced(module, "forward", forward))
 
 
 def _for_fp32(model: Any) -> Iterator[tuple[nn.Module, Callable]]:
@@ -65,39 +51,6 @@ def _for_bf16(model: Any) -> Iterator[tuple[nn.Module, Callable]]:
 
 def _has_bf16() -> bool:
     return torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
-
-
-def _has_native_bf16() -> bool:
-    """oneDNN also takes bf16 on older AVX-512 processors, but emulates it, more slowly than fp32."""
-    return _has_bf16() and torch.cpu._is_avx512_bf16_supported()
-
-
-def _gains_by_bf16(module: Any) -> bool:
-    if type(module) not in (nn.Linear, Conv1D):
-        return False
-    weight = module.weight
-    return weight.is_cpu and weight.dtype == torch.float32 and weight.numel() >= _LEAST_BF16_WEIGHTS
-
-
-def _in_bf16(module: Any, inputs: Tensor) -> Tensor:
-    if inputs.shape[:-1].numel() < _LEAST_BF16_POSITIONS:
-        return type(module).forward(module, inputs)
-    outputs = _Bf16Product.apply(inputs, module.weight.T if isinstance(module, Conv1D) else module.weight)
-    return outputs if module.bias is None else outputs + module.bias
-
-
-class _Bf16Product(torch.autograd.Function):
-    """[..., inputs] times a frozen weight [outputs, inputs]. Autocast would keep a bf16 copy of the model."""
-
-    @staticmethod
-    def forward(ctx: Any, inputs: Tensor, weight: Tensor) -> Tensor:
-        ctx.save_for_backward(weight)
-        return functional.linear(inputs.bfloat16(), weight.bfloat16()).float()
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        (weight,) = ctx.saved_tensors
-        return (gradient.bfloat16() @ weight.bfloat16()).float(), None
 
 
 def _rounded_once(module: Any, inputs: Tensor) -> Tensor:

@@ -24,7 +24,6 @@ from rasteer.methods.context import Context
 from rasteer.methods.gradients import add_gradient, passage_kls
 from rasteer.model.anatomy import Site
 from rasteer.model.batching import Batch
-from rasteer.model.kernels import bf16_products
 from rasteer.patches.low_rank import LowRank
 from rasteer.progress import progress
 
@@ -96,7 +95,10 @@ class Training:
                 for own in optimiser.param_groups:
                     own["lr"] = config.learning_rate * pace * own["share"]
                 optimiser.zero_grad()
-                leads = self._add_gradients()
+                leads = [
+                    lead for sampler, weight in self._samplers for lead in self._add_rows(sampler, weight)
+                ]
+                self._add_penalty()
                 # The loss falls a hundredfold, faster than Adam forgets, so every gradient gets one length.
                 if torch.nn.utils.clip_grad_norm_(weights, 1e-3).isfinite():
                     optimiser.step()
@@ -113,13 +115,6 @@ class Training:
                 )
                 advance(share := (1 - done) / (steps - step))
                 step, done = step + 1, done + share
-
-    def _add_gradients(self) -> list[float]:
-        """Returns the rows' least leads. Only here may products be rounded: nothing here is reported."""
-        with bf16_products(self._runner.model):
-            leads = [lead for sampler, weight in self._samplers for lead in self._add_rows(sampler, weight)]
-            self._add_penalty()
-        return leads
 
     def _add_rows(self, sampler: HardRowSampler, weight: float) -> list[float]:
         """Returns the rows' least leads."""
