@@ -46,7 +46,7 @@ def test_the_fp32_product_has_the_gradient_of_a_plain_one(monkeypatch):
     )
     sides = parts.fp32_product(inputs, weight), inputs @ weight.float().T
     torch.testing.assert_close(
-        *((own, *torch.autograd.grad(own.sin().sum(), inputs)) for own in sides), atol=1e-4, rtol=1e-4
+        *((side, *torch.autograd.grad(side.sin().sum(), inputs)) for side in sides), atol=1e-4, rtol=1e-4
     )
 
 

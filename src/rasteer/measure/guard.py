@@ -166,16 +166,17 @@ def _continued(
     """A chat stops after its end of turn, which is guarded too."""
 
     def build() -> list[tuple]:
-        continuations = generate_tokens(
-            runner,
-            openings,
-            length,
-            temperature=1.0,
-            seed=seed,
-            stop_at_end=False,
-            extra_draws=GUARD.labels,
-            label="Writing guard chats" if is_chat else "Writing guard text",
-        )
+        with runner.rounded():
+            continuations = generate_tokens(
+                runner,
+                openings,
+                length,
+                temperature=1.0,
+                seed=seed,
+                stop_at_end=False,
+                extra_draws=GUARD.labels,
+                label="Writing guard chats" if is_chat else "Writing guard text",
+            )
         return [(one.tokens, one.draws.tolist()) for one in continuations]
 
     samples = cached_json(stage, (runner.key, openings, length, seed, GUARD.labels), build)

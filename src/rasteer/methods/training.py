@@ -61,7 +61,8 @@ def train(runner: Runner, plan: Plan, optimiser: torch.optim.Optimizer, steer: S
             for group, rate in zip(optimiser.param_groups, full_rates, strict=True):
                 group["lr"] = rate * plan.pace(step)
             terms = plan.terms(step)
-            scores = _set_gradients(runner, weights, steer, terms)
+            with runner.rounded():
+                scores = _set_gradients(runner, weights, steer, terms)
             _clip(weights, plan.clip)
             optimiser.step()
             advance(share := (1 - done) / (plan.steps - step))

@@ -20,6 +20,7 @@ from rasteer.measure.guard import Passage, guarded_tokens, hash_passages
 from rasteer.model.anatomy.parts import device_of
 from rasteer.model.anatomy.sites import Site
 from rasteer.model.execution.batching import Batch
+from rasteer.model.execution.products import linear
 from rasteer.model.execution.runner import Runner
 from rasteer.model.execution.vocabulary import token_log_odds
 from rasteer.storage.cache import cached_tensors
@@ -106,7 +107,7 @@ class _Moments:
     def add(self, inputs: Tensor, gradients: Tensor) -> None:
         """A position counts as far as predictions depend on it: a shared prefix much, padding nothing."""
         inputs, lengths = inputs.flatten(0, -2).float(), gradients.flatten(0, -2).float().norm(dim=1)
-        self.sketch.addmm_(inputs.T, (inputs @ self.probes) * lengths[:, None])
+        self.sketch += linear(inputs.T, (linear(inputs, self.probes.T) * lengths[:, None]).T)
         self.trace += lengths @ inputs.square().sum(1)
         self.weight += lengths.sum()
         self.gradients += lengths.square().sum()
@@ -155,8 +156,10 @@ def _estimate(
             site.name: _Moments(probes(site.count * site.width, device_of(site.module))) for site in sites
         }
         work, by_index = partial(_accumulate, runner, sites, moments, of_odds), dict[int, Tensor]()
-        for indices, parts in runner.batches(passages, Passage.spans, work, "Estimating Fisher information"):
-            by_index.update(zip(indices, parts, strict=True))
+        batches = runner.batches(passages, Passage.spans, work, "Estimating Fisher information")
+        with runner.rounded():
+            for indices, parts in batches:
+                by_index.update(zip(indices, parts, strict=True))
         states += [by_index[index] for index in range(len(passages))]
         for name, first in mixed.items():
             first.mix_in(moments[name], weight)

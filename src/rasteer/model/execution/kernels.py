@@ -12,8 +12,11 @@ from transformers.activations import FastGELUActivation, NewGELUActivation
 from transformers.pytorch_utils import Conv1D
 
 from rasteer.model.anatomy.parts import fp32_product, replaced
+from rasteer.model.execution.products import FrozenLinear, gains_by_onednn
 
 _TOKENS_AT_ONCE = 1024
+# A bf16 copy of the weights takes half as much memory again. A larger model rounds them at each use instead.
+_MOST_COPIED_WEIGHTS = 2**29
 
 
 @contextmanager
@@ -32,11 +35,14 @@ def fast_cpu_kernels(model: Any) -> Iterator[None]:
 def _for_fp32(model: Any) -> Iterator[tuple[nn.Module, Callable]]:
     """In 16 bits these would round otherwise than the model as it ships."""
     unembedding = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
-    if type(unembedding) is nn.Linear:
-        yield unembedding, partial(_unembed_in_slices, unembedding)
+    keeps_copy = sum(weight.numel() for weight in model.parameters()) <= _MOST_COPIED_WEIGHTS
     for module in model.modules():
-        # These spell the formula out, in eight passes over memory.
-        if type(module) in (NewGELUActivation, FastGELUActivation):
+        if type(module) in (nn.Linear, Conv1D) and gains_by_onednn(module.weight):
+            yield module, FrozenLinear(module, module is unembedding, keeps_copy)
+        elif module is unembedding and type(module) is nn.Linear:
+            yield module, partial(_unembed_in_slices, module)
+        elif type(module) in (NewGELUActivation, FastGELUActivation):
+            # These spell the formula out, in eight passes over memory.
             yield module, partial(functional.gelu, approximate="tanh")
 
 

@@ -1,6 +1,7 @@
 """One forward pass over one batch. Nothing here makes the host wait for the device."""
 
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from rasteer.model.execution.attention import configured
 from rasteer.model.execution.batching import Batch
 from rasteer.model.execution.kv_cache import LastPrefix, Past, PrefixCache, RecordingCache
 from rasteer.model.execution.memory import checkpointed, free_bytes, kept_bytes
+from rasteer.model.execution.products import rounded_products
 
 
 class Passes:
@@ -40,6 +42,16 @@ class Passes:
         Blocks that name an equal `setting` share it too.
         """
         return self._last_prefix.within(setting)
+
+    @contextmanager
+    def rounded(self) -> Iterator[None]:
+        """Multiply in bf16 where that is faster. No cached prefix crosses into or out of this block."""
+        self._last_prefix.forget()
+        try:
+            with rounded_products(self.model):
+                yield
+        finally:
+            self._last_prefix.forget()
 
     def prefix_of(self, batch: Batch) -> Past:
         """Under the model as it is now steered. Gradients flow through it."""

@@ -1,0 +1,60 @@
+import pytest
+import torch
+from plain import logits_of, running, state_of
+from tiny import tiny_model
+
+from rasteer.model.execution import kernels, products
+from rasteer.model.execution.kernels import fast_cpu_kernels
+from rasteer.model.execution.products import FrozenLinear, rounded_products
+
+TOKENS = range(3, 30)
+pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+
+
+@pytest.fixture(autouse=True)
+def cpu_with_bf16(monkeypatch):
+    monkeypatch.setattr(products, "prefers_onednn", lambda: True)
+    monkeypatch.setattr(products, "has_bf16_instructions", lambda: True)
+    monkeypatch.setattr(products, "_LEAST_WEIGHTS", 0)
+
+
+def logits_and_gradient(model):
+    inputs = torch.randn(2, 9, model.config.hidden_size, generator=torch.Generator().manual_seed(0))
+    logits = model(inputs_embeds=inputs.requires_grad_()).logits
+    return logits.detach(), torch.autograd.grad(logits.logsumexp(-1).sum(), inputs)[0]
+
+
+@pytest.mark.parametrize("family", ["gpt2", "llama", "phi"])
+@pytest.mark.parametrize("most_copied", [0, 2**29])
+def test_products_are_exact_but_where_they_are_asked_to_round(family, most_copied, monkeypatch):
+    monkeypatch.setattr(kernels, "_MOST_COPIED_WEIGHTS", most_copied)
+    model = tiny_model(family).requires_grad_(False)
+    before, plain = state_of(model), logits_and_gradient(model)
+    with fast_cpu_kernels(model):
+        assert isinstance(model.get_output_embeddings().forward, FrozenLinear)
+        with rounded_products(model):
+            for rounded, exact in zip(logits_and_gradient(model), plain, strict=True):
+                assert 1e-4 < (rounded - exact).norm() / exact.norm() < 0.05
+        torch.testing.assert_close(logits_and_gradient(model), plain, atol=1e-4, rtol=1e-3)
+    assert state_of(model) == before
+
+
+def test_a_weight_that_is_trained_still_gets_its_gradient():
+    model = tiny_model("llama")
+    weight, tokens = model.model.layers[0].mlp.down_proj.weight, torch.tensor([TOKENS])
+
+    def gradient():
+        return torch.autograd.grad(model(tokens, labels=tokens).loss, weight)
+
+    plain = gradient()
+    with fast_cpu_kernels(model), rounded_products(model):
+        torch.testing.assert_close(gradient(), plain, atol=1e-5, rtol=1e-3)
+
+
+def test_an_error_while_rounding_leaves_the_products_exact():
+    with running() as runner:
+        plain = logits_of(runner.model, TOKENS)
+        with pytest.raises(KeyboardInterrupt), runner.rounded():
+            assert not torch.equal(logits_of(runner.model, TOKENS), plain)
+            raise KeyboardInterrupt
+        assert torch.equal(logits_of(runner.model, TOKENS), plain)
