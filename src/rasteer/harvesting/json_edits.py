@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from rasteer.tasks.rules.prose import sentence_ends
+from rasteer.tasks.rules.prose import loop_start, sentence_ends
 from rasteer.tasks.rules.scanning import CLOSER_OF
 from rasteer.tasks.rules.schema import is_json
 from rasteer.tasks.rules.syntax import without_trailing_commas
@@ -18,6 +18,8 @@ Schema = dict[str, Any]
 _START = re.compile(r"""\{\s*["'\w}]|\[\s*["{\[\d-]""")
 _TOKEN = re.compile(r'(?P<string>"(?:\\.|[^"\\])*")|(?P<unclosed>".*)|[{}\[\],]', re.DOTALL)
 _STRING_MEMBER = re.compile(r'^(\s*"[^"\n]+": ")(.*".*)"([.,]?)$', re.MULTILINE)
+_STRAY_FULL_STOP = re.compile(r'(?<=")\.(?=\s*[}\]])')
+_REPEATED_DIGIT = re.compile(r"(\d)\1{11}")
 _BARE_KEY = re.compile(r"(?<=[{,])(\s*)(\w+)(?=\s*:)")
 _NUMBER = re.compile(r"-?\d[\d,]*(?:\.\d+)?")
 _TYPES = {dict: "object", list: "array", str: "string", bool: "boolean", int: "number", float: "number"}
@@ -31,7 +33,8 @@ def json_start(text: str) -> int | None:
 
 def closed_early(text: str) -> list[str]:
     """Valid JSON that begins as `text` does and is closed after one of its values, the longest first."""
-    for reading in (text, _STRING_MEMBER.sub(_with_escaped_quotes, text), _from_python(text)):
+    escaped = _STRING_MEMBER.sub(_with_escaped_quotes, text)
+    for reading in (text, _STRAY_FULL_STOP.sub("", escaped), _from_python(text)):
         if closed := [
             candidate for candidate in _closings(without_trailing_commas(reading)) if _is_sound(candidate)
         ]:
@@ -49,8 +52,7 @@ def _closings(text: str) -> Iterator[str]:
             indent = line[: len(line) - len(line.lstrip())]
             closers.insert(0, (f"\n{indent}" if text.startswith("\n", token.end()) else "") + CLOSER_OF[mark])
         elif token.lastgroup == "unclosed":
-            # Half a sentence is no answer, so a string that was cut off keeps only its whole ones.
-            for end in sentence_ends(mark)[-1:]:
+            if end := _string_end(mark):
                 yield _one_line_strings(text[:start] + mark[:end].rstrip(":") + '"') + "".join(closers)
         elif token.lastgroup is None:
             body = _one_line_strings(text[:start])
@@ -62,6 +64,17 @@ def _closings(text: str) -> Iterator[str]:
                 return
     if text.rstrip().endswith(('"', "]", "}")):
         yield _one_line_strings(text.rstrip()) + "".join(closers)
+
+
+def _string_end(unclosed: str) -> int | None:
+    """Where to close a string that was cut off: after its whole sentences, and short of any loop."""
+    loop = loop_start(unclosed)
+    ends = [end for end in sentence_ends(unclosed) if loop is None or end <= loop]
+    if ends or loop is None:
+        return max(ends, default=None)
+    # A real number may repeat a digit, so a shorter cut would teach the model to end those early.
+    digits = _REPEATED_DIGIT.match(unclosed, loop - 1)
+    return digits.end() if digits else len(unclosed[:loop].rstrip(", "))
 
 
 def _one_line_strings(text: str) -> str:
