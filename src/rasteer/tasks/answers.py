@@ -13,7 +13,7 @@ from rasteer.tasks.notes import Notes
 from rasteer.tasks.rows import Message
 from rasteer.tasks.rules.choosing import load_rule
 from rasteer.tasks.turns import is_call, is_turn
-from rasteer.tasks.values import as_data, as_text, brief, decoded, is_blank, unpack
+from rasteer.tasks.values import as_data, as_text, brief, decoded, is_blank, listed, unpack
 
 Answer = str | Message
 
@@ -23,7 +23,7 @@ SEVERAL_ANSWERS = "the answer is a list. Any of its items counts as right, and t
 
 def read_answers(fields: Fields, notes: Notes) -> list[Answer]:
     """The answer to learn, and then the others that are right. Empty if the row gives none."""
-    given = {name: _listed(fields, name, notes) for name in ANSWER_FIELDS if has(fields, name)}
+    given = {name: _answers_in(fields, name, notes) for name in ANSWER_FIELDS if has(fields, name)}
     if not given:
         return []
     first, *others = given
@@ -39,7 +39,7 @@ def read_answers(fields: Fields, notes: Notes) -> list[Answer]:
     return answers[:MAX_ANSWERS]
 
 
-def _listed(fields: Fields, name: str, notes: Notes) -> list[Answer]:
+def _answers_in(fields: Fields, name: str, notes: Notes) -> list[Answer]:
     value = fields[name]
     if isinstance(value, str) and has(fields, "tools"):
         value = _calls_in_text(value, fields["tools"]) or value
@@ -95,12 +95,9 @@ def _is_choice_of_values(value: object) -> bool:
 
 def _combinations(calls: list[dict[str, Any]]) -> Iterator[Message]:
     options = [
-        [
-            {"type": "function", "function": {"name": name, "arguments": arguments}}
-            for arguments in _expanded(listed)
-        ]
+        [{"type": "function", "function": {"name": name, "arguments": given}} for given in _expanded(values)]
         for call in calls
-        for name, listed in call.items()
+        for name, values in call.items()
     ]
     return ({"role": "assistant", "content": "", "tool_calls": list(chosen)} for chosen in product(*options))
 
@@ -119,15 +116,14 @@ def _expanded(value: Any) -> list[Any]:
 
 
 def read_rules(fields: Fields) -> tuple[str, ...]:
-    listed = fields["validate"] if has(fields, "validate") else []
-    rules = tuple(as_text(rule, "rule") for rule in _items(listed, "validate"))
+    rules = tuple(as_text(rule, "rule") for rule in _items(fields, "validate"))
     for rule in rules:
         load_rule(rule, trusted=False)
     return rules
 
 
 def read_distractors(fields: Fields) -> tuple[Answer, ...]:
-    items = _items(fields["distractors"], "distractors") if has(fields, "distractors") else []
+    items = _items(fields, "distractors")
     if has(fields, "rejected"):
         items.append(fields["rejected"])
     if len(items) > MAX_DISTRACTORS:
@@ -141,6 +137,6 @@ def read_distractors(fields: Fields) -> tuple[Answer, ...]:
     return distractors
 
 
-def _items(value: object, name: str) -> list[object]:
-    listed = unpack(value, name) if isinstance(value, str) and LIST_IN_CELL.match(value) else value
-    return list(listed) if isinstance(listed, list | tuple) else [listed]
+def _items(fields: Fields, name: str) -> list[object]:
+    value = fields[name] if has(fields, name) else []
+    return listed(unpack(value, name) if isinstance(value, str) and LIST_IN_CELL.match(value) else value)

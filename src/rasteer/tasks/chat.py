@@ -39,13 +39,10 @@ def read_functions(value: object, name: str) -> list[Message]:
 
 def _tools(tool: Message) -> Iterator[Message]:
     keys = Keys(tool)
+    is_function = keys.get("type") == "function" or keys.get("description", *_SCHEMA_KEYS)
     if "function_declarations" in keys:
         yield from read_functions(keys.get("function_declarations"), "functionDeclarations")
-    elif (
-        "name" in keys
-        and "function" not in keys
-        and (keys.get("type") == "function" or keys.get("description", *_SCHEMA_KEYS))
-    ):
+    elif is_function and "name" in keys and "function" not in keys:
         function = dict(keys.others(("type", "strict", "cache_control", *_SCHEMA_KEYS)))
         if (schema := keys.get(*_SCHEMA_KEYS)) is not None:
             function["parameters"] = _as_json_schema(as_data(unpack(schema, "parameters"), "tool"))
@@ -58,11 +55,8 @@ def _as_json_schema(schema: Any) -> Any:
     """xLAM lists the parameters themselves, with no object around them."""
     is_bare = isinstance(schema, dict) and all(isinstance(item, dict) for item in schema.values())
     if is_bare and "properties" not in schema:
-        required = [
-            name
-            for name, item in schema.items()
-            if "default" not in item and "optional" not in str(item.get("type"))
-        ]
+        optional = {name for name, item in schema.items() if "optional" in str(item.get("type"))}
+        required = [name for name, item in schema.items() if "default" not in item and name not in optional]
         schema = {"type": "object", "properties": schema, "required": required}
     return _with_json_types(schema)
 
@@ -160,9 +154,8 @@ def _reply_in_choice(keys: Keys) -> Turn | None:
     """One of OpenAI's choices, Gemini's candidates or LangChain's generations."""
     content = keys.get("message", "content", "text")
     if isinstance(content, Mapping):
-        reply = read_reply(
-            content if "kwargs" in content else {"content": None, **content, "role": "assistant"}
-        )
+        turn = content if "kwargs" in content else {"content": None, **content, "role": "assistant"}
+        reply = read_reply(turn)
     elif keys.is_given("finish_reason", "generation_info"):
         reply = text_reply(content)
     else:

@@ -1,7 +1,7 @@
 """Finds the rows of one conversation, in which a later prompt holds an earlier row's answer."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from itertools import pairwise
 
 from rasteer.tasks.rows import Row, gist
@@ -17,6 +17,8 @@ def link_rows(rows: Sequence[Row], keys: Sequence[str]) -> tuple[list[str], set[
 
     Rows are linked by an equal key, by a conversation's id, and by one's chat being the start of the other's.
     """
+    from scipy.cluster.hierarchy import DisjointSet  # --help can do without scipy.
+
     histories = [_history(row) for row in rows]
     sequels: dict[int, set[int]] = defaultdict(set)
     for history in histories:
@@ -25,20 +27,17 @@ def link_rows(rows: Sequence[Row], keys: Sequence[str]) -> tuple[list[str], set[
     prompts = {history[-1] for history in histories if history}
     continued = {prompt for prompt in prompts if 0 < len(sequels.get(prompt, ())) <= _MOST_SEQUELS}
     has_ids = len({row.conversation for row in rows} - {""}) >= _FEWEST_IDS
-    sets, common = _DisjointSets(), set()
+    sets, common = DisjointSet([*keys, *continued, *(("id", row.conversation) for row in rows)]), set()
     for row, key, history in zip(rows, keys, histories, strict=True):
         if history and history[-1] in sequels and history[-1] not in continued:
             common.add(key)
             continue
         for prompt in continued.intersection(history):
-            sets.join(key, prompt)
+            sets.merge(key, prompt)
         if has_ids and row.conversation:
-            sets.join(key, ("id", row.conversation))
-    least: dict[Hashable, str] = {}
-    for key in keys:
-        root = sets.root(key)
-        least[root] = min(key, least.get(root, key))
-    return [least[sets.root(key)] for key in keys], common
+            sets.merge(key, ("id", row.conversation))
+    least = {sets[key]: key for key in sorted(keys, reverse=True)}
+    return [least[sets[key]] for key in keys], common
 
 
 def _history(row: Row) -> list[int]:
@@ -50,17 +49,3 @@ def _history(row: Row) -> list[int]:
         if turn["role"] not in ("system", "developer"):
             so_far = hash((so_far, gist(turn)))
     return [*history, so_far] if row.prompt.wants_whole_reply else history
-
-
-class _DisjointSets:
-    def __init__(self) -> None:
-        self._parents: dict[Hashable, Hashable] = {}
-
-    def root(self, item: Hashable) -> Hashable:
-        while (parent := self._parents.get(item, item)) != item:
-            self._parents[item] = self._parents.get(parent, parent)
-            item = self._parents[item]
-        return item
-
-    def join(self, first: Hashable, second: Hashable) -> None:
-        self._parents[self.root(first)] = self.root(second)

@@ -33,6 +33,8 @@ FIELDS = frozenset((*PROMPT_FIELDS, *ANSWER_FIELDS, *OPTIONAL_FIELDS, *_LAYOUT_F
 HOW_TO_MAP = "For columns of other names, pass --column prompt=NAME --column answer=NAME."
 
 Fields = dict[str, Any]
+# A source's records, each with words that say where it is.
+Records = Iterator[tuple[object, str]]
 ColumnOption = Mapping[str, str] | Iterable[str] | None
 
 
@@ -82,9 +84,8 @@ class Keys:
         """As `get`, for dotted paths."""
         for path in paths:
             first, _, rest = path.partition(".")
-            if (value := self.get(first)) is not None and (
-                value := Keys(value).at(rest) if rest else value
-            ) is not None:
+            value = self.get(first)
+            if (value := Keys(value).at(rest) if rest and value is not None else value) is not None:
                 return value
         return None
 
@@ -94,12 +95,19 @@ class Keys:
 
     def others(self, names: tuple[str, ...]) -> list[tuple[str, Any]]:
         excluded = _bare_names(names)
-        pairs = self.mapping.items()
-        return [
-            (field_name(key), item)
-            for key, item in pairs
-            if _bare(key) not in excluded and not is_blank(item)
-        ]
+        pairs = ((key, item) for key, item in self.mapping.items() if _bare(key) not in excluded)
+        return [(field_name(key), item) for key, item in pairs if not is_blank(item)]
+
+
+def merge_fields(pairs: Iterable[tuple[object, object]]) -> Fields:
+    fields: Fields = {}
+    for key, value in pairs:
+        name = field_name(key)
+        if is_blank(fields.get(name)):
+            fields[name] = value
+        elif name in FIELDS and not is_blank(value) and value != fields[name]:
+            raise InputError(f"{name} is given twice, with different values.")
+    return fields
 
 
 def has(fields: Fields, name: str) -> bool:
@@ -161,10 +169,8 @@ class Columns:
 
     def finds_prompt(self, record: Fields) -> bool:
         """Whether a record has a prompt as it stands, and so is one row whatever lists it holds."""
-        paths = (name for field, name in self.pairs if field in PROMPT_FIELDS)
-        return any(field_name(key) in PROMPT_FIELDS for key in record) or any(
-            _look_up(record, path) for path in paths
-        )
+        nested = (_look_up(record, name) for field, name in self.pairs if field in PROMPT_FIELDS)
+        return any(field_name(key) in PROMPT_FIELDS for key in record) or any(nested)
 
     def rename(self, fields: Fields) -> Fields:
         """A named column replaces whatever else would have been read as its field."""
@@ -211,9 +217,8 @@ class Columns:
 def _look_up(value: Any, path: str) -> list[object]:
     """The value at `path` in a list, or an empty list. `a.0.b` and `a[-1].b` reach into lists."""
     value = decoded(value)
-    path = (
-        re.sub(r"\[(-?\d+)\]", r".\1", path) if not isinstance(value, Mapping) or path not in value else path
-    )
+    if not isinstance(value, Mapping) or path not in value:
+        path = re.sub(r"\[(-?\d+)\]", r".\1", path)
     if isinstance(value, list | tuple):
         first, dot, rest = path.partition(".")
         if not re.fullmatch(r"-?\d{1,9}", first) or not -len(value) <= int(first) < len(value):
@@ -232,11 +237,3 @@ def _context_beside(fields: Fields, path: str) -> Fields:
     parents = [_look_up(fields, path[: dot.start()]) for dot in re.finditer(r"[.\[]", path)]
     owners = [Keys(parent[0]) for parent in parents if parent]
     return {name: keys.get(name) for keys in owners for name in CONTEXT_FIELDS if name in keys}
-
-
-def paths_in(value: object, prefix: str = "") -> Iterator[tuple[str, object]]:
-    """Each value that is not blank in an object and in the objects within it, with its `--column` path."""
-    for name, item in Keys(value).others(()):
-        yield prefix + name, item
-        if isinstance(item, Mapping):
-            yield from paths_in(item, f"{prefix}{name}.")

@@ -96,6 +96,10 @@ def _opened(path: Path, encoding: str, errors: str) -> TextIO:
     return (gzip.open if is_packed else open)(path.expanduser(), "rt", encoding=encoding, errors=errors)
 
 
+def damaged(path: Path, kind: str, cause: str) -> InputError:
+    return InputError(f"{path} is not {kind}, or it is damaged or cut off ({cause}).")
+
+
 def refuse_binary(path: PathLike, text: str, first_line: int = 1) -> None:
     if "\0" in text:
         line = first_line + text.count("\n", 0, text.index("\0"))

@@ -12,10 +12,10 @@ from rasteer.errors import InputError, log
 from rasteer.tasks.built_in.code_closers import code_closers
 from rasteer.tasks.built_in.generated import arithmetic, parens
 from rasteer.tasks.built_in.tickets import tickets
-from rasteer.tasks.fields import ColumnOption, Columns
+from rasteer.tasks.fields import ColumnOption, Columns, Records
 from rasteer.tasks.files import PathLike, read_lines, read_paragraphs
 from rasteer.tasks.layouts import joined
-from rasteer.tasks.readers.formats import Records, read_file, read_unless_plain_text
+from rasteer.tasks.readers.formats import read_file, read_unless_plain_text
 from rasteer.tasks.readers.objects import read_object
 from rasteer.tasks.reading import Reader
 from rasteer.tasks.records import as_chat
@@ -44,7 +44,9 @@ def load_task(
     """
     if source_folder is not None and not (_is_built_in(source) and source == "code-closers"):
         raise InputError("A source folder applies only to the built-in task code-closers.")
-    columns = _columns(source, column)
+    columns = Columns.parse(column)
+    if columns.pairs and (isinstance(source, Task) or _is_built_in(source)):
+        raise InputError("--column applies to your own rows, not to a built-in or an already loaded task.")
     if isinstance(source, Task):
         rows = [_as_asked(row, chat, answers) for row in source.rows]
         return source if answers and not chat else replace(source, rows=tuple(rows))
@@ -96,17 +98,9 @@ def _log_notes(reader: Reader) -> None:
 
 def _as_asked(row: Row, chat: bool, answers: bool) -> Row:
     if row.answer and not answers:
-        row = replace(
-            row, answer="", distractors=(), alternatives=(), columns={**row.columns, "answer": row.answer}
-        )
+        columns = {**row.columns, "answer": row.answer}
+        row = replace(row, answer="", distractors=(), alternatives=(), columns=columns)
     return as_chat(row) if chat else row
-
-
-def _columns(source: object, column: ColumnOption) -> Columns:
-    columns = Columns.parse(column)
-    if columns.pairs and (isinstance(source, Task) or _is_built_in(source)):
-        raise InputError("--column applies to your own rows, not to a built-in or an already loaded task.")
-    return columns
 
 
 def _is_built_in(source: object) -> bool:
@@ -129,12 +123,9 @@ def _built_in(name: str, seed: int, source_folder: PathLike | None) -> list[Row]
     return parens(seed) if name == "parens" else arithmetic(seed)
 
 
-def _refuse_unknown_name(source: object) -> None:
-    if (
-        isinstance(source, str)
-        and re.fullmatch(r"[\w-]{0,100}", source)
-        and not (source and Path(source).exists())
-    ):
+def _refuse_unknown_name(source: Any) -> None:
+    is_name = isinstance(source, str) and re.fullmatch(r"[\w-]{0,100}", source)
+    if is_name and not (source and Path(source).exists()):
         guess = "".join(f" Did you mean {name}?" for name in difflib.get_close_matches(source, BUILT_IN, 1))
         raise InputError(f"{source!r} is neither a file nor a built-in task ({', '.join(BUILT_IN)}).{guess}")
 

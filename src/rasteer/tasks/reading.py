@@ -1,7 +1,7 @@
 """From a source's records to rows: columns, then layouts, then the replies to learn."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import TypeVar
@@ -16,6 +16,7 @@ from rasteer.tasks.fields import (
     Columns,
     Fields,
     Keys,
+    Records,
     TableRow,
     has,
     listed_names,
@@ -61,9 +62,7 @@ class Reader:
         self._unmatched = set(columns.pairs)
         self._targets = Targets(self.notes)
 
-    def read(
-        self, records: Iterable[tuple[object, str]], convert: Callable[[object], list[T]]
-    ) -> Iterator[T]:
+    def read(self, records: Records, convert: Callable[[object], list[T]]) -> Iterator[T]:
         """What `convert`, one of the methods below, makes of each record."""
         is_empty_so_far = True
         for record, where in unbundled(records, self._columns):
@@ -77,12 +76,13 @@ class Reader:
                 raise InputError(f"{where}: {error}") from error
             is_empty_so_far = is_empty_so_far and not items
             yield from items
-        if is_empty_so_far and (reasons := self.notes.warnings()):
+        if not is_empty_so_far:
+            return
+        if reasons := self.notes.warnings():
             raise InputError(f"{self.name}: every row was skipped, so none is left. {' '.join(reasons)}")
-        if is_empty_so_far:
-            raise InputError(
-                "There are no rows." if self.name == "rows" else f"{self.name} is empty: it holds no rows."
-            )
+        if self.name == "rows":
+            raise InputError("There are no rows.")
+        raise InputError(f"{self.name} is empty: it holds no rows.")
 
     def check_columns(self) -> None:
         """Refuse what only the whole source shows to be wrong."""
@@ -225,11 +225,8 @@ def _skipping_unusable(is_logged: bool) -> Iterator[None]:
 def _other_columns(given: Fields, longest: int | None = None) -> dict[str, object]:
     stored = given.get("other_columns")
     columns = without(given, *_NATIVE_FIELDS) | dict(stored if isinstance(stored, Mapping) else {})
-    return {
-        name: _plain(value, name)
-        for name, value in columns.items()
-        if longest is None or len(str(value)) <= longest
-    }
+    names = (name for name in columns if longest is None or len(str(columns[name])) <= longest)
+    return {name: _plain(columns[name], name) for name in names}
 
 
 def _plain(value: object, name: str) -> object:

@@ -1,7 +1,7 @@
 """Between records (a line of JSON, a row of a table) and task rows."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from rasteer.errors import InputError
@@ -9,20 +9,19 @@ from rasteer.tasks import chat
 from rasteer.tasks.answers import Answer, read_answers, read_distractors, read_rules
 from rasteer.tasks.fields import (
     ANSWER_FIELDS,
-    FIELDS,
     HOW_TO_MAP,
     Fields,
     Keys,
     field_name,
     has,
     listed_names,
-    paths_in,
+    merge_fields,
 )
 from rasteer.tasks.limits import check_row_size
 from rasteer.tasks.notes import Notes, SkippedRowError
 from rasteer.tasks.rows import SPLITS, Message, Prompt, Row
 from rasteer.tasks.turns import Turn, is_turn, read_turns
-from rasteer.tasks.values import as_flag, as_text, brief, decoded, is_blank, turns_in_cell
+from rasteer.tasks.values import as_flag, as_text, brief, decoded, is_blank, listed, turns_in_cell
 
 SPLIT_NAMES = {name: name for name in SPLITS} | dict.fromkeys(("validation", "val", "valid"), "dev")
 
@@ -38,17 +37,6 @@ def read_fields(record: object) -> Fields:
         raise InputError(f'a row must look like {{"prompt": ..., "answer": ...}}, not {brief(record)}.')
     check_row_size(record)
     return merge_fields(record.items())
-
-
-def merge_fields(pairs: Iterable[tuple[object, object]]) -> Fields:
-    fields: Fields = {}
-    for key, value in pairs:
-        name = field_name(key)
-        if is_blank(fields.get(name)):
-            fields[name] = value
-        elif name in FIELDS and not is_blank(value) and value != fields[name]:
-            raise InputError(f"{name} is given twice, with different values.")
-    return fields
 
 
 def in_split(record: object, split: str) -> object:
@@ -72,11 +60,8 @@ def with_turns(fields: Fields, given: Fields) -> Fields:
     if isinstance(prompt, list | tuple) and not has(fields, "messages"):
         return fields | {"prompt": "", "messages": read_turns(prompt, "prompt")}
     turns = read_turns(fields["messages"]) if has(fields, "messages") else []
-    if (
-        turns
-        and prompt != ""
-        and as_text(prompt, "prompt") not in [turn.message["content"] for turn in turns]
-    ):
+    contents = [turn.message["content"] for turn in turns]
+    if turns and prompt != "" and as_text(prompt, "prompt") not in contents:
         raise InputError("the row has both prompt and messages, and they disagree. Keep one.")
     if prompt == "" and not turns:
         raise InputError(_why_no_prompt(fields, given))
@@ -113,9 +98,8 @@ def without_logged_reply(fields: Fields, answer: Answer) -> Fields:
     if not turns or not turns[-1].is_reply or isinstance(fields.get("completion"), Turn):
         return fields
     last = turns[-1].message
-    is_whole = (
-        turns[-1].problem or "tool_calls" in last or not isinstance(answer, str) or fields.get("is_log")
-    )
+    has_call = "tool_calls" in last or not isinstance(answer, str)
+    is_whole = turns[-1].problem or has_call or fields.get("is_log")
     return fields | {"messages": turns[:-1]} if is_whole or last["content"] == answer else fields
 
 
@@ -179,16 +163,22 @@ def _why_no_prompt(fields: Fields, given: Fields) -> str:
         return (
             "this is a response without its request. Log both in one row, or put a batch's two files in one."
         )
-    nested = [(path, value) for path, value in paths_in(given) if "." in path or not isinstance(value, str)]
-    chats = [f"messages={path}" for path, value in nested if isinstance(value, list) and is_turn(value[0])]
-    texts = [f"prompt={path}" for path, value in nested if type(value) is str]
-    hint = (
-        f" For a nested field, give its path, as in --column {(chats + texts)[0]}." if chats or texts else ""
-    )
+    nested = [(path, value) for path, value in _paths_in(given) if "." in path or not isinstance(value, str)]
+    pairs = [f"messages={path}" for path, value in nested if isinstance(value, list) and is_turn(value[0])]
+    pairs += [f"prompt={path}" for path, value in nested if type(value) is str]
+    hint = f" For a nested field, give its path, as in --column {pairs[0]}." if pairs else ""
     return (
         "there is no prompt. A row needs a field named prompt or messages; "
         f"this one has {listed_names(given)}. {HOW_TO_MAP}{hint}"
     )
+
+
+def _paths_in(value: object, prefix: str = "") -> Iterator[tuple[str, object]]:
+    """Each value that is not blank in an object and in the objects within it, with its `--column` path."""
+    for name, item in Keys(value).others(()):
+        yield prefix + name, item
+        if isinstance(item, Mapping):
+            yield from _paths_in(item, f"{prefix}{name}.")
 
 
 def _why_no_answer(fields: Fields, given: Fields) -> str:
@@ -231,10 +221,8 @@ def _split_conversations(chosen: list[Turn], rejected: object) -> Fields:
 
 def needs_chat(fields: Fields) -> bool:
     """Whether a text prompt comes with something that only a chat template can express."""
-    answers = (fields.get(name) for name in ANSWER_FIELDS)
-    replies = [
-        reply for answer in answers for reply in (answer if isinstance(answer, list | tuple) else [answer])
-    ]
+    answers = map(fields.get, ANSWER_FIELDS)
+    replies = [reply for given in answers for reply in listed(given)]
     has_turn = any(isinstance(reply, Turn | Mapping) and "choices" not in Keys(reply) for reply in replies)
     return has_turn or has(fields, "system") or has(fields, "tools")
 

@@ -55,9 +55,8 @@ def _misspelt_columns(columns: Set[str]) -> Iterator[str]:
 
 def _repeated_prompts(rows: Sequence[Row]) -> Iterator[str]:
     earlier: dict[str, Row] = {}
-    repeats = [
-        (first, row) for row in rows if (first := earlier.setdefault(row.prompt.loose_key, row)) is not row
-    ]
+    firsts = [earlier.setdefault(row.prompt.loose_key, row) for row in rows]
+    repeats = [(first, row) for first, row in zip(firsts, rows, strict=True) if first is not row]
     same = [(a, b) for a, b in repeats if _as_fed(a) == _as_fed(b)]
     if pairs := [(a, b) for a, b in same if _judged_by(a) == _judged_by(b)]:
         yield f"Duplicate rows count more than once: {_examples(pairs)}."
@@ -102,9 +101,8 @@ def _unlearnt_calls(rows: Sequence[Row]) -> Iterator[str]:
             f"The answer at {blind[0].where} calls a tool, but its row defines none. "
             "If the model is shown definitions, put them under tools, or pass --column tools=NAME."
         )
-    after_calls = (
-        row for row in rows if row.answer and any("tool_calls" in turn for turn in row.prompt.messages)
-    )
+    answered = (row for row in rows if row.answer)
+    after_calls = (row for row in answered if any("tool_calls" in turn for turn in row.prompt.messages))
     if not calling and (row := next(after_calls, None)):
         yield (
             f"The tool calls in these chats, as at {row.where}, are never learnt, since only a chat's last "
@@ -121,12 +119,8 @@ def _learnt_assertions(rows: Sequence[Row]) -> Iterator[str]:
 
 
 def _contradict(first: Row, second: Row) -> bool:
-    if (
-        not first.answer
-        or not second.answer
-        or first.answer in second.alternatives
-        or second.answer in first.alternatives
-    ):
+    agree = first.answer in second.alternatives or second.answer in first.alternatives
+    if agree or not first.answer or not second.answer:
         return False
     if first.distractors or second.distractors:
         # Each answer has only its own distractors to beat.

@@ -46,9 +46,7 @@ def assign_splits(rows: Sequence[Row], seed: int) -> list[Row]:
     trainable = {key for row, key in zip(rows, prompts, strict=True) if row.split in (UNSET, "train")}
     is_few = len(trainable) < MIN_PROMPTS_TO_SPLIT
     splits |= _deal(free, ["train"] if is_few else _order({split for split, _ in named}), seed)
-    rows = [
-        row if row.split else replace(row, split=splits[key]) for row, key in zip(rows, keys, strict=True)
-    ]
+    rows = [replace(row, split=row.split or splits[key]) for row, key in zip(rows, keys, strict=True)]
     has_dev = any(row.split == "dev" for row in rows)
     return rows if has_dev or is_few else _take_dev_from_train(rows, keys, common_openings, seed)
 

@@ -122,11 +122,8 @@ class Targets:
             if isinstance(value := decoded(value), Mapping):
                 value = Keys(value).get("rating", "score", "value", "type", "thumbs")
             # A rating of 1 may be one star of five.
-            rating = (
-                as_thumb(value, digits="rating" not in name or str(value).startswith("-"))
-                if is_rating
-                else None
-            )
+            digits = "rating" not in name or str(value).startswith("-")
+            rating = as_thumb(value, digits) if is_rating else None
             if rating is not None:
                 ratings.append(rating)
             elif not (isinstance(value, str) and " " in value.strip()):
@@ -139,11 +136,8 @@ class Targets:
     def watch_label(self, label: object, answer: object) -> None:
         """Remember a `label` that `--column answer=NAME` set aside, for `check_labels`."""
         where, answers, count = self._numbered.get(as_thumb(label), (self.notes.where, set(), 0))
-        self._numbered[as_thumb(label)] = (
-            where,
-            answers if len(answers) > 1 else {*answers, str(answer)},
-            count + 1,
-        )
+        answers = answers if len(answers) > 1 else {*answers, str(answer)}
+        self._numbered[as_thumb(label)] = where, answers, count + 1
 
     def check_labels(self) -> None:
         """Labels of 0 and 1 are class numbers only if each keeps coming with the same answer."""

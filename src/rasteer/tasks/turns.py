@@ -3,14 +3,14 @@
 import html
 import json
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from rasteer.errors import InputError
 from rasteer.tasks.fields import Keys, field_name
 from rasteer.tasks.notes import UnusableRowError
 from rasteer.tasks.rows import Message
-from rasteer.tasks.values import as_data, as_text, as_thumb, brief, is_blank, unpack
+from rasteer.tasks.values import as_data, as_text, as_thumb, brief, is_blank, listed, unpack
 
 ROLES = (
     {role: role for role in ("system", "developer", "user", "assistant", "tool")}
@@ -105,13 +105,9 @@ def _is_pair(item: object) -> bool:
 
 def _read_item(item: object) -> list[Turn]:
     # Nearly every turn of a long log is this plain, and needs none of the search below.
-    if (
-        isinstance(item, dict)
-        and len(item) == 2
-        and item.get("role") in ("system", "user")
-        and isinstance(item.get("content"), str)
-    ):
-        return [Turn({"role": item["role"], "content": as_text(item["content"], "turn's content")})]
+    plain = item if isinstance(item, dict) and len(item) == 2 else {}
+    if plain.get("role") in ("system", "user") and isinstance(plain.get("content"), str):
+        return [Turn({"role": plain["role"], "content": as_text(plain["content"], "turn's content")})]
     keys = _unwrapped(item)
     role, kind = keys.get("role", "from"), keys.get("type")
     if role is None and kind in _THOUGHT_PARTS:
@@ -119,10 +115,8 @@ def _read_item(item: object) -> list[Turn]:
     if role is None and kind in (*_CALL_PARTS, *_RESULT_PARTS):
         role, keys = "assistant" if kind in _CALL_PARTS else "tool", Keys({"content": [item]})
     elif role is None and str(kind).endswith(("_call", "_call_output", "item_reference")):
-        problem = UnusableRowError(
-            f"the chat holds a {brief(kind)} item, which only its own server can read."
-        )
-        return [Turn({"role": "assistant", "content": ""}, problem=problem)]
+        problem = f"the chat holds a {brief(kind)} item, which only its own server can read."
+        return [Turn({"role": "assistant", "content": ""}, problem=UnusableRowError(problem))]
     elif role is None:
         role = kind if kind in tuple(ROLES) else "user" if "parts" in keys else None
     if not isinstance(role, str) or not role.strip():
@@ -164,9 +158,8 @@ def _with_marks(role: str, keys: Keys) -> list[Turn]:
 def _messages(role: str, keys: Keys) -> list[Message]:
     """One turn, after any tool results that it holds."""
     content = keys.get("content", "value", "parts", "contents", "content_parts", "refusal")
-    listed_calls = keys.get("tool_calls", "function_call") or keys.at(
-        "additional_kwargs.tool_calls", "additional_kwargs.function_call"
-    )
+    listed_calls = keys.get("tool_calls", "function_call")
+    listed_calls = listed_calls or keys.at("additional_kwargs.tool_calls", "additional_kwargs.function_call")
     if "invalid_tool_calls" in keys:
         raise UnusableRowError("a turn holds invalid_tool_calls, whose arguments are not JSON.")
     if content is None and listed_calls is None and not keys.is_given("content", "value", "parts"):
@@ -232,9 +225,8 @@ def _part_text(keys: Keys, part: object) -> str:
 
 
 def _holds_results(content: object) -> bool:
-    return isinstance(content, list | tuple) and any(
-        _part(part)[0] in _RESULT_PARTS for part in content if isinstance(part, Mapping)
-    )
+    parts = content if isinstance(content, list | tuple) else ()
+    return any(_part(part)[0] in _RESULT_PARTS for part in parts if isinstance(part, Mapping))
 
 
 def _result(keys: Keys) -> Message:
@@ -294,9 +286,7 @@ def _arguments(logged: object, name: str) -> Message:
 
 
 def read_objects(value: object, name: str) -> list[Message]:
-    items = unpack(value, name)
-    items = items if isinstance(items, list | tuple) else [items]
-    objects = [as_data(unpack(item, name), name) for item in items]
+    objects = [as_data(unpack(item, name), name) for item in listed(unpack(value, name))]
     if not all(isinstance(item, dict) for item in objects):
         raise InputError(f"{name} must be a list of JSON objects, not {brief(value)}.")
     return objects
@@ -317,17 +307,9 @@ def _without_webui_blocks(content: str) -> Iterator[Message]:
     yield {"role": "assistant", "content": (text + content[end:]).strip()}
 
 
-def _webui_call(text: str, tag: str, body: str) -> Iterable[Message]:
+def _webui_call(text: str, tag: str, body: str) -> Iterator[Message]:
     attributes = {name: html.unescape(value) for name, value in re.findall(r'(\w+)="([^"<>]*)"', tag)}
     result = attributes.get("result") or html.unescape(body.rpartition("</summary>")[2].strip())
-    return (
-        {"role": "assistant", "content": text, "tool_calls": [_call(Keys(attributes))]},
-        _result(
-            Keys(
-                {
-                    "id": attributes.get("id"),
-                    "content": unpack(result, "a result") if result.startswith('"') else result,
-                }
-            )
-        ),
-    )
+    yield {"role": "assistant", "content": text, "tool_calls": [_call(Keys(attributes))]}
+    content = unpack(result, "a result") if result.startswith('"') else result
+    yield _result(Keys({"id": attributes.get("id"), "content": content}))

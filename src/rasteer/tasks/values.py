@@ -26,9 +26,8 @@ _TURNS_IN_CELL = re.compile(
     r"""|\s*\[?\s*\{\s*["']from["']\s*:\s*["'](gpt|human|system)["'].*[}\]]\s*\Z""",
     re.DOTALL,
 )
-_THUMBS = dict.fromkeys(("up", "like", "liked", "👍"), True) | dict.fromkeys(
-    ("down", "dislike", "disliked", "👎"), False
-)
+_THUMBS = dict.fromkeys(("up", "like", "liked", "👍"), True)
+_THUMBS |= dict.fromkeys(("down", "dislike", "disliked", "👎"), False)
 
 
 class Numeral(str):
@@ -65,6 +64,11 @@ def is_blank(value: object) -> bool:
     if isinstance(value, (str, list, tuple)):
         return not value
     return value is None or (isinstance(value, float) and math.isnan(value))
+
+
+def listed(value: Any) -> list[Any]:
+    """The items of a list, or else the lone value."""
+    return list(value) if isinstance(value, list | tuple) else [value]
 
 
 def as_text(value: object, name: str) -> str:

@@ -8,6 +8,7 @@ import textwrap
 import tokenize
 from collections import Counter
 from collections.abc import Iterator
+from itertools import cycle
 from pathlib import Path
 
 from rasteer.errors import InputError
@@ -50,9 +51,7 @@ def code_closers(seed: int, source_folder: PathLike | None = None) -> list[Row]:
     files = generator.sample(files, min(len(files), _MAX_FILES))
     rows: dict[str, Row] = {}
     for split in ROWS_PER_GROUP:
-        in_split = [
-            path for index, path in enumerate(files) if _FILE_SPLITS[index % len(_FILE_SPLITS)] == split
-        ]
+        in_split = [path for path, dealt in zip(files, cycle(_FILE_SPLITS)) if dealt == split]
         definitions = [definition for path in in_split for definition in _definitions(root, path)]
         generator.shuffle(definitions)
         _add_rows(rows, definitions, split, generator)

@@ -12,9 +12,7 @@ for `turns` and `chat` to read. A layout may also set these fields:
 Those in `_BUNDLES` give the records inside one that holds many, or None.
 """
 
-from collections.abc import Iterable, Iterator
-
-from rasteer.tasks.fields import Columns, Fields, Keys
+from rasteer.tasks.fields import Columns, Fields, Keys, Records
 from rasteer.tasks.layouts import apis, evals, open_webui, spans, training_sets
 from rasteer.tasks.values import is_blank
 
@@ -25,8 +23,6 @@ _LAYOUTS = (
 )
 _BUNDLES = (spans.exported_spans, apis.listed_records, open_webui.branches)
 _NATIVE_FIELDS = {"prompt", "messages", "answer", "distractors", "group", "split", "system", "id"}
-
-Located = tuple[object, str]
 
 
 def in_native_fields(fields: Fields) -> Fields:
@@ -41,7 +37,7 @@ def _is_native(fields: Fields) -> bool:
     return fields.keys() <= _NATIVE_FIELDS and (is_chat or isinstance(fields.get("prompt"), str))
 
 
-def unbundled(records: Iterable[Located], columns: Columns) -> Iterator[Located]:
+def unbundled(records: Records, columns: Columns) -> Records:
     for record, where in records:
         inner = None
         if isinstance(record, dict) and not columns.finds_prompt(record):
@@ -53,7 +49,7 @@ def unbundled(records: Iterable[Located], columns: Columns) -> Iterator[Located]
             yield from unbundled(((item, f"{where}, item {n}") for n, item in enumerate(inner, 1)), columns)
 
 
-def joined(records: Iterable[Located]) -> Iterator[Located]:
+def joined(records: Records) -> Records:
     """A batch's requests and responses come as two files, as do BFCL's questions and answers.
 
     Where the user has put both in one, the halves of each row are joined by their id.

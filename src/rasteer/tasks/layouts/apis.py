@@ -14,10 +14,8 @@ _RESPONSES = ("response", "response_body", "output", "outputs", "output_text", "
 # With one of these beside it, text under `input` was a user's turn.
 _SIGNS_OF_A_LOG = ("model", "instructions", "trace_id", "session_id", "html_path", "bookmarked")
 _KEPT_BY_SERVER = (
-    "previous_response_id",
-    "cached_content",
-    "config.cached_content",
-    "response.previous_response_id",
+    *("previous_response_id", "response.previous_response_id"),
+    *("cached_content", "config.cached_content"),
 )
 _TOOL_PATHS = (
     *("available_tools", "tool_definitions", "config.tools", "response.tools", "metadata.tools"),
@@ -74,11 +72,8 @@ def _sent(keys: Keys, wrapper: str) -> Fields | None:
 
 
 def _self_contained(fields: Fields) -> Fields:
-    has_stored_prompt = (
-        isinstance(fields.get("prompt"), Mapping)
-        and "id" in fields["prompt"]
-        and "messages" not in fields["prompt"]
-    )
+    prompt = fields.get("prompt")
+    has_stored_prompt = isinstance(prompt, Mapping) and "id" in prompt and "messages" not in prompt
     if Keys(fields).at(*_KEPT_BY_SERVER) is not None or has_stored_prompt:
         raise UnusableRowError(
             "the request refers to turns or a prompt that only its server kept. Log them in full."
@@ -103,11 +98,8 @@ def _defined_tool(turn: object) -> object:
     if not isinstance(turn, Mapping) or turn.get("role") != "tool" or "tool_call_id" in turn:
         return None
     keys = Keys(turn.get("content"))
-    return (
-        keys.mapping
-        if keys.at("function.name") or ("name" in keys and keys.get("parameters", "input_schema"))
-        else None
-    )
+    is_tool = keys.at("function.name") or ("name" in keys and keys.get("parameters", "input_schema"))
+    return keys.mapping if is_tool else None
 
 
 def langfuse(fields: Fields) -> Fields:
@@ -130,17 +122,14 @@ def langfuse(fields: Fields) -> Fields:
 
 def listed_records(keys: Keys) -> list[object] | None:
     """A page of an API's list, or a Langfuse session or trace with what it holds."""
-    if isinstance(page := keys.get("data", "traces"), list) and all(
-        isinstance(item, Mapping) for item in page
-    ):
+    page = keys.get("data", "traces")
+    if isinstance(page, list) and all(isinstance(item, Mapping) for item in page):
         return page
     observations = keys.at("observations", "trace.observations")
     if not isinstance(observations, list):
         return None
     trace = Keys(keys.get("trace") or keys.mapping)
-    shared = {
-        "session_id": trace.get("session_id", "id"),
-        "scores": keys.get("scores") or trace.get("scores"),
-    }
+    scores = keys.get("scores") or trace.get("scores")
+    shared = {"session_id": trace.get("session_id", "id"), "scores": scores}
     calls = [{**shared, **item} for item in observations if Keys(item).get("type") == "GENERATION"]
     return [*calls] or ([trace.mapping] if "trace" in keys else None)

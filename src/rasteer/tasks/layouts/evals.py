@@ -31,10 +31,8 @@ def promptfoo(fields: Fields) -> Fields:
     for keys in map(Keys, listed if isinstance(listed, list) else ()):
         assertions.append((str(keys.get("type")), keys.get("value")))
     if isinstance(fields.get("prompt"), str) and (has(fields, "__prefix") or has(fields, "__suffix")):
-        parts = [
-            as_text(fields[name], name) for name in ("__prefix", "prompt", "__suffix") if has(fields, name)
-        ]
-        fields = fields | {"prompt": "".join(parts)}
+        parts = [name for name in ("__prefix", "prompt", "__suffix") if has(fields, name)]
+        fields = fields | {"prompt": "".join(as_text(fields[name], name) for name in parts)}
     if not assertions:
         return fields
     # --column answer=__expected has copied an assertion into the answer.
@@ -83,23 +81,14 @@ def _rules_for(kind: str, value: object) -> list[str] | None:
 
 def bfcl(fields: Fields) -> Fields:
     question = None if has_prompt(fields) else decoded(fields.get("question"))
-    if (
-        isinstance(question, list)
-        and len(question) > 1
-        and all(isinstance(turns, list) for turns in question)
-    ):
-        return fields | {
-            "messages": question[0],
-            "unjudged": "of BFCL's multi-turn tests, which need its simulator",
-        }
+    if isinstance(question, list) and len(question) > 1 and all(isinstance(part, list) for part in question):
+        reason = "of BFCL's multi-turn tests, which need its simulator"
+        return fields | {"messages": question[0], "unjudged": reason}
     if isinstance(question, list) or (isinstance(question, str) and has(fields, "function")):
         fields = fields | {"prompt": question}
     functions = decoded(fields.get("function"))
-    if (
-        has(fields, "tools")
-        or not isinstance(functions, list)
-        or not all("name" in Keys(item) for item in functions)
-    ):
+    are_defined = isinstance(functions, list) and all("name" in Keys(item) for item in functions)
+    if has(fields, "tools") or not are_defined:
         return fields
     truth = decoded(fields.get("ground_truth"))
     if isinstance(truth, list) and not all(isinstance(call, Mapping) for call in truth):
@@ -119,9 +108,8 @@ def label_studio(fields: Fields) -> Fields:
     results = [Keys(item).get("result") for item in annotations if not Keys(item).get("was_cancelled")]
     results = [result for result in results if isinstance(result, list)]
     if not has_prompt(fields):
-        shown = Keys(task).get(
-            "prompt", "messages", *(str(Keys(result[0]).get("to_name")) for result in results), "text"
-        )
+        annotated = (str(Keys(result[0]).get("to_name")) for result in results)
+        shown = Keys(task).get("prompt", "messages", *annotated, "text")
         fields = fields | {"prompt": next(iter(task.values())) if len(task) == 1 else shown}
         fields = fields if has(fields, "prompt") else without(fields, "prompt")
     if any(has(fields, name) for name in ANSWER_FIELDS):

@@ -32,20 +32,17 @@ def branches(keys: Keys) -> list[object] | None:
     tree = exported.at("history.messages")
     if not isinstance(tree, Mapping):
         return None
-    shown = {id(turn) for turn in _path(exported, exported.at("history.current_id"))}
-    hidden = [
-        name for name, turn in tree.items() if Keys(turn).at("annotation.rating") and id(turn) not in shown
-    ]
-    chats = []
+    current = _path(exported, exported.at("history.current_id"))
+    shown = set(map(id, current))
+    rated = (name for name, turn in tree.items() if Keys(turn).at("annotation.rating"))
+    hidden = [name for name in rated if id(tree[name]) not in shown]
+    bare, chats = without(dict(exported.mapping), "history"), []
     for name in hidden if shown else ():
         *earlier, reply = _path(exported, name)
         messages = [*(without(dict(turn), "annotation") for turn in earlier), reply]
-        chats.append(
-            {**keys.mapping, "chat": without(dict(exported.mapping), "history") | {"messages": messages}}
-        )
+        chats.append({**keys.mapping, "chat": bare | {"messages": messages}})
     # With its messages named, the chat is no longer taken for a bundle.
-    current = {**keys.mapping, "messages": _path(exported, exported.at("history.current_id"))}
-    return [current, *chats] if chats else None
+    return [{**keys.mapping, "messages": current}, *chats] if chats else None
 
 
 def _path(exported: Keys, last_id: object) -> list[Mapping[str, object]]:

@@ -11,16 +11,8 @@ from rasteer.tasks.values import Numeral, decoded, is_blank
 
 _PREFIXES = ("gen_ai.", "llm.", "openinference.", "session.")
 _MODEL_CALLS = (None, "chat", "text_completion", "completion", "generate_content", "LLM")
-_PART_TYPES = (
-    "text",
-    "input_text",
-    "output_text",
-    "image",
-    "image_url",
-    "tool_use",
-    "tool_result",
-    "thinking",
-)
+_IMAGE_AND_TOOL_PARTS = ("image", "image_url", "tool_use", "tool_result")
+_PART_TYPES = ("text", "input_text", "output_text", "thinking", *_IMAGE_AND_TOOL_PARTS)
 _EVENT_ROLES = {f"gen_ai.{role}.message": role for role in ("system", "user", "assistant", "tool")}
 
 
@@ -47,18 +39,14 @@ def span(fields: Fields) -> Fields:
     if has_prompt(fields):
         return fields
     keys = Keys(fields)
-    flat = {
-        name.removeprefix("attributes."): value
-        for name, value in fields.items()
-        if "." in name and not is_blank(value)
-    }
+    dotted = {name: value for name, value in fields.items() if "." in name and not is_blank(value)}
+    flat = {name.removeprefix("attributes."): value for name, value in dotted.items()}
     flat |= _pairs(keys.get("attributes", "span_attributes", "tags"))
     events = [Keys(event) for event in _as_list(keys.get("events"))]
     for event in events:
         flat |= _pairs(event.get("attributes"))
-    attributes = Keys(
-        _nested({name: value for name, value in flat.items() if f"{name}.".startswith(_PREFIXES)})
-    )
+    known = {name: value for name, value in flat.items() if f"{name}.".startswith(_PREFIXES)}
+    attributes = Keys(_nested(known))
     if not attributes.mapping and not events and keys.at("span_id", "context.span_id") is None:
         return fields
     logged = _from_attributes(attributes)
@@ -66,16 +54,12 @@ def span(fields: Fields) -> Fields:
         logged |= _from_events(events)
     if not logged["messages"] and keys.is_given("input", "inputs", "request", "contents", "chat"):
         return fields
-    if (
-        attributes.at("gen_ai.operation.name", "openinference.span.kind", "llm.request.type")
-        not in _MODEL_CALLS
-        or not logged["messages"]
-    ):
+    operation = attributes.at("gen_ai.operation.name", "openinference.span.kind", "llm.request.type")
+    if operation not in _MODEL_CALLS or not logged["messages"]:
         raise SkippedRowError("that record no call of a model, or not its messages")
-    conversation = attributes.at("gen_ai.conversation.id", "session.id") or keys.at(
-        "trace_id", "context.trace_id"
-    )
-    return fields | logged | {"conversation_id": conversation, "is_request": True}
+    session = attributes.at("gen_ai.conversation.id", "session.id")
+    trace = keys.at("trace_id", "context.trace_id")
+    return fields | logged | {"conversation_id": session or trace, "is_request": True}
 
 
 def _from_attributes(attributes: Keys) -> Fields:
@@ -171,9 +155,8 @@ def _dotted(item: Any) -> Any:
     """OpenInference keeps dotted names inside its lists."""
     if not isinstance(item, Mapping) or not any("." in str(name) for name in item):
         return item
-    return _nested(
-        {name: [*map(_dotted, value)] if isinstance(value, list) else value for name, value in item.items()}
-    )
+    flat = {key: [*map(_dotted, value)] if isinstance(value, list) else value for key, value in item.items()}
+    return _nested(flat)
 
 
 def _nested(flat: Mapping[str, object], depth: int = 0) -> Any:

@@ -35,9 +35,8 @@ def alpaca(fields: Fields) -> Fields:
     if not parts:
         raise InputError("the instruction is empty.")
     history = unpack(fields["history"], "history") if has(fields, "history") else []
-    if not isinstance(history, list | tuple) or not all(
-        isinstance(pair, list | tuple) and len(pair) == 2 for pair in history
-    ):
+    is_list = isinstance(history, list | tuple)
+    if not is_list or not all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in history):
         raise InputError(f"history must be a list of [instruction, reply] pairs, not {brief(history)}.")
     texts = [*(text for pair in history for text in pair), "\n".join(parts)]
     turns = [{"role": ("user", "assistant")[at % 2], "content": text} for at, text in enumerate(texts)]

@@ -2,13 +2,13 @@
 
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from rasteer.errors import InputError, require
-from rasteer.tasks.fields import Columns, field_name
-from rasteer.tasks.files import first_bytes, read_text
+from rasteer.tasks.fields import Columns, Records, field_name
+from rasteer.tasks.files import damaged, first_bytes, read_text
 from rasteer.tasks.limits import check_file_size
 from rasteer.tasks.readers.objects import read_splits
 from rasteer.tasks.values import Unreadable, brief, without_nulls
@@ -17,7 +17,7 @@ ARROW_FILE, ARROW_STREAM = b"ARRO", b"\xff\xff\xff\xff"
 _BATCH_ROWS = 128
 
 
-def read_parquet(path: Path, columns: Columns) -> Iterator[tuple[object, str]]:
+def read_parquet(path: Path, columns: Columns) -> Records:
     arrow = require("pyarrow", "tables", "Reading a Parquet file")
     parquet = require("pyarrow.parquet", "tables", "Reading a Parquet file")
     try:
@@ -25,7 +25,7 @@ def read_parquet(path: Path, columns: Columns) -> Iterator[tuple[object, str]]:
             _check_unpacked_size(path, stream, file.metadata, parquet)
             yield from _read_batches(path, file.schema_arrow, file.iter_batches(_BATCH_ROWS), columns)
     except (arrow.ArrowException, OSError, UnicodeError, json.JSONDecodeError) as error:
-        raise _damaged(path, "a Parquet", error) from error
+        raise damaged(path, "a Parquet file", brief(str(error).strip())) from error
 
 
 def _check_unpacked_size(path: Path, stream: Any, metadata: Any, parquet: Any) -> None:
@@ -51,12 +51,11 @@ def _unpacked_bytes(array: Any) -> int:
         return pc.binary_length(array.dictionary).take(array.indices).sum().as_py() or 0
     if isinstance(array, pa.StructArray):
         return sum(map(_unpacked_bytes, array.flatten()))
-    return (
-        _unpacked_bytes(array.values) if isinstance(array, pa.ListArray | pa.LargeListArray) else array.nbytes
-    )
+    is_list = isinstance(array, pa.ListArray | pa.LargeListArray)
+    return _unpacked_bytes(array.values) if is_list else array.nbytes
 
 
-def read_arrow(path: Path, columns: Columns) -> Iterator[tuple[object, str]]:
+def read_arrow(path: Path, columns: Columns) -> Records:
     arrow = require("pyarrow", "tables", "Reading an Arrow file")
     reader = arrow.ipc.open_file if first_bytes(path) == ARROW_FILE else arrow.ipc.open_stream
     try:
@@ -65,10 +64,10 @@ def read_arrow(path: Path, columns: Columns) -> Iterator[tuple[object, str]]:
             check_file_size(f"{path}, unpacked,", _table_bytes(table))
             yield from _read_batches(path, table.schema, table.to_batches(_BATCH_ROWS), columns)
     except (arrow.ArrowException, OSError, UnicodeError, json.JSONDecodeError) as error:
-        raise _damaged(path, "an Arrow", error) from error
+        raise damaged(path, "an Arrow file", brief(str(error).strip())) from error
 
 
-def read_saved_dataset(folder: Path, columns: Columns) -> Iterator[tuple[object, str]]:
+def read_saved_dataset(folder: Path, columns: Columns) -> Records:
     """What `save_to_disk` wrote, for a Dataset or a DatasetDict."""
     if (folder / "dataset_dict.json").is_file():
         splits = _listed(folder / "dataset_dict.json", "splits")
@@ -79,7 +78,7 @@ def read_saved_dataset(folder: Path, columns: Columns) -> Iterator[tuple[object,
         raise InputError(f"{folder} is a folder that `save_to_disk` did not write. Name a file of rows.")
 
 
-def _read_shards(folder: Path, columns: Columns) -> Iterator[tuple[object, str]]:
+def _read_shards(folder: Path, columns: Columns) -> Records:
     for name in _listed(folder / "state.json", "_data_files"):
         yield from read_arrow(folder / name, columns)
 
@@ -92,15 +91,7 @@ def _listed(index: Path, key: str) -> list[str]:
         raise InputError(f"{index} is damaged, or `save_to_disk` did not write it.") from error
 
 
-def _damaged(path: Path, kind: str, error: Exception) -> InputError:
-    return InputError(
-        f"{path} is not {kind} file, or it is damaged or cut off ({brief(str(error).strip())})."
-    )
-
-
-def _read_batches(
-    path: Path, schema: Any, batches: Iterable[Any], columns: Columns
-) -> Iterator[tuple[object, str]]:
+def _read_batches(path: Path, schema: Any, batches: Iterable[Any], columns: Columns) -> Records:
     described = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
     features = described.get("info", {}).get("features") or {}
     number = 0
@@ -114,9 +105,8 @@ def _read_batches(
 
 def _cells(column: Any, feature: Any, name: str, columns: Columns) -> list[Any]:
     # Images, and times that Python cannot hold, must not stop a run that does not read them.
-    if name not in columns.known and re.search(
-        r"binary|time\w*\[|duration|date\d|extension", str(column.type)
-    ):
+    is_opaque = re.search(r"binary|time\w*\[|duration|date\d|extension", str(column.type))
+    if is_opaque and name not in columns.known:
         return [None] * len(column)
     if str(column.type) == "float":
         # Widened directly, a 32-bit 0.1 would read 0.10000000149011612.

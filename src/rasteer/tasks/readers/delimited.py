@@ -8,7 +8,7 @@ from itertools import islice
 from pathlib import Path
 
 from rasteer.errors import InputError
-from rasteer.tasks.fields import ANSWER_FIELDS, FIELDS, Columns
+from rasteer.tasks.fields import ANSWER_FIELDS, FIELDS, Columns, Records
 from rasteer.tasks.files import read_lines
 from rasteer.tasks.limits import MAX_ROW_CHARACTERS, TOO_LONG
 from rasteer.tasks.readers import grid
@@ -56,7 +56,7 @@ def find_header(path: Path, columns: Columns) -> Header | None:
     return narrow
 
 
-def read_delimited(path: Path, header: Header) -> Iterator[tuple[object, str]]:
+def read_delimited(path: Path, header: Header) -> Records:
     names = header.names
     short_rows, where, width = 0, "", len(names)
     for cells, line in _rows(path, header):

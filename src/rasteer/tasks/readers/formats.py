@@ -1,11 +1,11 @@
 """Picks the reader for a file, by its content first and its name second."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 
 from rasteer.errors import InputError
-from rasteer.tasks.fields import Columns
+from rasteer.tasks.fields import Columns, Records
 from rasteer.tasks.files import first_bytes, open_text, read_lines
 from rasteer.tasks.readers import grid
 from rasteer.tasks.readers.arrow import ARROW_FILE, ARROW_STREAM, read_arrow, read_parquet, read_saved_dataset
@@ -13,8 +13,6 @@ from rasteer.tasks.readers.delimited import find_header, read_delimited
 from rasteer.tasks.readers.json_rows import read_json
 from rasteer.tasks.readers.workbook import read_workbook
 from rasteer.tasks.values import brief
-
-Records = Iterator[tuple[object, str]]
 
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 _NO_RENAMING = Columns()

@@ -4,8 +4,7 @@ import re
 from collections.abc import Iterable, Sequence
 
 from rasteer.errors import InputError
-from rasteer.tasks.fields import HOW_TO_MAP, Columns, Fields, TableRow, field_name
-from rasteer.tasks.records import merge_fields
+from rasteer.tasks.fields import HOW_TO_MAP, Columns, Fields, TableRow, field_name, merge_fields
 from rasteer.tasks.values import brief, is_blank
 
 # How far down a title and notes may push the header.

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from rasteer.errors import InputError
+from rasteer.tasks.fields import Records
 from rasteer.tasks.files import open_text, read_lines, refuse_binary
 from rasteer.tasks.limits import MAX_BUNDLE_CHARACTERS, MAX_ROW_CHARACTERS, TOO_DEEP, TOO_LONG
 from rasteer.tasks.values import DECODER
@@ -16,7 +17,7 @@ _UNFINISHED_VALUE = re.compile(r"[\w.+\\-]*\s*\Z")
 _PIECE = 65536
 
 
-def read_json(path: Path) -> Iterator[tuple[object, str]]:
+def read_json(path: Path) -> Records:
     """Each row and where it is. Rows may span lines, and may sit inside one array."""
     if _has_a_row_on_each_line(path):
         for number, text in enumerate(read_lines(path, MAX_BUNDLE_CHARACTERS), 1):
@@ -104,9 +105,8 @@ class _Scanner:
         self._advance(position)
         if cause is None:
             return self._error("the row is cut off, or is not valid JSON.")
-        return self._error(
-            f"the row is not valid JSON ({cause}, before {self._text[position : position + 20]!r})."
-        )
+        following = self._text[position : position + 20]
+        return self._error(f"the row is not valid JSON ({cause}, before {following!r}).")
 
     def _error(self, message: str) -> InputError:
         return InputError(f"{self._path}, line {self.line}: {message}")

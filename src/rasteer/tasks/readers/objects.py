@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from rasteer.errors import InputError
-from rasteer.tasks.fields import field_name
+from rasteer.tasks.fields import Records, field_name
 from rasteer.tasks.limits import MAX_NESTING
 from rasteer.tasks.readers import grid
 from rasteer.tasks.records import SPLIT_NAMES, in_split, row_to_record
@@ -15,7 +15,7 @@ from rasteer.tasks.rows import Row
 from rasteer.tasks.values import brief, is_blank, without_nulls
 
 
-def read_object(source: Any, name: str = "row") -> Iterator[tuple[object, str]]:
+def read_object(source: Any, name: str = "row") -> Records:
     if isinstance(source, Mapping):
         yield from read_splits({key: read_object(rows, f"{key} row") for key, rows in source.items()})
     elif hasattr(source, "itertuples"):
@@ -31,9 +31,7 @@ def read_object(source: Any, name: str = "row") -> Iterator[tuple[object, str]]:
         raise InputError(f"Rows must be a path, a list, a DataFrame or a Dataset, not {brief(source)}.")
 
 
-def read_splits(
-    splits: Mapping[Any, Iterator[tuple[object, str]]], owner: str = "A dict"
-) -> Iterator[tuple[object, str]]:
+def read_splits(splits: Mapping[Any, Records], owner: str = "A dict") -> Records:
     if not all(field_name(split) in SPLIT_NAMES for split in splits):
         raise InputError(
             f"{owner} must map train, dev and test to their rows, but its keys are {brief(list(splits))}. "
@@ -46,7 +44,7 @@ def read_splits(
             yield record if unsplit else in_split(record, str(split)), where
 
 
-def _read_frame(frame: Any, name: str) -> Iterator[tuple[object, str]]:
+def _read_frame(frame: Any, name: str) -> Records:
     names = grid.column_names(frame.columns)
     columns = [_frame_column(column) for _, column in frame.items()]
     for number, cells in enumerate(zip(*columns, strict=True), 1):
@@ -91,7 +89,7 @@ def _without_padding(cells: list[Any]) -> list[Any]:
     return [without_nulls(cell) for cell in cells]
 
 
-def _read_dataset(dataset: Any, name: str) -> Iterator[tuple[object, str]]:
+def _read_dataset(dataset: Any, name: str) -> Records:
     classes = {key: kind.names for key, kind in (dataset.features or {}).items() if hasattr(kind, "int2str")}
     for number, row in enumerate(dataset.with_format(None), 1):
         record = {key: without_nulls(value) for key, value in row.items()}

@@ -12,29 +12,21 @@ from pathlib import Path
 from typing import Any
 
 from rasteer.errors import InputError, require
-from rasteer.tasks.fields import Columns, field_name
+from rasteer.tasks.fields import Columns, Records, field_name
+from rasteer.tasks.files import damaged
 from rasteer.tasks.limits import check_file_size
 from rasteer.tasks.readers import grid
 from rasteer.tasks.records import SPLIT_NAMES, in_split
 from rasteer.tasks.values import Unreadable
 
 # What openpyxl and the modules under it raise for a damaged file. XML errors are SyntaxErrors.
-_DAMAGE = (
-    zipfile.BadZipFile,
-    zlib.error,
-    EOFError,
-    OSError,
-    RuntimeError,
-    LookupError,
-    SyntaxError,
-    TypeError,
-    ValueError,
-)
+_DAMAGED_ZIP = (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError)
+_DAMAGED_XML = (LookupError, SyntaxError, TypeError, ValueError)
 _PLAIN_FORMAT = re.compile(r"(?P<commas>#,##)?(?P<whole>0+)(?:\.(?P<decimals>0+))?(?P<percent>%?)")
 _RETYPE = "Format the column as Text, and type it again."
 
 
-def read_workbook(path: Path, columns: Columns) -> Iterator[tuple[object, str]]:
+def read_workbook(path: Path, columns: Columns) -> Records:
     openpyxl = require("openpyxl", "tables", "Reading an .xlsx file")
     try:
         with path.expanduser().open("rb") as file:
@@ -46,13 +38,11 @@ def read_workbook(path: Path, columns: Columns) -> Iterator[tuple[object, str]]:
             yield from _read_book(path, book, formulas, columns)
     except InputError:
         raise
-    except _DAMAGE as error:
-        raise InputError(
-            f"{path} is not an .xlsx workbook, or it is damaged or cut off ({error})."
-        ) from error
+    except (*_DAMAGED_ZIP, *_DAMAGED_XML) as error:
+        raise damaged(path, "an .xlsx workbook", str(error)) from error
 
 
-def _read_book(path: Path, book: Any, formulas: Any, columns: Columns) -> Iterator[tuple[object, str]]:
+def _read_book(path: Path, book: Any, formulas: Any, columns: Columns) -> Records:
     visible = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
     tables = [(sheet, header) for sheet in visible if (header := _find_header(sheet, formulas, columns))]
     tables = [(sheet, header) for sheet, header in tables if _is_wide(header[1], columns)] or tables

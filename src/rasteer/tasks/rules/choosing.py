@@ -65,13 +65,8 @@ def load_rule(
         return Not(load_rule(spec[negation.end() :], seconds, trusted))
     kind, _, text = spec.partition(":")
     # The user's own schema.py or contains.py is older than the rules of those names.
-    if (
-        trusted
-        and kind != "regex"
-        and _takes_text(kind)
-        and text.isidentifier()
-        and Path(f"{kind}.py").is_file()
-    ):
+    may_be_module = trusted and kind != "regex" and _takes_text(kind) and text.isidentifier()
+    if may_be_module and Path(f"{kind}.py").is_file():
         spec = f"{kind}.py:{text}"
     if not _is_built_in(spec) and spec.lower().endswith(".json"):
         spec = f"schema:{spec}"
@@ -103,10 +98,10 @@ def load_mender(spec: str | UserFunction | None, seconds: float = RULE_SECONDS) 
     if spec is None:
         return None
     if callable(spec):
-        return Mender.of(spec, name_of(spec), seconds)
+        return Mender(spec, name_of(spec), seconds)
     if not isinstance(spec, str) or ":" not in spec:
         raise InputError(f"--mend takes module:function or file.py:function, not {brief(spec)}.")
-    return Mender.of(import_function(spec, "--mend function"), spec, seconds)
+    return Mender(import_function(spec, "--mend function"), spec, seconds)
 
 
 def _takes_text(kind: str) -> bool:

@@ -9,7 +9,6 @@ import re
 import sys
 from collections.abc import Callable, Mapping
 from copy import deepcopy
-from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from threading import Thread
@@ -79,23 +78,17 @@ class Function(TimedRule):
         return score > 0 if self._least is None else score >= self._least
 
 
-@dataclass(frozen=True)
 class Mender:
     """The user's `--mend` function. It takes what a rule may take, and returns text, or None to give up."""
 
-    call: "_Call"
-    seconds: float
-
-    @classmethod
-    def of(cls, function: UserFunction, name: str, seconds: float) -> "Mender":
-        return cls(_Call(function, f"--mend function {name}"), seconds)
+    def __init__(self, function: UserFunction, name: str, seconds: float) -> None:
+        self.call, self.seconds = _Call(function, f"--mend function {name}"), seconds
 
     def __call__(self, row: Row, prompt: str, output: str) -> str | None:
-        mended = guarded(self.call.prepared(row, prompt, output), self.seconds, self.call.who, row, output)
+        who = self.call.who
+        mended = guarded(self.call.prepared(row, prompt, output), self.seconds, who, row, output)
         if not isinstance(mended, str | None):
-            raise RuleError(
-                f"{row.where}: the {self.call.who} must return text or None, not {brief(mended)}."
-            )
+            raise RuleError(f"{row.where}: the {who} must return text or None, not {brief(mended)}.")
         return mended
 
 
@@ -148,11 +141,10 @@ class _Call:
         if len(self._named) < 2 or not self._binds(2):
             return False
         first, second = self._named[:2]
+        is_required = second.default is second.empty
         if first.name == "prompt" or second.name in _OUTPUT_NAMES:
-            return first.name == "prompt" or second.default is second.empty
-        return (
-            second.default is second.empty and first.name not in _OUTPUT_NAMES and second.name not in offered
-        )
+            return first.name == "prompt" or is_required
+        return is_required and first.name not in _OUTPUT_NAMES and second.name not in offered
 
     def _warn_of_empty_prompt(self, row: Row, prompt: str) -> None:
         if row.prompt.wants_whole_reply and not prompt and not self._warned:

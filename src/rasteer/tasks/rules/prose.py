@@ -49,16 +49,13 @@ def sentence_ends(text: str) -> list[int]:
     ends: list[int] = []
     for mark in _SENTENCE_END.finditer(text):
         sentence = text[ends[-1] if ends else 0 : mark.start()]
-        is_abbreviation = (
-            mark.group() == "."
-            and _ABBREVIATION.search(sentence)
-            and not _FRESH_START.match(text, mark.end())
-        )
-        is_list_number = mark.group() == "." and _LIST_NUMBER.search(sentence) and text[mark.end() :].strip()
+        is_dot, end = mark.group() == ".", mark.end()
+        is_abbreviation = is_dot and _ABBREVIATION.search(sentence) and not _FRESH_START.match(text, end)
+        is_list_number = is_dot and _LIST_NUMBER.search(sentence) and text[end:].strip()
         # Text in lower case starts a sentence too, unless a quotation or an abbreviation comes before it.
-        goes_on = _GOES_ON.match(text, mark.end()) and (len(mark.group()) > 1 or _SHORTENED.search(sentence))
+        goes_on = _GOES_ON.match(text, end) and (len(mark.group()) > 1 or _SHORTENED.search(sentence))
         if words(sentence) and not (is_abbreviation or is_list_number or goes_on):
-            ends.append(mark.end())
+            ends.append(end)
     return ends
 
 

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import chain
 
 CLOSER_OF = {"(": ")", "[": "]", "{": "}"}
 
@@ -90,14 +91,9 @@ def enter(prompt: str, output: str) -> tuple[Scanner, int, Iterator[re.Match[str
             scanner.opened.clear()
             start = min(scanner.line_start, len(prompt))
         if not in_prompt:
-            return scanner, start, _resumed(token, tokens)
+            return scanner, start, chain([token], tokens)
         scanner.feed(token)
     return scanner, start, tokens
-
-
-def _resumed(token: re.Match[str], tokens: Iterator[re.Match[str]]) -> Iterator[re.Match[str]]:
-    yield token
-    yield from tokens
 
 
 def is_balanced(prompt: str, output: str) -> bool:

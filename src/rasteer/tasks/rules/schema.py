@@ -58,7 +58,10 @@ class Schema(TimedRule, JsonOnly):
         from referencing import Registry
 
         TimedRule.__init__(self, name, seconds)
-        self.schema = _unwrapped(_read(source), name)
+        if is_inline(source):
+            self.schema = _unwrapped(parse_json(source, "The schema"), name)
+        else:
+            self.schema = _unwrapped(parse_json(read_text(Path(source).expanduser()), source), name)
         try:
             kind = jsonschema.validators.validator_for(self.schema)
             kind.check_schema(self.schema)
@@ -82,12 +85,6 @@ class Schema(TimedRule, JsonOnly):
 
 def is_inline(source: str) -> bool:
     return source.lstrip().startswith("{")
-
-
-def _read(source: str) -> object:
-    if is_inline(source):
-        return parse_json(source, "The schema")
-    return parse_json(read_text(Path(source).expanduser()), source)
 
 
 def _unwrapped(schema: object, name: str) -> dict[str, Any]:
