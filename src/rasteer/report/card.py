@@ -30,7 +30,8 @@ def card_section(
     copy = f"is in [{patch_file}]({patch_file})" if patch_file else f"has the id {patch.id}"
     ship = ship_of(patch, caveats)
     reasons = [(str(reason["finding"]), str(reason.get("remedy") or "")) for reason in patch.reasons]
-    warnings = [*caveats, *(warning for warning in patch.warnings if not _repeats(warning, reasons))]
+    findings = tuple(finding for finding, _ in reasons)
+    warnings = [*caveats, *(warning for warning in patch.warnings if not warning.startswith(findings))]
     paragraphs = [
         "## Repaired with rasteer",
         *([f"**Ship: {ship}.** {SHIP_MEANINGS[ship]}"] if ship else []),
@@ -51,10 +52,6 @@ def ship_of(patch: Patch, caveats: Sequence[str]) -> str | None:
     if not isinstance(ship, str) or ship not in SHIP_MEANINGS:
         return None
     return "review" if caveats else ship
-
-
-def _repeats(warning: str, reasons: Sequence[tuple[str, str]]) -> bool:
-    return any(warning.startswith(finding) for finding, _ in reasons)
 
 
 def template_advice(template: JsonObject) -> Iterator[tuple[str, list[str]]]:
@@ -98,10 +95,8 @@ def _effect(patch: Patch) -> list[str]:
     table = [f"| {name} | {old:.1%} | {new:.1%} |" for name, old, new in rows if _are_numbers(old, new)]
     if not table:
         return ["The patch records no measured effect."]
-    paragraphs = [
-        _method(patch, effect),
-        "\n".join(["| group | before | after |", "|---|---:|---:|", *table]),
-    ]
+    head = ["| group | before | after |", "|---|---:|---:|"]
+    paragraphs = [_method(patch, effect), "\n".join(head + table)]
     if _are_numbers(effect.get("kl")):
         paragraphs.append(f"On held-out text, KL(base || patched) is {effect['kl']:.4f} nats per token.")
     if patch.bos:

@@ -1,27 +1,24 @@
 """Displaying a check."""
 
 import math
-from typing import TYPE_CHECKING
 
 from rich.console import RenderableType
 
+from rasteer.checks.findings import Benchmark, MetricChange
 from rasteer.measure.records import FreeGeneration
 from rasteer.report.sections.findings import recommendation
 from rasteer.report.sections.replies import of_traffic
 from rasteer.report.style.printing import RIGHT, WRONG, bullets, section, stacked, table
 from rasteer.report.style.safety import literal
 from rasteer.report.style.words import UNKNOWN, count, percent, signed, small
+from rasteer.results.check import Check
 from rasteer.selection.ship import sentences
-
-if TYPE_CHECKING:
-    from rasteer.checks.findings import Benchmark, MetricChange
-    from rasteer.results.check import Check
 
 _HEADERS = ("", "base", "patched", "change, 95%", "verdict")
 _STYLES = {"better": RIGHT, "worse": WRONG}
 
 
-def terminal(result: "Check") -> RenderableType:
+def terminal(result: Check) -> RenderableType:
     return stacked(
         literal(f"Side effects of the patch on {result.model}", "bold"),
         literal(f"Ship: {recommendation(result.ship)}", "bold"),
@@ -34,21 +31,18 @@ def terminal(result: "Check") -> RenderableType:
     )
 
 
-def _regressions(result: "Check") -> RenderableType:
+def _regressions(result: Check) -> RenderableType:
     rows = [
         (suite["task"], f"{suite['rows']:,}", percent(suite["before"]), percent(suite["after"]))
         for suite in result.regressions
     ]
     failing = [where for suite in result.regressions for where in suite["failing"]]
     title = f"Regression suite: {'some rows now fail' if result.regressed else 'every row is still right'}"
-    return section(
-        title,
-        table(("task", "rows", *_HEADERS[1:3]), rows),
-        bullets("The first of them", failing, "!", WRONG),
-    )
+    grid = table(("task", "rows", *_HEADERS[1:3]), rows)
+    return section(title, grid, bullets("The first of them", failing, "!", WRONG))
 
 
-def _text(result: "Check") -> RenderableType | None:
+def _text(result: Check) -> RenderableType | None:
     if result.text is None or result.kl is None:
         return None
     size = f"{count(result.text['passages'], 'passage')}, {count(result.text['tokens'], 'token')}"
@@ -72,7 +66,7 @@ def _generation(figures: FreeGeneration) -> RenderableType:
     return section(title, table(_HEADERS[:3], rows), warning)
 
 
-def _benchmark(benchmark: "Benchmark") -> RenderableType:
+def _benchmark(benchmark: Benchmark) -> RenderableType:
     items = count(max((change.items for change in benchmark.metrics), default=0), "item")
     pooled = f", pooled over {len(benchmark.subtasks)} tasks" if benchmark.subtasks else ""
     reasons = dict.fromkeys(change.reason for change in benchmark.metrics if change.reason)
@@ -85,14 +79,12 @@ def _benchmark(benchmark: "Benchmark") -> RenderableType:
 
 
 def _outcomes(counts: dict[str, dict[str, int]]) -> RenderableType:
-    rows = [
-        (name.replace("_", " "), str(number), str(counts["after"][name]))
-        for name, number in counts["before"].items()
-    ]
+    before, after = counts["before"], counts["after"]
+    rows = [(name.replace("_", " "), str(before[name]), str(after[name])) for name in before]
     return table(("programs", *_HEADERS[1:3]), rows)
 
 
-def _changes(changes: "list[MetricChange]") -> RenderableType:
+def _changes(changes: list[MetricChange]) -> RenderableType:
     rows = [
         (change.metric, *_figures(change), literal(change.verdict, _STYLES.get(change.verdict, "")))
         for change in changes
@@ -100,7 +92,7 @@ def _changes(changes: "list[MetricChange]") -> RenderableType:
     return table(_HEADERS, rows, left=(0, 4))
 
 
-def _figures(change: "MetricChange") -> tuple[str, str, str]:
+def _figures(change: MetricChange) -> tuple[str, str, str]:
     sides = change.before, change.after
     if change.fixed is None:
         before, after = (f"{value:,.3f}" if value < 1e6 else f"{value:.3g}" for value in sides)

@@ -1,7 +1,5 @@
 """Displaying a diagnosis."""
 
-from typing import TYPE_CHECKING
-
 from rich.console import RenderableType
 from rich.text import Text
 
@@ -15,9 +13,6 @@ from rasteer.report.style.words import decimal, percent, signed
 from rasteer.results.diagnosis import Diagnosis
 from rasteer.results.folder import REPORT, RESULTS, SCORES
 
-if TYPE_CHECKING:
-    from rasteer.report.plots.chart import Chart
-
 _MOST_LISTED = 200
 
 
@@ -28,6 +23,7 @@ def title(result: Diagnosis) -> str:
 def terminal(result: Diagnosis) -> RenderableType:
     listed = result.rerank(top=min(result.top or _MOST_LISTED, _MOST_LISTED))
     is_cut = listed.top != result.top and len(result.scores.recall) > listed.top
+    limit = f"Each list stops at {listed.top}; --json and to_frame() have all."
     bar = percent(result.ranking.accuracy_threshold, 0)
     key = (
         f"groups: those in which its accuracy is at least {bar}. accuracy: how often it favours the right "
@@ -47,9 +43,7 @@ def terminal(result: Diagnosis) -> RenderableType:
         _ranked("Most reliable neurons", listed.neurons, result),
         literal(key, QUIET),
         section("Faulty components", findings.tug_of_war(result), _faulty(listed)),
-        literal(f"Each list stops at {listed.top}; --json and to_frame() have all.", QUIET)
-        if is_cut
-        else None,
+        literal(limit, QUIET) if is_cut else None,
         section("Files", f"{result.folder}: {REPORT}, {RESULTS}, {SCORES}") if result.folder else None,
         to_try(next_steps.after_diagnosis(result)),
     )
@@ -60,15 +54,10 @@ def _favours(result: Diagnosis, name: str, room: int) -> Text:
 
 
 def _sound(result: Diagnosis) -> RenderableType | None:
-    rows: list[list[RenderableType]] = [
-        [
-            literal(entry["name"], RIGHT),
-            findings.above_chance(entry),
-            _favours(result, entry["name"], 22),
-            _exciting(result, entry["name"]),
-        ]
-        for entry in findings.leading_sound(result)
-    ]
+    rows: list[list[RenderableType]] = []
+    for entry in findings.leading_sound(result):
+        name, lead = entry["name"], findings.above_chance(entry)
+        rows.append([literal(name, RIGHT), lead, _favours(result, name, 22), _exciting(result, name)])
     headers = ["Name", "above chance", "favours", "writes most on"]
     return section("The leading sound components", table(headers, rows, left=(0, 2, 3))) if rows else None
 
@@ -101,15 +90,11 @@ def _ranked(heading: str, entries: list[RankedComponent], result: Diagnosis) -> 
 
 
 def _faulty(result: Diagnosis) -> RenderableType | None:
-    rows: list[list[RenderableType]] = [
-        [
-            literal(entry["name"], WRONG),
-            signed(entry["contribution"]),
-            _favours(result, entry["name"], 26),
-            tokens(result.promotes.get(entry["name"], ()), 30),
-        ]
-        for entry in result.faulty
-    ]
+    rows: list[list[RenderableType]] = []
+    for entry in result.faulty:
+        name, push = entry["name"], signed(entry["contribution"])
+        promotes = tokens(result.promotes.get(name, ()), 30)
+        rows.append([literal(name, WRONG), push, _favours(result, name, 26), promotes])
     return table(["Name", "push", "favours", "promotes"], rows, left=(0, 2, 3)) if rows else None
 
 
@@ -130,10 +115,3 @@ def in_brief(result: Diagnosis) -> RenderableType:
         None if result.sound else findings.soundness(result),
         table(["Role", "name", "by itself", "favours"], cells, left=range(4)) if cells else None,
     )
-
-
-def charts(result: Diagnosis) -> "dict[str, Chart]":
-    from rasteer.report.plots import components, waterfall
-
-    optional = {"head_accuracy": components.head_accuracy(result), "tug_of_war": waterfall.tug_of_war(result)}
-    return {name: chart for name, chart in optional.items() if chart} | components.overview(result)

@@ -1,7 +1,6 @@
 """Displaying accuracy: one evaluation, or one before and one after a patch."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 from rich.console import Group, RenderableType
 from rich.text import Text
@@ -12,9 +11,6 @@ from rasteer.report.style.safety import literal, printable, shortened
 from rasteer.report.style.words import count, percent
 from rasteer.results.evaluation import Evaluation
 
-if TYPE_CHECKING:
-    from rasteer.report.plots.chart import Chart
-
 _MOST_GROUPS = 100
 _MOST_CAUSES = 5
 
@@ -24,30 +20,23 @@ def terminal(result: Evaluation) -> RenderableType:
     measure = f"the rule {printable(result.rule)}" if result.rule else result.match
     said = f" on {rows}, by {measure} (95% interval {interval(result)})."
     notes = _server_notes(result) if result.server else findings.spelling_notes(result, "The model")
+    if result.cut_off:
+        advice = "If replies may be that long, raise --max-new-tokens."
+        notes.append(f"{count(result.cut_off, 'row')} failed because the reply did not end. {advice}")
     return stacked(
         Text.assemble((f"Accuracy {percent(result.accuracy)}", "bold"), said),
         accuracy_table(result),
         _failing_replies(result),
-        *(literal(note, keep="\n") for note in (*notes, *_limit_notes(result), *result.warnings)),
+        *(literal(note, keep="\n") for note in (*notes, *result.warnings)),
     )
 
 
 def _failing_replies(result: Evaluation) -> RenderableType | None:
     replies = [
-        (
-            shortened(failure["where"], 30),
-            shortened(failure["reply"], 300) + ("" if failure["ended"] else "…"),
-        )
-        for failure in result.failing
+        (shortened(one["where"], 30), shortened(one["reply"], 300) + ("" if one["ended"] else "…"))
+        for one in result.failing
     ]
     return section("Some replies that fail", facts(replies, QUIET)) if replies else None
-
-
-def _limit_notes(result: Evaluation) -> list[str]:
-    advice = "If replies may be that long, raise --max-new-tokens."
-    return [f"{count(result.cut_off, 'row')} failed because the reply did not end. {advice}"] * bool(
-        result.cut_off
-    )
 
 
 def _server_notes(result: Evaluation) -> list[str]:
@@ -67,12 +56,6 @@ def _server_notes(result: Evaluation) -> list[str]:
     return notes
 
 
-def charts(result: Evaluation) -> "dict[str, Chart]":
-    from rasteer.report.plots.accuracy import accuracy
-
-    return {"accuracy": accuracy(result)}
-
-
 def interval(result: Evaluation) -> str:
     return " to ".join(map(percent, result.interval))
 
@@ -84,16 +67,13 @@ def accuracy_table(before: Evaluation, after: Evaluation | None = None) -> Rende
     if not before.server and findings.measures_differ(*sides):
         measures.append(findings.other_measure(before))
     names = ("before", "after") if after else ("accuracy",)
-    headers = [
-        f"{name}\nby {measure}" if len(measures) > 1 else name for measure in measures for name in names
-    ]
+    has_other = len(measures) > 1
+    headers = [f"{name}\nby {measure}" if has_other else name for measure in measures for name in names]
+    rows = f"{before.split} rows".replace(" ", "\n" if has_other else " ")
+    headers = ["Group", rows, *headers, *(["respelled"] if has_other else [])]
     groups = findings.shown_groups(before, _MOST_GROUPS)
     keys: list[str | None] = [*groups, None] if len(before.groups) > 1 else [*groups]
-    grid = table(
-        ["Group", f"{before.split} rows".replace(" ", "\n" if len(measures) > 1 else " "), *headers]
-        + (["respelled"] if len(measures) > 1 else []),
-        (_row(group, sides, len(measures) > 1) for group in keys),
-    )
+    grid = table(headers, (_row(group, sides, has_other) for group in keys))
     if hidden := len(before.groups) - len(groups):
         return Group(grid, literal(f"{count(hidden, 'stronger group')} left out; --json has all.", QUIET))
     return grid

@@ -1,7 +1,6 @@
 """Displaying the explanation of one prompt."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from rich.console import RenderableType
 from rich.text import Text
@@ -12,9 +11,6 @@ from rasteer.report.style.printing import QUIET, RIGHT, WRONG, facts, section, s
 from rasteer.report.style.safety import literal, visible
 from rasteer.report.style.words import signed
 from rasteer.results.explanation import Explanation
-
-if TYPE_CHECKING:
-    from rasteer.report.plots.chart import Chart
 
 _EACH_SIDE = 100
 _BAR = 28
@@ -99,12 +95,8 @@ def terminal(result: Explanation) -> RenderableType:
     both = sides(result)
     scale, cause_scale = scales(both)
     prompt = result.prompt if len(result.prompt) <= _PROMPT_END else "…" + result.prompt[-_PROMPT_END:]
-    contest = Text.assemble(
-        (visible(result.right_token), RIGHT),
-        " (right) against ",
-        (visible(result.wrong_token), WRONG),
-        " (wrong)",
-    )
+    right, wrong = (visible(result.right_token), RIGHT), (visible(result.wrong_token), WRONG)
+    contest = Text.assemble(right, " (right) against ", wrong, " (wrong)")
     contest.append(f", after {visible(result.prefix)}" if result.prefix else "")
     given = [("Model", result.model), ("Prompt", visible(prompt)), ("Answer", visible(result.answer))]
     return stacked(
@@ -116,42 +108,25 @@ def terminal(result: Explanation) -> RenderableType:
 
 def scales(both: list[Side]) -> list[tuple[float, float]]:
     """Of the pushes and of the causes. The two models share them, so that their bars compare."""
-    pushes, causes = (
-        (step for side in both for step in side.steps),
-        (step for side in both for step in side.causes),
-    )
-    return [extent(pushes), extent(causes)]
+    pushes = extent(step for side in both for step in side.steps)
+    return [pushes, extent(step for side in both for step in side.causes)]
 
 
 def _side(side: Side, scale: tuple[float, float], cause_scale: tuple[float, float]) -> RenderableType:
     is_right = side.explained["correct"] or side.explained["respelled"]
-    says = Text.assemble(
-        "It writes ",
-        (visible(side.explained["says"]), "bold"),
-        (f"  ({side.verdict})", RIGHT if is_right else WRONG),
-    )
-    rows = [[*_cells(step.label, step, scale), tokens(step.promotes, 22)] for step in side.steps]
-    causes = [_cells(step.name.ljust(13), step, cause_scale) for step in side.causes]
+    verdict = f"  ({side.verdict})", RIGHT if is_right else WRONG
+    says = Text.assemble("It writes ", (visible(side.explained["says"]), "bold"), verdict)
+    blocks = [section(f"{side.title}: {side.outcome}", says)]
     poles = "← wrong".ljust(_BAR - 7) + "right →"
-    return stacked(
-        section(f"{side.title}: {side.outcome}", says),
-        section(
-            "Causes, measured by silencing each component",
-            table(["Component", "effect", poles], causes),
-            side.worst_heads,
-        )
-        if causes
-        else None,
-        section(
-            "The prompt's tokens, measured by removing each", _highlighted(side.tokens), side.worst_tokens
-        )
-        if side.tokens
-        else None,
-        section(
-            "Direct pushes, read through the lens",
-            table(["Part", "push", poles, "promotes"], rows, left=(0, 3)),
-        ),
-    )
+    if causes := [_cells(step.name.ljust(13), step, cause_scale) for step in side.causes]:
+        grid = table(["Component", "effect", poles], causes)
+        blocks.append(section("Causes, measured by silencing each component", grid, side.worst_heads))
+    if side.tokens:
+        prompt = _highlighted(side.tokens)
+        blocks.append(section("The prompt's tokens, measured by removing each", prompt, side.worst_tokens))
+    rows = [[*_cells(step.label, step, scale), tokens(step.promotes, 22)] for step in side.steps]
+    pushes = table(["Part", "push", poles, "promotes"], rows, left=(0, 3))
+    return stacked(*blocks, section("Direct pushes, read through the lens", pushes))
 
 
 def _cells(label: str, step: Step, scale: tuple[float, float]) -> list[Text]:
@@ -175,13 +150,6 @@ def _bar(step: Step, scale: tuple[float, float]) -> Text:
     marks = dict.fromkeys(range(low, high), "█") or {low: "▏"}
     bar = Text(justify="left")
     for at in range(_BAR):
-        bar.append(
-            *((marks[at], _STYLES[step.role]) if at in marks else ("┆" if at == cell(0) else " ", QUIET))
-        )
+        blank = "┆" if at == cell(0) else " "
+        bar.append(marks.get(at, blank), _STYLES[step.role] if at in marks else QUIET)
     return bar
-
-
-def charts(result: Explanation) -> "dict[str, Chart]":
-    from rasteer.report.plots.waterfall import explanation
-
-    return {"waterfall": explanation(result, {side.title: side.steps for side in sides(result, 20)})}

@@ -1,33 +1,27 @@
 """Displaying an export."""
 
-from typing import TYPE_CHECKING
-
 from rich.console import RenderableType
 
 from rasteer.report.card import SHIP_MEANINGS, template_advice
 from rasteer.report.style.safety import literal, printable
 from rasteer.report.style.words import file_size
-
-if TYPE_CHECKING:
-    from rasteer.results.export import ExportResult
+from rasteer.results.export import ExportResult
 
 
-def terminal(result: "ExportResult") -> RenderableType:
+def terminal(result: ExportResult) -> RenderableType:
     return literal(summary(result), keep="\n")
 
 
-def summary(result: "ExportResult") -> str:
+def summary(result: ExportResult) -> str:
     size = f"{result.size / 1e9:.1f} GB" if result.size >= 1e9 else file_size(result.size)
-    outcome = (
-        "Close, but not exact" if result.approximate else "Verified" if result.verified else "Not verified"
-    )
+    outcome = "Verified" if result.verified else "Not verified"
     lines = [
         *([f"Ship: {result.ship}. {SHIP_MEANINGS[result.ship]}"] if result.ship else []),
         *(f"Warning: {caveat}" for caveat in result.caveats),
         *(f"Warning from the repair: {warning}" for warning in result.warnings),
         f"Wrote {result.path} ({size}, {result.dtype}): {result.description}.",
         *(f"Wrote {file} beside it." for file in result.beside),
-        f"{outcome}: {result.verification}",
+        f"{'Close, but not exact' if result.approximate else outcome}: {result.verification}",
         "To use it:",
         *(f"    {line}" for line in result.usage.split("\n")),
         *(f"When serving: {caution}" for caution in result.cautions),

@@ -1,21 +1,17 @@
 """Displaying a harvest."""
 
-from typing import TYPE_CHECKING
-
 from rich.console import RenderableType
 
 from rasteer.report.style.printing import QUIET, facts, section, stacked, table
 from rasteer.report.style.safety import literal, shell_word, shortened
 from rasteer.report.style.words import count, percent
+from rasteer.results.generation import Harvest
 from rasteer.storage import JsonObject
-
-if TYPE_CHECKING:
-    from rasteer.results.generation import Harvest
 
 _ROWS_SHOWN, _CHARACTERS = 3, 200
 
 
-def terminal(result: "Harvest") -> RenderableType:
+def terminal(result: Harvest) -> RenderableType:
     counts = [
         ("pass", result.passing),
         ("fail", result.failing),
@@ -26,26 +22,18 @@ def terminal(result: "Harvest") -> RenderableType:
     ]
     rows = [(label, f"{number:,}", percent(number / result.prompts)) for label, number in counts]
     title = f"{count(result.prompts, 'prompt')}, judged by the rule {result.rule}"
-    return stacked(
-        section(title, table(("outputs", "prompts", "share"), rows)), _examples(result), _outcome(result)
-    )
+    outputs = section(title, table(("outputs", "prompts", "share"), rows))
+    return stacked(outputs, _examples(result), _outcome(result))
 
 
-def _examples(result: "Harvest") -> RenderableType | None:
+def _examples(result: Harvest) -> RenderableType | None:
     """Spread over the file, since a rule sees only form, and a person must judge what the rows teach."""
     solved = [row for row in result.rows if "passing_output" in row]
     shown = solved[:: max(len(solved) // _ROWS_SHOWN, 1)][:_ROWS_SHOWN]
-    blocks = (
-        facts(
-            [
-                ("prompt", shortened(_asked(row), _CHARACTERS)),
-                ("wrote", shortened(row["model_output"], _CHARACTERS)),
-                ("passes", shortened(row["passing_output"], _CHARACTERS)),
-            ],
-            QUIET,
-        )
-        for row in shown
-    )
+    blocks = []
+    for row in shown:
+        texts = {"prompt": _asked(row), "wrote": row["model_output"], "passes": row["passing_output"]}
+        blocks.append(facts([(label, shortened(text, _CHARACTERS)) for label, text in texts.items()], QUIET))
     return section("Some of the rows", stacked(*blocks)) if shown else None
 
 
@@ -54,7 +42,7 @@ def _asked(row: JsonObject) -> str:
     return next(turns, row.get("prompt", ""))
 
 
-def _outcome(result: "Harvest") -> RenderableType:
+def _outcome(result: Harvest) -> RenderableType:
     rows = count(len(result.rows), "row")
     if result.output is None:
         return literal(f"Made {rows}.")

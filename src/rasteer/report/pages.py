@@ -5,18 +5,12 @@ from typing import Any
 
 from rasteer.model.anatomy.shape import parse_name
 from rasteer.report import comparison, explanation
-from rasteer.report.plots import accuracy, components, gains
-from rasteer.report.sections import (
-    diagnosis_findings,
-    failures,
-    findings,
-    next_steps,
-    replies,
-    waterfall,
-)
+from rasteer.report.plots import CHARTS, accuracy, components, gains
+from rasteer.report.sections import diagnosis_findings, failures, findings, next_steps, replies, waterfall
 from rasteer.report.sections.first_screen import first_screen
 from rasteer.report.sections.head_maps import head_maps
 from rasteer.report.style.markup import render
+from rasteer.results.comparison import Comparison
 from rasteer.results.diagnosis import Diagnosis
 from rasteer.results.explanation import Explanation
 from rasteer.results.repair import Repair
@@ -57,37 +51,33 @@ def _diagnosis(result: Diagnosis) -> str:
 def _explanation(result: Explanation) -> str:
     sides = explanation.sides(result)
     scale, cause_scale = explanation.scales(sides)
-    return render(
-        "explanation.html",
-        result=result,
-        sides=sides,
-        scale=scale,
-        cause_scale=cause_scale,
-        key=explanation.KEY,
-    )
+    scales = {"scale": scale, "cause_scale": cause_scale}
+    return render("explanation.html", result=result, sides=sides, key=explanation.KEY, **scales)
+
+
+def _comparison(result: Comparison) -> str:
+    charts = CHARTS[result.kind](result)
+    return render("comparison.html", result=result, charts=charts, **comparison.page_values(result))
 
 
 FRAGMENTS: dict[str, Callable[[Any], str]] = {
     "repair": _repair,
     "diagnosis": _diagnosis,
     "explanation": _explanation,
-    "comparison": lambda result: render("comparison.html", result=result, **comparison.page_values(result)),
+    "comparison": _comparison,
 }
 
 
 def _why(diagnosis: Diagnosis) -> dict[str, Any]:
+    known = {"diagnosis": diagnosis, "from_python": next_steps.is_from_python(diagnosis)}
     if not diagnosis.has_components:
-        return {"diagnosis": diagnosis, "from_python": next_steps.is_from_python(diagnosis)}
+        return known
     listed = diagnosis.rerank(top=min(diagnosis.top or _MOST_RANKED, _MOST_RANKED))
     steps = waterfall.of_diagnosis(diagnosis)
-    return {
+    sound = diagnosis_findings.leading_sound(diagnosis)
+    return known | {
         "diagnosis_findings": diagnosis_findings,
-        "diagnosis": diagnosis,
-        "from_python": next_steps.is_from_python(diagnosis),
-        "sound": {
-            entry["name"]: diagnosis_findings.above_chance(entry)
-            for entry in diagnosis_findings.leading_sound(diagnosis)
-        },
+        "sound": {entry["name"]: diagnosis_findings.above_chance(entry) for entry in sound},
         "maps": head_maps(diagnosis),
         "overview": components.overview(diagnosis),
         "tug": steps,

@@ -1,20 +1,16 @@
 """Displaying a repair, or why there is none."""
 
-from typing import TYPE_CHECKING
-
 from rich.console import Group, RenderableType
 
 from rasteer.report import diagnosis, evaluation
-from rasteer.report.sections import diagnosis_findings, failures, findings, next_steps, replies
+from rasteer.report.sections import failures, findings, next_steps, replies
+from rasteer.report.sections.diagnosis_findings import carrying_parts
 from rasteer.report.style.printing import QUIET, RIGHT, WRONG, bullets, facts, section, stacked
 from rasteer.report.style.safety import literal
 from rasteer.report.style.shell import to_try
 from rasteer.report.style.words import count
 from rasteer.results.folder import REPORT, RESULTS, REVIEW, SCORES
 from rasteer.results.repair import Repair
-
-if TYPE_CHECKING:
-    from rasteer.report.plots.chart import Chart
 
 
 def terminal(result: Repair) -> RenderableType:
@@ -33,9 +29,7 @@ def terminal(result: Repair) -> RenderableType:
         failures.terminal(result.failures_before, result.failures_after) if result.failures_before else None,
         _most_changed(result) if result.everyday and result.repaired else None,
         diagnosis.in_brief(result.diagnosis) if explains else None,
-        section("What carries the repair", diagnosis_findings.carrying_parts(result.parts))
-        if result.parts
-        else None,
+        section("What carries the repair", carrying_parts(result.parts)) if result.parts else None,
         bullets("What to try", result.advice),
         _files(result),
         to_try(next_steps.after_repair(result)),
@@ -71,9 +65,8 @@ def _most_changed(result: Repair) -> RenderableType:
     if first["before"] == first["after"]:
         return section(heading)
     lines = ("Asked", first["question"]), ("Before", first["before"]), ("After", first["after"])
-    return section(
-        f"{heading}. This changed most", facts((label, literal(text, keep="\n")) for label, text in lines)
-    )
+    exchange = facts((label, literal(text, keep="\n")) for label, text in lines)
+    return section(f"{heading}. This changed most", exchange)
 
 
 def _files(result: Repair) -> RenderableType:
@@ -85,15 +78,3 @@ def _files(result: Repair) -> RenderableType:
         "failures, and repair again."
     )
     return section("Files", *(f"  {result.folder / name}" for name in names), note if result.review else None)
-
-
-def charts(result: Repair) -> "dict[str, Chart]":
-    from rasteer.report.plots import accuracy, gains
-
-    why = diagnosis.charts(result.diagnosis) if result.diagnosis.has_components else {}
-    return (
-        {"accuracy": accuracy.accuracy(result.before, result.after)}
-        | why
-        | gains.by_layer(result)
-        | accuracy.trades(result)
-    )

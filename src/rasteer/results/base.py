@@ -63,7 +63,7 @@ class Result:
 
     def figures(self) -> "dict[str, Figure]":
         """This result's matplotlib figures, by name."""
-        return Result.display().figures(self)
+        return {name: chart.figure for name, chart in Result.display().charts(self).items()}
 
     def save_figures(self, folder: str | os.PathLike, format: str = "pdf") -> list[Path]:
         """Write each figure, with its data beside it as CSV."""

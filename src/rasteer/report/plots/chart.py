@@ -17,10 +17,9 @@ from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
 
-from rasteer.errors import InputError
 from rasteer.report.style.safety import csv_cell
 from rasteer.report.style.words import small
-from rasteer.storage import staged, write_text
+from rasteer.storage.files import staged, write_text
 
 # The hues are Okabe and Ito's, which colour-blind readers can tell apart.
 # Blue is always "right, sound, after"; orange is "wrong, faulty"; grey is "before, the rest".
@@ -33,9 +32,6 @@ _VARIABLES[PAPER] = "card"
 # In inches. One figure of this width stays legible on a phone, and two fit side by side on a desk.
 WIDTH = 4.4
 FONT_SIZE = 9.5
-FORMATS = ("pdf", "svg", "png")
-# A KL of 0 has no place on a logarithmic axis.
-LEAST_KL = 1e-6
 
 
 @dataclass(frozen=True)
@@ -73,11 +69,6 @@ class Chart:
         return [picture, table]
 
 
-def check_format(format: str) -> None:
-    if format not in FORMATS:
-        raise InputError(f"format must be one of {', '.join(FORMATS)}, not {format!r}.")
-
-
 def new_figure(
     x_label: str = "", y_label: str = "", *, width: float = WIDTH, height: float = 3.0, grid: str = "y"
 ) -> tuple[Figure, Axes]:
@@ -103,16 +94,8 @@ def styled(axes: Axes, x_label: str = "", y_label: str = "", grid: str = "y") ->
 def legend(axes: Axes, columns: int = 3) -> None:
     """Above the plot, where it hides nothing."""
     spacing: Any = {"borderaxespad": 0.2, "borderpad": 0.1, "handletextpad": 0.4, "columnspacing": 1.1}
-    axes.legend(
-        loc="lower left",
-        bbox_to_anchor=(0, 1.02),
-        ncols=columns,
-        frameon=False,
-        fontsize=FONT_SIZE,
-        labelcolor=INK,
-        handlelength=1.1,
-        **spacing,
-    )
+    look: Any = {"frameon": False, "fontsize": FONT_SIZE, "labelcolor": INK, "handlelength": 1.1}
+    axes.legend(loc="lower left", bbox_to_anchor=(0, 1.02), ncols=columns, **look, **spacing)
 
 
 def _inline(document: str, title: str) -> str:
@@ -128,9 +111,8 @@ def _inline(document: str, title: str) -> str:
         markup = re.sub(r"font-family: [^;\"]*;?", "", markup)
         return re.sub(r"(?<=: )#[0-9a-f]{6}", lambda colour: _themed(colour[0]), markup)
 
-    return f'<svg class="chart" {box} role="img" aria-label="{escape(title)}">' + re.sub(
-        r"<[^>]+>", rewritten, body
-    )
+    body = re.sub(r"<[^>]+>", rewritten, body)
+    return f'<svg class="chart" {box} role="img" aria-label="{escape(title)}">{body}'
 
 
 def _themed(colour: str) -> str:
@@ -151,8 +133,7 @@ def as_logarithmic(axis: Axis, low: float, high: float) -> None:
 
     matplotlib's own labels for it are mathematics, and slow to set.
     """
-    axis.set_major_locator(
-        LogLocator(subs=(1,) if high > 150 * low else (1, 3) if high > 15 * low else (1, 2, 5))
-    )
+    multiples = (1,) if high > 150 * low else (1, 3) if high > 15 * low else (1, 2, 5)
+    axis.set_major_locator(LogLocator(subs=multiples))
     axis.set_minor_locator(NullLocator())
     axis.set_major_formatter(FuncFormatter(lambda value, _: small(value)))

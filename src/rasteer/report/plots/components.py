@@ -9,21 +9,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from rasteer.report.plots.chart import (
-    BLUE,
-    FONT_SIZE,
-    GREY,
-    INK,
-    ORANGE,
-    PAPER,
-    Chart,
-    as_logarithmic,
-    as_percent,
-    as_whole,
-    legend,
-    new_figure,
-    styled,
-)
+from rasteer.report.plots import chart
+from rasteer.report.plots.chart import BLUE, FONT_SIZE, GREY, INK, ORANGE, PAPER, Chart
 from rasteer.report.sections import diagnosis_findings
 from rasteer.report.sections.head_maps import drawable, generalising, grids
 from rasteer.report.style.safety import figure_label
@@ -51,7 +38,7 @@ def _offset(index: int, kinds: int, width: float) -> float:
 
 def distribution(diagnosis: Diagnosis) -> Chart:
     scores, kinds = diagnosis.scores, _kinds(diagnosis)
-    figure, axes = new_figure("Accuracy in a group", "Share of components")
+    figure, axes = chart.new_figure("Accuracy in a group", "Share of components")
     rows, width = [], 0.84 / _BINS / len(kinds)
     for index, (kind, indices) in enumerate(kinds.items()):
         counts = np.zeros(_BINS)
@@ -59,44 +46,36 @@ def distribution(diagnosis: Diagnosis) -> Chart:
             bins = np.minimum(right[indices].astype(int) * _BINS // int(size), _BINS - 1)
             in_bins = np.bincount(bins, minlength=_BINS)
             counts += in_bins
-            rows += [
-                {
-                    "kind": kind,
-                    "group": group,
-                    "from": at / _BINS,
-                    "to": (at + 1) / _BINS,
-                    "components": number,
-                }
-                for at, number in enumerate(in_bins.tolist())
-            ]
+            for at, number in enumerate(in_bins.tolist()):
+                bounds = {"from": at / _BINS, "to": (at + 1) / _BINS}
+                rows.append({"kind": kind, "group": group, **bounds, "components": number})
         places = (np.arange(_BINS) + 0.5) / _BINS + _offset(index, len(kinds), width)
         axes.bar(places, counts / counts.sum(), width, color=_COLOURS[kind], label=kind)
     threshold = diagnosis.ranking.accuracy_threshold
     axes.axvline(threshold, color=INK, linewidth=1, linestyle=":", label="threshold")
     axes.set_xlim(0, 1)
-    as_percent(axes.xaxis)
-    as_percent(axes.yaxis)
-    legend(axes)
+    chart.as_percent(axes.xaxis)
+    chart.as_percent(axes.yaxis)
+    chart.legend(axes)
     return Chart(figure, rows, "The distribution of component accuracies")
 
 
 def generality(diagnosis: Diagnosis) -> Chart:
     counts, reach = diagnosis_findings.generality(diagnosis)
-    figure, axes = new_figure("Groups in which it is accurate", "Components (log scale)")
+    figure, axes = chart.new_figure("Groups in which it is accurate", "Components (log scale)")
     axes.set_yscale("log")
     levels, width = min(len(diagnosis.scores.groups), max(reach, 4)) + 1, 0.86 / len(counts)
     for index, (kind, by_level) in enumerate(counts.items()):
         places = np.arange(levels) + _offset(index, len(counts), width)
         axes.bar(places, by_level[:levels], width, color=_COLOURS[kind], label=kind)
         for place, number in zip(places, by_level, strict=False) if levels <= 6 else ():
-            axes.text(
-                place, max(number, 0.5) * 1.15, f"{number:,}", ha="center", color=INK, size=FONT_SIZE - 1.5
-            )
+            height = max(number, 0.5) * 1.15
+            axes.text(place, height, f"{number:,}", ha="center", color=INK, size=FONT_SIZE - 1.5)
     top = 3 * max(map(max, counts.values()))
     axes.set_ylim(0.5, top)
-    as_logarithmic(axes.yaxis, 0.5, max(top, 100))
-    as_whole(axes.xaxis)
-    legend(axes)
+    chart.as_logarithmic(axes.yaxis, 0.5, max(top, 100))
+    chart.as_whole(axes.xaxis)
+    chart.legend(axes)
     rows = [
         {"kind": kind, "groups": level, "components": number}
         for kind, by_level in counts.items()
@@ -107,7 +86,7 @@ def generality(diagnosis: Diagnosis) -> Chart:
 
 def precision_recall(diagnosis: Diagnosis) -> Chart:
     scores = diagnosis.scores
-    figure, axes = new_figure("Recall", "Precision", grid="both")
+    figure, axes = chart.new_figure("Recall", "Precision", grid="both")
     points = np.stack([scores.recall, scores.precision], 1)
     for kind, indices in reversed(_kinds(diagnosis).items()):
         finite = points[indices][np.isfinite(points[indices]).all(1)]
@@ -118,7 +97,7 @@ def precision_recall(diagnosis: Diagnosis) -> Chart:
         axes.plot(x, y, "o", color=_COLOURS[kind], label=kind, **style)
     _name_leaders(axes, diagnosis)
     axes.set(xlim=(-0.03, 1.03), ylim=(-0.04, 1.06))
-    legend(axes)
+    chart.legend(axes)
 
     def rows() -> Iterator[dict[str, Any]]:
         for index in np.flatnonzero(np.isfinite(points).all(1)).tolist():
@@ -151,7 +130,7 @@ def head_accuracy(diagnosis: Diagnosis) -> Chart | None:
     figure = Figure(figsize=(2.1 * columns + 1.2, 2.1 * lines + 0.4), layout="constrained", facecolor=PAPER)
     for index, (group, grid) in enumerate(shown.items()):
         labels = "Head" if index >= len(shown) - columns else "", "" if index % columns else "Layer"
-        axes = styled(figure.add_subplot(lines, columns, index + 1), *labels, grid="")
+        axes = chart.styled(figure.add_subplot(lines, columns, index + 1), *labels, grid="")
         image = axes.imshow(grid, cmap="Blues", vmin=0, vmax=1, aspect="auto", interpolation="none")
         layers, heads = np.nonzero(general & (grid >= threshold))
         axes.plot(heads, layers, "o", color=PAPER, markersize=45 / max(8, *grid.shape), markeredgewidth=0)
@@ -160,7 +139,7 @@ def head_accuracy(diagnosis: Diagnosis) -> Chart | None:
             axis.set_major_locator(MaxNLocator(4, integer=True, min_n_ticks=1))
     bar = figure.colorbar(image, ax=figure.axes, label="Accuracy", aspect=18 * lines)
     bar.ax.axhline(threshold, color=ORANGE)
-    as_percent(bar.ax.yaxis)
+    chart.as_percent(bar.ax.yaxis)
 
     def rows() -> Iterator[dict[str, Any]]:
         for group, grid in by_group.items():

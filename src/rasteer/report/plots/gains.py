@@ -27,22 +27,17 @@ def by_layer(result: Repair) -> dict[str, Chart]:
 
 def _gains(rows: list[dict[str, Any]], shape: Shape) -> Chart:
     figure, axes = new_figure("Layer", "Gain")
+    as_image = len(rows) > _MOST_DOTS
     styles: dict[str, Any] = {
-        "neurons": {
-            "marker": "o",
-            "markersize": 2.6,
-            "markeredgewidth": 0,
-            "rasterized": len(rows) > _MOST_DOTS,
-        },
+        "neurons": {"marker": "o", "markersize": 2.6, "markeredgewidth": 0, "rasterized": as_image},
         "heads": {"marker": "D", "markersize": 4, "markeredgecolor": INK, "markeredgewidth": 0.6},
     }
     for kind, style in styles.items():
         of_kind, widths = [row for row in rows if row["kind"] == kind], getattr(shape, kind)
         for colour, is_up in ((BLUE, True), (ORANGE, False)):
             side = [row for row in of_kind if (row["gain"] > 1) == is_up]
-            places = [
-                row["layer"] + 0.7 * ((row["index"] + 0.5) / widths[row["layer"]] - 0.5) for row in side
-            ]
+            offsets = [0.7 * ((row["index"] + 0.5) / widths[row["layer"]] - 0.5) for row in side]
+            places = [row["layer"] + offset for row, offset in zip(side, offsets, strict=True)]
             axes.plot(places, [row["gain"] for row in side], linestyle="", color=colour, **style)
         if of_kind:
             axes.plot([], [], linestyle="", color=MUTED, label=kind, **style | {"rasterized": False})
@@ -59,16 +54,13 @@ def _counts(rows: list[dict[str, Any]], shape: Shape) -> Chart:
     down = Counter(row["layer"] for row in rows if row["gain"] < 1)
     for counts, sign, colour, label in ((up, 1, BLUE, "turned up"), (down, -1, ORANGE, "turned down")):
         if counts:
-            axes.bar(
-                list(counts), [sign * number for number in counts.values()], 0.72, color=colour, label=label
-            )
+            heights = [sign * number for number in counts.values()]
+            axes.bar(list(counts), heights, 0.72, color=colour, label=label)
     axes.axhline(0, color=GREY, linewidth=1)
     axes.set_xlim(-0.6, shape.layers - 0.4)
     as_whole(axes.xaxis)
     axes.yaxis.set_major_locator(MaxNLocator(6, integer=True))
     axes.yaxis.set_major_formatter(FuncFormatter(lambda number, _: f"{abs(number):,.0f}"))
     legend(axes)
-    data = [
-        {"layer": layer, "turned_up": up[layer], "turned_down": down[layer]} for layer in range(shape.layers)
-    ]
+    data = [{"layer": at, "turned_up": up[at], "turned_down": down[at]} for at in range(shape.layers)]
     return Chart(figure, data, "How many components are turned up and down in each layer")

@@ -5,18 +5,8 @@ from typing import Any
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from rasteer.report.plots.chart import (
-    BLUE,
-    FONT_SIZE,
-    GREY,
-    INK,
-    MUTED,
-    ORANGE,
-    PAPER,
-    Chart,
-    new_figure,
-    styled,
-)
+from rasteer.report.plots import chart
+from rasteer.report.plots.chart import BLUE, FONT_SIZE, GREY, INK, MUTED, ORANGE, PAPER, Chart
 from rasteer.report.sections.waterfall import Step, extent, of_diagnosis
 from rasteer.report.style.safety import figure_label, visible
 from rasteer.report.style.words import signed
@@ -31,8 +21,9 @@ def tug_of_war(diagnosis: Diagnosis) -> Chart | None:
     steps = of_diagnosis(diagnosis)
     if not steps:
         return None
-    figure, axes = new_figure("Right token less wrong token, in logits", height=_height(steps), grid="x")
-    draw_steps(axes, steps, extent(steps))
+    label = "Right token less wrong token, in logits"
+    figure, axes = chart.new_figure(label, height=_height(steps), grid="x")
+    _draw_steps(axes, steps, extent(steps))
     return Chart(figure, list(map(_row, steps)), "The mean pushes on the failing rows")
 
 
@@ -42,13 +33,10 @@ def explanation(result: Explanation, sides: dict[str, list[Step]]) -> Chart:
     size = 4.6 * len(sides), max(map(_height, sides.values())) + 0.3
     figure = Figure(figsize=size, layout="constrained", facecolor=PAPER)
     for index, (title, steps) in enumerate(sides.items()):
-        axes = styled(
-            figure.add_subplot(1, len(sides), index + 1),
-            f"Logit of  {right}  less logit of  {wrong}",
-            grid="x",
-        )
+        axes = figure.add_subplot(1, len(sides), index + 1)
+        chart.styled(axes, f"Logit of  {right}  less logit of  {wrong}", grid="x")
         axes.set_title(title, loc="left", size=FONT_SIZE + 1, color=INK, weight="bold")
-        draw_steps(axes, steps, scale)
+        _draw_steps(axes, steps, scale)
     rows = [{"model": title, **_row(step)} for title, steps in sides.items() for step in steps]
     return Chart(figure, rows, "The pushes for the right token and for the wrong one")
 
@@ -61,13 +49,12 @@ def _row(step: Step) -> dict[str, Any]:
     return {"part": step.name, "contribution": step.value, "gain": step.gain}
 
 
-def draw_steps(axes: Axes, steps: list[Step], scale: tuple[float, float]) -> None:
+def _draw_steps(axes: Axes, steps: list[Step], scale: tuple[float, float]) -> None:
     places, span = range(len(steps)), scale[1] - scale[0]
     colours = [_COLOURS[step.role] for step in steps]
     axes.barh(places, [step.value for step in steps], 0.7, [step.start for step in steps], color=colours)
-    axes.vlines(
-        [step.end for step in steps[:-1]], places[:-1], places[1:], color=GREY, linewidth=0.6, zorder=0.9
-    )
+    joints = [step.end for step in steps[:-1]]
+    axes.vlines(joints, places[:-1], places[1:], color=GREY, linewidth=0.6, zorder=0.9)
     axes.axvline(0, color=MUTED, linewidth=1)
     for place, step in enumerate(steps):
         edge = max(step.start, step.end) + 0.02 * span

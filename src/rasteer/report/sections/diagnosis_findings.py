@@ -58,9 +58,8 @@ def culprits(search: Culprits) -> str:
 def generality(diagnosis: Diagnosis) -> tuple[dict[str, list[int]], int]:
     """The counts for each kind that was scored, and the most groups in which any component is accurate."""
     counts = {kind: by_level for kind, by_level in diagnosis.generality_counts.items() if sum(by_level)}
-    return counts, max(
-        level for by_level in counts.values() for level, number in enumerate(by_level) if number
-    )
+    levels = (level for by_level in counts.values() for level, number in enumerate(by_level) if number)
+    return counts, max(levels)
 
 
 def reach(diagnosis: Diagnosis) -> str:
@@ -94,9 +93,7 @@ def carrying_parts(parts: PatchParts) -> str:
     rows = count(parts.rows, "sampled row")
     if not parts.undoings:
         return f"Not measured: by tokens, the patch gains nothing on the {rows}."
-    undone = next(
-        (undoing for undoing in parts.undoings if undoing.parts == parts.carrying), parts.undoings[-1]
-    )
+    undone = next((one for one in parts.undoings if one.parts == parts.carrying), parts.undoings[-1])
     figures = (
         f"leaves {undone.right} of {rows} right, against {parts.right_after} with the whole patch and "
         f"{parts.right_before} with none."

@@ -65,11 +65,8 @@ class Overview:
 
 
 def overview(before: Failures, after: Failures | None = None) -> Overview:
-    sides = (
-        [ModelFailures("Before", before), ModelFailures("After", after)]
-        if after
-        else [ModelFailures("Base model", before)]
-    )
+    sides = [ModelFailures("Before" if after else "Base model", before)]
+    sides += [ModelFailures("After", after)] if after else []
     rows = [{kind.kind: kind.rows for kind in side.failures.kinds} for side in sides]
     counts = {kind: [by_kind.get(kind, 0) for by_kind in rows] for side in rows for kind in side}
     # The patched model is the better witness against a label.
@@ -80,10 +77,7 @@ def terminal(before: Failures, after: Failures | None = None) -> RenderableType 
     shown = overview(before, after)
     if not shown.counts:
         return _suspects(shown.suspects)
-    rows = [
-        [kind, *(f"{number:,}" for number in counts), shown.meaning(kind)]
-        for kind, counts in shown.counts.items()
-    ]
+    rows = [[kind, *(f"{n:,}" for n in counts), shown.meaning(kind)] for kind, counts in shown.counts.items()]
     headers = ["Kind", *(side.title.lower() for side in shown.sides), "the reply is"]
     last = shown.sides[-1]
     confused = "; ".join(f"{label} → {other} ({rows:,})" for label, other, rows in last.confusions)

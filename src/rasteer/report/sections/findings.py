@@ -83,12 +83,9 @@ def group_score(side: Evaluation, group: str | None) -> GroupScore:
     other = side.by_text if other_measure(side) == "text" else side.by_tokens
     if group is None:
         return GroupScore(side.rows, side.accuracy, side.interval, other["accuracy"], side.respelled)
-    rows, interval, respelled = (
-        side.group_rows[group],
-        side.group_intervals[group],
-        side.group_respelled[group],
-    )
-    return GroupScore(rows, side.groups[group], interval, other["groups"].get(group), respelled)
+    share, other_share = side.groups[group], other["groups"].get(group)
+    rows, interval = side.group_rows[group], side.group_intervals[group]
+    return GroupScore(rows, share, interval, other_share, side.group_respelled[group])
 
 
 def same_replies(result: Repair) -> int:
@@ -118,15 +115,10 @@ def spelling_notes(evaluation: Evaluation, who: str) -> list[str]:
 
 
 def patch_size(size: PatchSize) -> str:
-    parts = [
-        count(number, kind)
-        for kind, number in (("head", size["heads"]), ("neuron", size["neurons"]))
-        if number
-    ]
-    if size.get("projections"):
-        parts.append(
-            f"an update of {count(size['projections'], 'projection')} at rank {size['rank']} or less"
-        )
+    numbers = {"head": size["heads"], "neuron": size["neurons"]}
+    parts = [count(number, kind) for kind, number in numbers.items() if number]
+    if projections := size.get("projections"):
+        parts.append(f"an update of {count(projections, 'projection')} at rank {size['rank']} or less")
     return f"{' and '.join(parts)}, in {file_size(size['bytes'])}"
 
 
@@ -216,9 +208,8 @@ def _kept(kept: Kept) -> str:
 
 def is_cross_validated(result: Repair) -> bool:
     """Then the candidates were scored on the rows that they were made from."""
-    return (
-        bool(result.verdict and result.verdict["basis"] != "dev") or not result.diagnosis.task["rows"]["dev"]
-    )
+    has_dev = result.diagnosis.task["rows"]["dev"] > 0
+    return not has_dev or bool(result.verdict and result.verdict["basis"] != "dev")
 
 
 def candidate_rows(result: Repair) -> str:

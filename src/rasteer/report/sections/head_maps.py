@@ -58,21 +58,14 @@ def head_maps(diagnosis: Diagnosis) -> list[HeadMap]:
     for group, grid in shown.items():
         dotted = np.argwhere(general & (grid >= threshold)).tolist()
         dots = "".join(f"M{head} {layer}h0" for layer, head in dotted)
-        maps.append(
-            HeadMap(
-                group, len(grid), grid.shape[1], int((grid >= threshold).sum()), marks(grid, threshold), dots
-            )
-        )
+        sound = int((grid >= threshold).sum())
+        maps.append(HeadMap(group, len(grid), grid.shape[1], sound, marks(grid, threshold), dots))
     return maps
 
 
 def generalising(by_group: dict[str, np.ndarray], threshold: float) -> np.ndarray:
     """[layers, heads]: whether a head is accurate in two groups or more."""
     return np.sum([grid >= threshold for grid in by_group.values()], 0) >= 2
-
-
-def _label(grid: np.ndarray, layer: int, head: int) -> str:
-    return f"L{layer}H{head}: {percent(grid[layer, head], 0)}"
 
 
 def _tenths(grid: np.ndarray) -> np.ndarray:
@@ -84,16 +77,12 @@ def _cell(layer: int, head: int) -> str:
 
 
 def _by_cell(grid: np.ndarray, threshold: float) -> list[Mark]:
-    tenths = _tenths(grid)
-    return [
-        Mark(
-            _cell(layer, head),
-            int(tenths[layer, head]),
-            grid[layer, head] >= threshold,
-            _label(grid, layer, head),
-        )
-        for layer, head in np.argwhere(~np.isnan(grid)).tolist()
-    ]
+    tenths, marks = _tenths(grid), []
+    for layer, head in np.argwhere(~np.isnan(grid)).tolist():
+        share = grid[layer, head]
+        label = f"L{layer}H{head}: {percent(share, 0)}"
+        marks.append(Mark(_cell(layer, head), int(tenths[layer, head]), share >= threshold, label))
+    return marks
 
 
 def _by_shade(grid: np.ndarray, threshold: float) -> list[Mark]:

@@ -68,9 +68,7 @@ def _explain(result: Repair, patch: str) -> list[Command]:
 def _given_options(command: str, flags: tuple[str, ...]) -> list[str]:
     """Those of `flags` that the run was given, with their values."""
     words = shlex.split(command)
-    spans = [
-        words[at : at + (1 if word in _SWITCHES else 2)] for at, word in enumerate(words) if word in flags
-    ]
+    spans = (words[at : at + 1 + (word not in _SWITCHES)] for at, word in enumerate(words) if word in flags)
     return [word for span in spans for word in span]
 
 

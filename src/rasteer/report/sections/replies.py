@@ -35,10 +35,8 @@ def of_repair(result: Repair) -> list[Replies]:
 
 
 def of_traffic(traffic: TrafficChanges) -> Replies:
-    is_written = traffic["source"] == WRITTEN
-    subject = (
-        "With no --traffic, on prompts that the model wrote" if is_written else "Traffic that was held out"
-    )
+    is_logged = traffic["source"] != WRITTEN
+    subject = "Traffic that was held out" if is_logged else f"With no --traffic, on {WRITTEN}"
     sentences = list(map(_system, traffic["systems"]))
     if any(one["before"].endswith("…") for one in traffic["examples"]):
         sentences.append(f"Replies are compared for their first {count(traffic['tokens'], 'token')}.")
@@ -53,27 +51,17 @@ def of_traffic(traffic: TrafficChanges) -> Replies:
         (one["prompt"], one["before"], one["after"], "like the failures" if one["like_failures"] else "")
         for one in traffic["examples"]
     ]
-    return Replies(
-        f"{subject}: {traffic['changed']:,} of {traffic['rows']:,} replies change", sentences, rows
-    )
+    title = f"{subject}: {traffic['changed']:,} of {traffic['rows']:,} replies change"
+    return Replies(title, sentences, rows)
 
 
 def _system(system: SystemChanges) -> str:
     low, high = (percent(bound) for bound in system["interval"])
-    like = (
-        f" {system['like_failures']:,} of those prompts look like the failures."
-        if system["like_failures"]
-        else ""
-    )
-    name = (
-        "the task's system prompt"
-        if system["in_task"]
-        else f'"{shortened(" ".join(system["system"].split()), 48)}"'
-    )
-    share = percent(system["changed"] / system["rows"])
-    return (
-        f"Under {name}: {system['changed']:,} of {system['rows']:,}, or {share} (95%: {low} to {high}).{like}"
-    )
+    quoted = f'"{shortened(" ".join(system["system"].split()), 48)}"'
+    name = "the task's system prompt" if system["in_task"] else quoted
+    changed, rows, like = system["changed"], system["rows"], system["like_failures"]
+    said = f"Under {name}: {changed:,} of {rows:,}, or {percent(changed / rows)} (95%: {low} to {high})."
+    return said + (f" {like:,} of those prompts look like the failures." if like else "")
 
 
 def of_triggers(triggers: Triggers) -> str:
@@ -95,6 +83,5 @@ def of_content(content: Content) -> Replies:
         (one["prompt"], one["before"], one["after"], f"{percent(one['kept'], 0)} kept")
         for one in content["examples"]
     ]
-    return Replies(
-        f"Content: {percent(content['kept'], 0)} of a new reply's words were in the old one", sentences, rows
-    )
+    title = f"Content: {percent(content['kept'], 0)} of a new reply's words were in the old one"
+    return Replies(title, sentences, rows)

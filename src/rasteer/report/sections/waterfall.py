@@ -50,10 +50,7 @@ def of_causes(side: ModelExplanation, each_side: int) -> list[Step]:
     """Measured effects do not add up, so each starts from 0. The worst comes first."""
     causes = side.get("causes", [])
     shown = causes if len(causes) <= 2 * each_side else causes[:each_side] + causes[-each_side:]
-    return [
-        Step(cause["name"], 0.0, cause["effect"], "right" if cause["effect"] > 0 else "wrong")
-        for cause in shown
-    ]
+    return [Step(one["name"], 0.0, one["effect"], "right" if one["effect"] > 0 else "wrong") for one in shown]
 
 
 def of_diagnosis(diagnosis: Diagnosis, each_side: int = 6) -> list[Step]:

@@ -45,13 +45,3 @@ def _environment() -> Environment:
 def render(template: str, **values: Any) -> str:
     """Fill a file of templates/. Every value is escaped; `chart | svg` and `text | spelled` give markup."""
     return _environment().get_template(template).render(values)
-
-
-def document(title: str, fragment: str) -> str:
-    """A whole page around HTML from `render`. A template may extend base.html instead."""
-    return render("base.html", title=title, fragment=Markup(fragment))
-
-
-def embedded(fragment: str) -> str:
-    """HTML from `render`, with its styles, to put inside someone else's page."""
-    return render("embedded.html", fragment=Markup(fragment))
