@@ -26,11 +26,7 @@ __all__ = [
     "repair",
     "sweep",
 ]
-_HOMES = {
-    "InputError": "errors",
-    "RasteerError": "errors",
-    "Patch": "patches.patch",
-}
+_HOMES = {"InputError": "errors", "RasteerError": "errors", "Patch": "patches.patch"}
 
 
 def __getattr__(name: str) -> Any:

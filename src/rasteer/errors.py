@@ -6,9 +6,6 @@ from types import ModuleType
 
 EXIT_FAILED = 1
 EXIT_BAD_INPUT = 2
-EXIT_NO_REPAIR = 3
-EXIT_REGRESSION = 4
-EXIT_INTERRUPTED = 130
 
 # Notes are logged at INFO and warnings at WARNING; the command prints both on stderr.
 log = logging.getLogger("rasteer")

@@ -7,7 +7,7 @@ import torch
 from tiny import save_tiny
 
 from rasteer import InputError, check
-from rasteer.checks.text import read_passages
+from rasteer.tasks.loading import read_passages
 
 LINES = [f"The capital of France is Paris, {number} times." for number in range(7)]
 

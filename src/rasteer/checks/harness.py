@@ -7,8 +7,11 @@ from numbers import Real
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from rasteer.checks.findings import Benchmark, MetricChange
 from rasteer.checks.harness_tasks import harness_state, load_tasks
+from rasteer.config.commands import CheckConfig
 from rasteer.errors import log
 
 if TYPE_CHECKING:
@@ -33,18 +36,10 @@ class _Scores:
 class Harness:
     """Making one loads the tasks' data, so that a wrong name is refused before the model loads."""
 
-    def __init__(
-        self,
-        name: str,
-        limit: int | None,
-        chat: bool,
-        max_new_tokens: int | None,
-        allow_code: bool,
-        seed: int,
-    ) -> None:
-        self._name, self._limit, self._chat = name, limit, chat
-        self._max_new_tokens, self._allow_code, self._seed = max_new_tokens, allow_code, seed
-        self._tasks = load_tasks(name, allow_code, seed)
+    def __init__(self, name: str, config: CheckConfig) -> None:
+        self._name, self._config = name, config
+        self._allow_code = config.allow_code_execution and config.no_sandbox
+        self._tasks = load_tasks(name, self._allow_code, config.seed)
         self._runs_code = any(getattr(task, "UNSAFE_CODE", False) for task in self._tasks.values())
         if self._runs_code:
             log.warning("%s", _UNSANDBOXED)
@@ -59,9 +54,7 @@ class Harness:
             if len(self._tasks) > 1:
                 subtasks[name] = self._compare(_collect({}, task, before[name], after[name]))
         details = {
-            "limit": self._limit,
-            "chat": self._chat,
-            "max_new_tokens": self._max_new_tokens,
+            **{name: getattr(self._config, name) for name in ("limit", "chat", "max_new_tokens")},
             "shortened_prompts": base.shortened,
             "cut_off": {"before": base.cut_off, "after": patched.cut_off},
         }
@@ -73,34 +66,34 @@ class Harness:
 
         from rasteer.checks.harness_model import HarnessModel
 
-        model = HarnessModel(runner, f"{self._name}, {side}", self._chat, self._max_new_tokens, self._seed)
+        config = self._config
+        model = HarnessModel(runner, f"{self._name}, {side}", config.chat, config.max_new_tokens, config.seed)
         for task in self._tasks.values():
             if task.get_config("num_fewshot") is None:
                 task.set_config(key="num_fewshot", value=0)
-            task.set_fewshot_seed(seed=self._seed)
-        with harness_state(self._seed, self._allow_code), steer():
+            task.set_fewshot_seed(seed=config.seed)
+        with harness_state(config.seed, self._allow_code), steer():
             results = evaluate(
                 lm=model,
                 task_dict={"tasks": self._tasks},
-                limit=self._limit,
+                limit=config.limit,
                 bootstrap_iters=0,
-                apply_chat_template=self._chat,
-                fewshot_as_multiturn=self._chat,
+                apply_chat_template=config.chat,
+                fewshot_as_multiturn=config.chat,
                 confirm_run_unsafe_code=self._allow_code,
             )
         return results["samples"], model
 
     def _compare(self, metrics: dict[str, _Scores]) -> list[MetricChange]:
-        return [_change(metric, scores, self._seed) for metric, scores in metrics.items()]
+        return [_change(metric, scores, self._config.seed) for metric, scores in metrics.items()]
 
     def _notes(self, base: Any, patched: Any) -> list[str]:
         notes = [_UNSANDBOXED] if self._runs_code else []
         if base.shortened:
             notes.append(f"Prompts that lost their start to fit the model's context: {base.shortened:,}.")
         if base.cut_off or patched.cut_off:
-            notes.append(
-                f"Outputs cut off by the token limit: {base.cut_off:,} base, {patched.cut_off:,} patched."
-            )
+            counts = f"{base.cut_off:,} base, {patched.cut_off:,} patched"
+            notes.append(f"Outputs cut off by the token limit: {counts}.")
         return notes
 
 
@@ -122,8 +115,6 @@ def _collect(
 
 
 def _change(metric: str, scores: _Scores, seed: int) -> MetricChange:
-    import numpy as np
-
     from rasteer.checks.paired import compare_rates, compare_scores
 
     before, after, aggregate = scores.before, scores.after, scores.aggregate

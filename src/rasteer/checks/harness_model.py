@@ -115,9 +115,7 @@ class HarnessModel(LM):
     def _read(self, hidden: torch.Tensor, passage: Passage) -> tuple[float, bool]:
         total, greedy = 0.0, True
         targets = torch.tensor(passage.tokens[passage.start :], device=hidden.device)
-        for states, due in zip(
-            hidden.split(_POSITIONS_AT_ONCE), targets.split(_POSITIONS_AT_ONCE), strict=True
-        ):
+        for states, due in zip(*(part.split(_POSITIONS_AT_ONCE) for part in (hidden, targets)), strict=True):
             logits = self._runner.anatomy.logits(states)
             total += float(logits.log_softmax(-1).gather(1, due[:, None]).cpu().double().sum())
             greedy &= bool((logits.argmax(-1) == due).all())

@@ -10,6 +10,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from rasteer.errors import InputError, require
 
 _TASK_FILES = (".yaml", ".yml")
@@ -50,8 +52,6 @@ def load_tasks(name: str, allow_code: bool, seed: int) -> dict[str, Any]:
 @contextmanager
 def harness_state(seed: int, allow_code: bool) -> Iterator[None]:
     """Tasks shuffle with the global generators and print to stdout. The caller's state returns afterwards."""
-    import numpy as np
-
     states, switch = (random.getstate(), np.random.get_state()), os.environ.get(_CODE_SWITCH)
     random.seed(seed)
     np.random.seed(seed % 2**32)

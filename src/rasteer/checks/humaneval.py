@@ -62,9 +62,7 @@ class HumanEval:
             "sandbox": "bubblewrap" if self._sandbox.bubblewrap else "none",
             "chat": self._chat,
             "max_new_tokens": self._max_new_tokens,
-            "problems": {
-                p.name: [old, new] for p, old, new in zip(self.problems, before, after, strict=True)
-            },
+            "problems": {p.name: sides for p, *sides in zip(self.problems, before, after, strict=True)},
         }
         notes = self._notes(len(before) - len(pairs), cut_before, cut_after)
         return Benchmark(NAME, [compare_rates("pass@1", next(passes), next(passes))], {}, details, notes)

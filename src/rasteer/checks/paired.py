@@ -3,6 +3,7 @@
 import math
 import warnings
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -33,9 +34,8 @@ def compare_rates(
     if reason and verdict == "no clear change":
         verdict = "inconclusive"
     reason = reason if verdict == "inconclusive" else None
-    return MetricChange(
-        metric, items, right / items, sum(after) / items, interval, verdict, reason, fixed, broken
-    )
+    shares = right / items, sum(after) / items
+    return MetricChange(metric, items, *shares, interval, verdict, reason, fixed, broken)
 
 
 def compare_scores(
@@ -49,23 +49,22 @@ def compare_scores(
 ) -> MetricChange:
     """For any other measure. `aggregate` turns the items' values into the score."""
     old, new = float(aggregate(list(before))), float(aggregate(list(after)))
+    change = partial(MetricChange, metric, len(before), old, new)
 
     def difference(pairs: list[tuple]) -> float:
         return aggregate([pair[1] for pair in pairs]) - aggregate([pair[0] for pair in pairs])
 
     if not math.isfinite(old) or not math.isfinite(new):
         verdict = "worse" if math.isfinite(old) else "inconclusive"
-        return MetricChange(metric, len(before), old, new, None, verdict, f"The {metric} is not finite.")
+        return change(None, verdict, f"The {metric} is not finite.")
     interval = bootstrap(list(zip(before, after, strict=True)), difference, seed, resamples)
     if interval is None:
-        return MetricChange(
-            metric, len(before), old, new, None, "inconclusive", "Too few items for an interval."
-        )
+        return change(None, "inconclusive", "Too few items for an interval.")
     verdict = _direction(interval, higher_is_better)
     if verdict == "no clear change" and higher_is_better and 0 <= old < _NEAR_ZERO:
         reason = "The base model scores near zero, so harm could not show."
-        return MetricChange(metric, len(before), old, new, interval, "inconclusive", reason)
-    return MetricChange(metric, len(before), old, new, interval, verdict)
+        return change(interval, "inconclusive", reason)
+    return change(interval, verdict)
 
 
 def bootstrap(

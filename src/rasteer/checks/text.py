@@ -1,65 +1,42 @@
 """KL and perplexity on the user's text, or on fresh guard text."""
 
-import os
 from collections.abc import Sequence
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
+from rasteer.checks.paired import bootstrap, compare_scores
 from rasteer.errors import InputError
-from rasteer.tasks import Row, load_keep
-from rasteer.tasks.readers.formats import read_unless_plain_text
-
-if TYPE_CHECKING:
-    from rasteer.measure.guard import Passage
-    from rasteer.model.execution.runner import Runner, Steer
+from rasteer.measure.examples import encode_rows
+from rasteer.measure.guard import Guard, Passage, text_passages
+from rasteer.measure.kl import divergence
+from rasteer.measure.side_effects import free_generation
+from rasteer.model.execution.runner import Runner, Steer
+from rasteer.tasks import Row
 
 WINDOW = 1024
 _GUARD_TOKENS = 2048
 
 
-def read_passages(source: Any) -> list[str | Row]:
-    """What `--keep` takes. In plain text with no blank line to part paragraphs, each line is a passage."""
-    if not isinstance(source, str | os.PathLike):
-        return load_keep(source)
-    passages = load_keep(Path(source))
-    if len(passages) == 1 and isinstance(passages[0], str) and read_unless_plain_text(Path(source)) is None:
-        return [line for line in passages[0].split("\n") if line.strip()]
-    return passages
-
-
-def measure_text(runner: "Runner", items: Sequence[str | Row], name: str, steer: "Steer", seed: int) -> dict:
+def measure_text(runner: Runner, items: Sequence[str | Row], name: str, steer: Steer, seed: int) -> dict:
     """Fields of a `Check`. A long passage runs in windows, and a task row is measured on its answer."""
-    from rasteer.measure.examples import encode_rows
-    from rasteer.measure.guard import Passage, text_passages
-
     texts = [item for item in items if isinstance(item, str)]
     examples = encode_rows(runner.encoder, [item for item in items if isinstance(item, Row)])
     windows = text_passages(runner.encoder, texts, WINDOW)
-    windows += [
-        Passage(example.context + example.answer.tokens, len(example.context)) for example in examples
-    ]
+    windows += [Passage(row.context + row.answer.tokens, len(row.context)) for row in examples]
     if not windows:
         raise InputError(f"{name} has no passage of two tokens or more, so there is nothing to predict.")
     return _measure(runner, windows, {"source": name, "passages": len(items)}, steer, seed)
 
 
-def measure_guard(runner: "Runner", steer: "Steer", seed: int) -> dict:
+def measure_guard(runner: Runner, steer: Steer, seed: int) -> dict:
     """Fields of a `Check`, from samples that no repair has seen."""
-    from rasteer.measure.guard import Guard
-    from rasteer.measure.side_effects import free_generation
-
     samples = Guard(runner, seed, tokens=_GUARD_TOKENS).samples("check")
     fields = _measure(runner, samples, {"source": "Fresh guard text", "passages": len(samples)}, steer, seed)
     # On a model's own samples, the change in perplexity only restates the KL.
     return fields | {"perplexity": None, "generation": free_generation(runner, [], steer)}
 
 
-def _measure(runner: "Runner", windows: "list[Passage]", about: dict, steer: "Steer", seed: int) -> dict:
-    import numpy as np
-
-    from rasteer.checks.paired import bootstrap, compare_scores
-    from rasteer.measure.kl import divergence
-
+def _measure(runner: Runner, windows: list[Passage], about: dict, steer: Steer, seed: int) -> dict:
     def per_token(sums: list[tuple[float, int]]) -> float:
         return sum(total for total, _ in sums) / sum(tokens for _, tokens in sums)
 

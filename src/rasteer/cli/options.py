@@ -42,19 +42,17 @@ def parameters_of(function: Callable[..., Any]) -> list[inspect.Parameter]:
         if name not in fields
     ]
     for name, flag in config.flags().items():
+        if not flag.shown:
+            continue
         field = fields[name]
+        default = None if field.default == () else field.default
         # A function may return its rows instead, but the command has only the file to put them in.
-        is_required = (function.__name__, name) == ("harvest", "output")
-        if flag.shown:
-            default = (
-                inspect.Parameter.empty if is_required else None if field.default == () else field.default
-            )
-            option = Option(*flag.names or (flag_of(name),), help=field.description, metavar=flag.metavar)
-            parameters.append(_parameter(name, Annotated[_typed_as(field.annotation, flag), option], default))
-    return [
-        *parameters,
-        _parameter("json", Annotated[bool, Option("--json", help="Print the result as JSON.")], False),
-    ]
+        if (function.__name__, name) == ("harvest", "output"):
+            default = inspect.Parameter.empty
+        option = Option(*flag.names or (flag_of(name),), help=field.description, metavar=flag.metavar)
+        parameters.append(_parameter(name, Annotated[_typed_as(field.annotation, flag), option], default))
+    as_json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
+    return [*parameters, _parameter("json", as_json, False)]
 
 
 def single_files(function: Callable[..., Any]) -> list[str]:

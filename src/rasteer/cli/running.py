@@ -12,16 +12,12 @@ from typing import Any
 from rasteer import workers
 from rasteer.cli.options import single_files
 from rasteer.config.base import flag_of
-from rasteer.errors import (
-    EXIT_FAILED,
-    EXIT_INTERRUPTED,
-    EXIT_NO_REPAIR,
-    EXIT_REGRESSION,
-    InputError,
-    RasteerError,
-    log,
-)
+from rasteer.errors import EXIT_FAILED, InputError, RasteerError, log
 
+# The other statuses are those of errors.
+EXIT_NO_REPAIR = 3
+EXIT_REGRESSION = 4
+EXIT_INTERRUPTED = 130
 _WRITES_A_FOLDER = ("repair", "diagnose", "compare")
 
 

@@ -7,7 +7,6 @@ from dataclasses import replace
 from rasteer.checks import humaneval
 from rasteer.checks.harness import Harness
 from rasteer.checks.sandbox import open_sandbox
-from rasteer.checks.text import measure_guard, measure_text, read_passages
 from rasteer.commands.interface import command
 from rasteer.commands.opening import opened, patch_caveats
 from rasteer.commands.preparing import read_rule, read_sample
@@ -16,16 +15,11 @@ from rasteer.errors import InputError
 from rasteer.measure.records import Reason
 from rasteer.patches.change import Change
 from rasteer.patches.patch import Patch
-from rasteer.pipeline.caveats import (
-    guarded_hashes,
-    missing_suites,
-    other_weights,
-    patch_and_suites,
-    recorded_reasons,
-)
+from rasteer.pipeline import caveats
 from rasteer.results.check import Check
 from rasteer.results.repair import Repair
 from rasteer.selection.ship import Measurements, decide, review
+from rasteer.tasks.loading import read_passages
 
 
 @command
@@ -41,28 +35,20 @@ def check(patch: Patch | Repair | str | os.PathLike, config: CheckConfig) -> Che
         raise InputError(
             "HumanEval runs code that the model writes. To allow that, pass --allow-code-execution."
         )
-    steering, regressions = patch_and_suites(patch)
+    steering, regressions = caveats.patch_and_suites(patch)
     rule = read_rule(config)
     regressions = [replace(suite, named=rule) for suite in regressions]
     rows = [row for suite in regressions for row in suite.rows()]
-    sample = read_sample(config, rows, guarded_hashes(steering))
+    sample = read_sample(config, rows, caveats.guarded_hashes(steering))
     passages = None if config.text is None else read_passages(config.text)
     suites: dict[str, Harness | humaneval.HumanEval] = {
-        name: Harness(
-            name,
-            config.limit,
-            config.chat,
-            config.max_new_tokens,
-            config.allow_code_execution and config.no_sandbox,
-            config.seed,
-        )
-        for name in names
-        if name != humaneval.NAME
+        name: Harness(name, config) for name in names if name != humaneval.NAME
     }
     if humaneval.NAME in names:
         problems = humaneval.load_problems(config.limit)
         sandbox = open_sandbox(config.time_limit, config.memory_limit, config.no_sandbox)
         suites[humaneval.NAME] = humaneval.HumanEval(problems, sandbox, config.chat, config.max_new_tokens)
+    from rasteer.checks.text import measure_guard, measure_text
     from rasteer.pipeline.regressions import run_suites, suite_examples, wrong_rows
     from rasteer.pipeline.traffic import check_traffic
 
@@ -80,38 +66,30 @@ def check(patch: Patch | Repair | str | os.PathLike, config: CheckConfig) -> Che
         if sample:
             task = [row for suite in regressions if suite.can_run for row in suite_examples(runner, suite)]
             failures = wrong_rows(runner, task, "text", Change())
-            fields["traffic"] = check_traffic(
-                runner, sample, steering.change, task, failures, config.max_changed
-            )
+            traffic = check_traffic(runner, sample, steering.change, task, failures, config.max_changed)
+            fields["traffic"] = traffic
         result = Check(runner.name, steering.id, benchmarks=benchmarks, regressions=scores, **fields)
-        caveats = [
-            *missing_suites(steering, regressions),
-            *map(other_weights, patch_caveats(runner, steering)),
-        ]
-    return _judged(result, steering, caveats)
+        given = caveats.missing_suites(steering, regressions)
+        given += map(caveats.other_weights, patch_caveats(runner, steering))
+    return _judged(result, steering, given)
 
 
-def _judged(result: Check, patch: Patch, caveats: list[Reason]) -> Check:
+def _judged(result: Check, patch: Patch, given: list[Reason]) -> Check:
     """What the repair left to review stays so: passing its own suite proves nothing new of a patch."""
     measured_again = ["erases_earlier", "missing_suite"]
     if Measurements(traffic=result.traffic).covers_own_job:
         measured_again += ["own_job", "traffic", "written_traffic"]
-    given = [*caveats, *recorded_reasons(patch, measured_again)]
+    given = [*given, *caveats.recorded_reasons(patch, measured_again)]
     given += [
         review("benchmark", f"On {benchmark.name}, {change.metric} is worse.", "Lower --max-kl.", "marked")
         for benchmark in result.benchmarks
         for change in benchmark.metrics
         if change.verdict == "worse"
     ]
-    ship, reasons = decide(
-        Measurements(
-            given,
-            earlier=result.regressions,
-            kl=result.kl,
-            generation=result.generation,
-            traffic=result.traffic,
-        )
+    measured = Measurements(
+        given, earlier=result.regressions, kl=result.kl, generation=result.generation, traffic=result.traffic
     )
+    ship, reasons = decide(measured)
     return replace(result, ship=ship, reasons=reasons)
 
 

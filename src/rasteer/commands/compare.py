@@ -33,7 +33,9 @@ def compare(model: Any, task: Any, config: CompareConfig) -> Comparison:
     _need_splits(data, ("train", "test") if has_rules or config.traffic is not None else SPLITS)
     sample = read_sample(config, data.rows)
     kept = [] if config.keep is None else load_keep(config.keep, config.chat)
-    texts = [] if config.text is None else _paragraphs(Path(config.text))
+    texts = [] if config.text is None else read_paragraphs(Path(config.text))
+    if config.text is not None and not texts:
+        raise InputError(f"{Path(config.text)} holds no text.")
     names, skipped = _row_names(config, has_rules)
     from rasteer.measure.guard import text_passages
     from rasteer.pipeline.compare import compare_row
@@ -41,20 +43,15 @@ def compare(model: Any, task: Any, config: CompareConfig) -> Comparison:
     from rasteer.pipeline.records import model_record, task_record
 
     with opened(model, config) as runner:
-        inputs, human = (
-            encode_inputs(runner, Sources(data, kept, sample, rule, mend), config),
-            text_passages(runner.encoder, texts),
-        )
+        inputs = encode_inputs(runner, Sources(data, kept, sample, rule, mend), config)
+        human = text_passages(runner.encoder, texts)
         if texts and not human:
             raise InputError(f"{config.text} is too short to measure KL on.")
         rows = []
         for name in names:
             log.info("Running the row %s.", name)
-            rows.append(
-                ComparisonRow(name, "skipped", _NO_PEFT)
-                if name in skipped
-                else compare_row(name, inputs, human)
-            )
+            skip = ComparisonRow(name, "skipped", _NO_PEFT)
+            rows.append(skip if name in skipped else compare_row(name, inputs, human))
         used = config.replace(k=config.sizes, gain=config.gains, bos=runner.encoder.bos).recorded()
         line = command_line("compare", [runner.name, data.name], config)
         result = Comparison(model_record(runner), task_record(data), used, line, rows)
@@ -69,13 +66,6 @@ def _need_splits(task: Task, splits: Sequence[str]) -> None:
                 f"comparison needs {', '.join(splits[:-1])} and test rows. "
                 f'Add rows, or mark some with "split": "{split}".'
             )
-
-
-def _paragraphs(path: Path) -> list[str]:
-    paragraphs = read_paragraphs(path)
-    if not paragraphs:
-        raise InputError(f"{path} holds no text.")
-    return paragraphs
 
 
 def _row_names(config: CompareConfig, has_rules: bool) -> tuple[list[str], list[str]]:

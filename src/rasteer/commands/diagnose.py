@@ -19,7 +19,6 @@ def diagnose(model: Any, task: Any, config: DiagnoseConfig) -> Diagnosis:
     from rasteer.pipeline.diagnose import run_diagnosis
 
     with opened(model, config) as runner:
-        result = run_diagnosis(
-            runner, rows, config, command_line("diagnose", [runner.name, rows.name], config)
-        )
+        line = command_line("diagnose", [runner.name, rows.name], config)
+        result = run_diagnosis(runner, rows, config, line)
     return result if config.output is None else result.save(config.output, force=config.force)

@@ -1,9 +1,9 @@
 """`rasteer evaluate`"""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from rasteer.commands.interface import command
 from rasteer.commands.opening import opened, patch_caveats
@@ -17,9 +17,6 @@ from rasteer.patches.patch import Patch, as_patch
 from rasteer.results.evaluation import Evaluation, FailingReply
 from rasteer.serving.address import is_url, parse_address
 from rasteer.tasks import Row, Rule
-
-if TYPE_CHECKING:
-    from rasteer.measure.statistics import Example, Outcome
 
 _FAILING_SHOWN = 3
 _SERVER_OPTIONS = ("served_model", "api_key_env", "concurrency", "timeout", "retries", "extra_fields")
@@ -43,18 +40,18 @@ def _served(url: str, task: Any, config: EvaluateConfig) -> Evaluation:
     _refuse(config, ModelOptions.model_fields, "applies to a model that rasteer loads, not to a server")
     address = parse_address(url, config.api_key_env)
     rule, rows, split = _read(task, config)
+    from rasteer.measure.statistics import accuracy
     from rasteer.serving.scoring import score_served
 
     served = score_served(address, rows, config, rule)
     failing = [
-        FailingReply(
-            where=marked.row.where, reply=address.redacted(marked.reply.text), ended=marked.reply.ended
-        )
-        for marked in served.marked
-        if (rule or marked.row.rules) and not marked.by_text
+        FailingReply(where=one.row.where, reply=address.redacted(one.reply.text), ended=one.reply.ended)
+        for one in served.marked
+        if (rule or one.row.rules) and not one.by_text
     ]
+    scores = accuracy(served.marked, served.marked, config.match)
     return replace(
-        _evaluation(served.marked, served.marked, failing, rule, split, config.match),
+        _evaluation(scores, failing, rule, split, config.match),
         respelled=0,
         by_tokens={"accuracy": None, "groups": {}},  # type: ignore[typeddict-item]
         group_respelled={marked.row.group: 0 for marked in served.marked},
@@ -75,6 +72,7 @@ def _local(model: Any, task: Any, config: EvaluateConfig) -> Evaluation:
     from rasteer.measure.accuracy import encoding_warnings, score
     from rasteer.measure.examples import encode_rows
     from rasteer.measure.preview import chat_note
+    from rasteer.measure.statistics import accuracy
 
     with opened(model, config, patch) as runner:
         examples = encode_rows(runner.encoder, rows, config.match, True, rule, config.max_new_tokens)
@@ -90,7 +88,8 @@ def _local(model: Any, task: Any, config: EvaluateConfig) -> Evaluation:
         for example, outcome in zip(examples, outcomes, strict=True)
         if example.has_rule and not outcome.by_text
     ]
-    return replace(_evaluation(examples, outcomes, failing, rule, split, config.match), warnings=caveats)
+    scores = accuracy(examples, outcomes, config.match)
+    return replace(_evaluation(scores, failing, rule, split, config.match), warnings=caveats)
 
 
 def _read(source: Any, config: EvaluateConfig) -> tuple[Rule | None, list[Row], str]:
@@ -109,17 +108,10 @@ def _read(source: Any, config: EvaluateConfig) -> tuple[Rule | None, list[Row], 
 
 
 def _evaluation(
-    examples: "Sequence[Example]",
-    outcomes: "Sequence[Outcome]",
-    failing: list[FailingReply],
-    rule: Rule | None,
-    split: str,
-    match: str,
+    scores: dict[str, Any], failing: list[FailingReply], rule: Rule | None, split: str, match: str
 ) -> Evaluation:
-    from rasteer.measure.statistics import accuracy
-
     return Evaluation(
-        **accuracy(examples, outcomes, match),
+        **scores,
         split=split,
         match="rule" if rule else match,
         rule=rule.name if rule else None,

@@ -19,12 +19,8 @@ def explain(model: Any, prompt: str | Sequence[Message], answer: str, config: Ex
     """Show which heads, neurons and prompt tokens push for the right answer, and which for the wrong one."""
     if not answer or config.against == "":
         raise InputError("The answer is empty." if not answer else "--against is empty.")
-    row = Row(
-        as_prompt(prompt, config.chat, config.system),
-        answer,
-        (config.against,) if config.against else (),
-        where="The prompt",
-    )
+    rivals = (config.against,) if config.against else ()
+    row = Row(as_prompt(prompt, config.chat, config.system), answer, rivals, where="The prompt")
     steering = None if config.patch is None else as_patch(config.patch)
     from rasteer.diagnosis.causal.attribution import explain_row, find_token_pair
     from rasteer.measure.examples import encode_rows

@@ -1,7 +1,6 @@
 """`rasteer generate`"""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from rasteer.commands.interface import command
@@ -23,22 +22,19 @@ def generate(model: Any, prompt: str | Sequence[Message], config: GenerateConfig
     """Continue a prompt greedily, with or without a patch."""
     asked = as_prompt(prompt, config.chat, config.system)
     steering = None if config.patch is None else as_patch(config.patch)
-    if config.only_if_invalid is not None and steering is None:
-        raise InputError("--only-if-invalid needs --patch.")
-    rule = (
-        None
-        if config.only_if_invalid is None
-        else load_rule(config.only_if_invalid).for_row(Row(asked, "", where=""))
-    )
+    rule = None
+    if config.only_if_invalid is not None:
+        if steering is None:
+            raise InputError("--only-if-invalid needs --patch.")
+        rule = load_rule(config.only_if_invalid).for_row(Row(asked, "", where=""))
     with opened(model, config, steering) as runner:
         if rule and (plain := _write(runner, asked, None, config.max_new_tokens, rule)).valid:
             log.info("The plain output passes the rule, so the patch was not used.")
             return plain
         result = _write(runner, asked, steering, config.max_new_tokens, rule)
     if rule:
-        log.info(
-            "The plain output fails the rule; the patched one %s.", "passes" if result.valid else "fails too"
-        )
+        outcome = "passes" if result.valid else "fails too"
+        log.info("The plain output fails the rule; the patched one %s.", outcome)
     return result
 
 
@@ -60,20 +56,11 @@ def _write(
     from rasteer.model.execution.generation import generate_tokens
 
     context = runner.encoder.prompt_tokens(prompt)
-    if len(context) + tokens > runner.encoder.limit:
-        log.warning(
-            "The model's context leaves room for only %d new tokens.", runner.encoder.limit - len(context)
-        )
+    if (room := runner.encoder.limit - len(context)) < tokens:
+        log.warning("The model's context leaves room for only %d new tokens.", room)
     with (patch.change if patch else Change()).steer(runner)():
         written = generate_tokens(runner, [context], tokens)[0]
     text = runner.encoder.continuation(context, written.tokens)
-    result = Generation(
-        runner.encoder.render(prompt),
-        text,
-        patch is not None,
-        written.ended,
-        warnings=patch_caveats(runner, patch),
-    )
-    if rule is None:
-        return result
-    return replace(result, valid=rule.passes(prompt.opening, rule.clip(prompt.opening, text)))
+    valid = rule.passes(prompt.opening, rule.clip(prompt.opening, text)) if rule else None
+    fed, caveats = runner.encoder.render(prompt), patch_caveats(runner, patch)
+    return Generation(fed, text, patch is not None, written.ended, valid, caveats)

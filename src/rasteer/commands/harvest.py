@@ -65,25 +65,22 @@ def _distinct(read: Sequence[Row], chat: bool, system: str | None) -> list[Row]:
     """Each distinct prompt once, since a second copy would get the same output."""
     distinct: dict[str, Row] = {}
     for row in read:
-        prompt = row.prompt
-        asked = (
-            _with_system(prompt, system, row.where)
-            if prompt.messages
-            else as_prompt(prompt.text, chat, system)
-        )
+        asked = _asked(row, chat, system)
         distinct.setdefault(asked.key, replace(row, prompt=asked))
     repeats = len(read) - len(distinct)
-    log.info(
-        "Read %s prompts%s.", f"{len(distinct):,}", f", and skipped {repeats:,} repeats" if repeats else ""
-    )
+    skipped = f", and skipped {repeats:,} repeats" if repeats else ""
+    log.info("Read %s prompts%s.", f"{len(distinct):,}", skipped)
     return list(distinct.values())
 
 
-def _with_system(prompt: Prompt, system: str | None, where: str) -> Prompt:
+def _asked(row: Row, chat: bool, system: str | None) -> Prompt:
+    prompt = row.prompt
+    if not prompt.messages:
+        return as_prompt(prompt.text, chat, system)
     if not system:
         return prompt
     if prompt.messages[0]["role"] in ("system", "developer"):
-        raise InputError(f"{where} has a system turn of its own, so --system cannot add one.")
+        raise InputError(f"{row.where} has a system turn of its own, so --system cannot add one.")
     return replace(prompt, messages=({"role": "system", "content": system}, *prompt.messages))
 
 

@@ -20,15 +20,13 @@ def load(path: str | os.PathLike) -> Any:
     folder, fields = read_results(path)
     if not isinstance(fields["kind"], str) or fields["kind"] not in _KINDS:
         raise InputError(f"{path} holds a result of kind {fields['kind']!r}, which this rasteer cannot open.")
+    damaged = f"The result in {folder} is incomplete or damaged"
     try:
         return _KINDS[fields["kind"]].from_stored(fields, folder)
     except InputError:
         raise
     except ValidationError as error:
         first = error.errors()[0]
-        field = ".".join(map(str, first["loc"]))
-        raise InputError(
-            f"The result in {folder} is incomplete or damaged: {field}: {first['msg']}."
-        ) from error
+        raise InputError(f"{damaged}: {'.'.join(map(str, first['loc']))}: {first['msg']}.") from error
     except (OSError, KeyError, TypeError, ValueError, SafetensorError) as error:
-        raise InputError(f"The result in {folder} is incomplete or damaged: {error!r}") from error
+        raise InputError(f"{damaged}: {error!r}") from error

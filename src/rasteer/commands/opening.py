@@ -35,9 +35,8 @@ def opened(model: Any, options: ModelOptions, patch: Patch | None = None) -> Ite
                 pass
         bos = bool(patch and patch.bos) if options.bos is None else options.bos
         with frozen(loaded), fast_cpu_kernels(loaded), differentiable_4bit(loaded):
-            runner = Runner(
-                loaded, tokenizer, name, bos, options.batch_tokens, patch.template if patch else None
-            )
+            template = patch.template if patch else None
+            runner = Runner(loaded, tokenizer, name, bos, options.batch_tokens, template)
             runner.revision = revision
             if runner.anatomy.skipped:
                 log.warning("%s", _coverage(runner))
@@ -60,11 +59,9 @@ def full_name(model: str | os.PathLike) -> str:
 
 def _coverage(runner: "Runner") -> str:
     heads, neurons = sum(runner.shape.heads), sum(runner.shape.neurons)
-    covered = (
-        f"Covered: {heads:,} heads and {neurons:,} neurons" if neurons else f"Covered: {heads:,} heads only"
-    )
+    covered = f"{heads:,} heads and {neurons:,} neurons" if neurons else f"{heads:,} heads only"
     skipped = "; ".join(runner.anatomy.skipped)
-    return f"{covered}. Not covered, as neither plain attention nor a plain MLP: {skipped}."
+    return f"Covered: {covered}. Not covered, as neither plain attention nor a plain MLP: {skipped}."
 
 
 def _resolve(model: Any, options: ModelOptions, patch: Patch | None) -> tuple[str, str | None, Any, Any]:

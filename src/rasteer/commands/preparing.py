@@ -15,14 +15,8 @@ def read_task(source: Any, config: TaskOptions, warn: bool = True, answers: bool
     task = load_task(source, **dict(TaskOptions.of(config)), answers=answers)
     parts = ", ".join(f"{len(task.split(split)):,} {split}" for split in SPLITS)
     groups = ", ".join(task.groups[:8]) + (" ..." if len(task.groups) > 8 else "")
-    log.info(
-        "Read %s rows from %s: %s. Groups (%d): %s.",
-        f"{len(task.rows):,}",
-        task.name,
-        parts,
-        len(task.groups),
-        groups,
-    )
+    size = f"{len(task.rows):,}"
+    log.info("Read %s rows from %s: %s. Groups (%d): %s.", size, task.name, parts, len(task.groups), groups)
     for warning in task.warnings if warn else ():
         log.warning("%s", warning)
     return task
@@ -49,10 +43,8 @@ def read_sample(
     prompts = stream_prompts(source, chat=config.chat and not task, column=config.column)
     sample = sample_traffic(prompts, name, task, config.seed, trained)
     in_task = sum(row.in_task for row in sample.rows)
-    counts = f"{sample.total:,}", name, len(sample.rows), in_task
-    log.info(
-        "Read %s prompts from %s, and took %d distinct ones: %d under the task's system prompt.", *counts
-    )
+    taken = f"{len(sample.rows)} distinct ones: {in_task} under the task's system prompt"
+    log.info("Read %s prompts from %s, and took %s.", f"{sample.total:,}", name, taken)
     if task and sample.rows and not in_task:
         log.warning(
             "No prompt of %s has the task's system prompt and tools, so it cannot guard that job.", name
@@ -62,7 +54,5 @@ def read_sample(
 
 def need_rows(task: Task, split: str) -> None:
     if not task.split(split):
-        hint = (
-            " Choose another part with --split." if split != "train" else ' Mark some with "split": "train".'
-        )
-        raise InputError(f"{task.name} has no {split} rows.{hint}")
+        hint = 'Mark some with "split": "train".' if split == "train" else "Choose another part with --split."
+        raise InputError(f"{task.name} has no {split} rows. {hint}")

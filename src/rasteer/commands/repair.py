@@ -35,9 +35,8 @@ def repair(model: Any, task: Any, config: RepairConfig) -> Repair:
     check_free(config.output, config.force)
     rule, mend = read_rule(config), load_mender(config.mend, config.rule_timeout)
     rows = read_task(task, config, answers=rule is None)
-    if config.traffic is not None and not (
-        rule or rows.marked_splits or len(rows.rows) >= config.cross_validate_below
-    ):
+    is_bug_report = not (rule or rows.marked_splits) and len(rows.rows) < config.cross_validate_below
+    if is_bug_report and config.traffic is not None:
         # Reported failures and reviewed rows are too dear to set aside, and folds can test them instead.
         rows = replace(rows, rows=tuple(replace(row, split="train") for row in rows.rows))
     need_rows(rows, "train")
@@ -54,9 +53,8 @@ def repair(model: Any, task: Any, config: RepairConfig) -> Repair:
     with opened(model, config, earlier) as runner:
         caveats += map(other_weights, patch_caveats(runner, earlier))
         line = command_line("repair", [runner.name, rows.name], config)
-        result = run_repair(
-            runner, Sources(rows, kept, sample, rule, mend), earlier, suites, config, line, caveats
-        )
+        sources = Sources(rows, kept, sample, rule, mend)
+        result = run_repair(runner, sources, earlier, suites, config, line, caveats)
     result = replace(result, seconds=round(time.monotonic() - started, 1))
     return result if config.output is None else _saved(result, Path(config.output), config.force)
 

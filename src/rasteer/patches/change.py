@@ -67,10 +67,8 @@ class Change:
 
     def then(self, other: "Change") -> "Change":
         """Both at once: gains multiply, and updates add."""
-        both = {
-            name: round(self.gains[name] * other.gains[name], 6)
-            for name in self.gains.keys() & other.gains.keys()
-        }
+        shared = self.gains.keys() & other.gains.keys()
+        both = {name: round(self.gains[name] * other.gains[name], 6) for name in shared}
         update = other.update if other.revises else self.update.plus(other.update)
         return Change(self.gains | other.gains | both, update)
 

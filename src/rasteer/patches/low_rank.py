@@ -63,12 +63,11 @@ class LowRank:
         return sum(down.size + up.size for down, up in self.factors.values())
 
     def at_strength(self, strength: float) -> "LowRank":
-        return LowRank(
-            {
-                site: rounded(down.astype(np.float32), strength * up.astype(np.float32))
-                for site, (down, up) in self.factors.items()
-            }
-        )
+        scaled = {
+            site: rounded(down.astype(np.float32), strength * up.astype(np.float32))
+            for site, (down, up) in self.factors.items()
+        }
+        return LowRank(scaled)
 
     def plus(self, other: "LowRank") -> "LowRank":
         """The sum of two updates, whose ranks add up."""
@@ -95,10 +94,8 @@ class LowRank:
             tensors = load(data)
         except (SafetensorError, KeyError) as error:
             raise InputError(f"{where} is damaged, or holds no fp16 or fp32 tensors ({error}).") from error
-        sites = sorted(
-            {name.rpartition(".")[0] for name in tensors},
-            key=lambda site: (len(site.partition(".")[0]), site),
-        )
+        named = {name.rpartition(".")[0] for name in tensors}
+        sites = sorted(named, key=lambda site: (len(site.partition(".")[0]), site))
         return cls({site: _checked(site, tensors, where) for site in sites})
 
 

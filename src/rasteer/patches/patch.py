@@ -96,11 +96,7 @@ class Patch:
     def reasons(self) -> list[JsonObject]:
         """What kept the repair from `ship: yes`. Each has a `finding`, and most a `remedy`."""
         reasons = self.details.get("reasons")
-        return (
-            [reason for reason in reasons if "finding" in as_object(reason)]
-            if isinstance(reasons, list)
-            else []
-        )
+        return [one for one in reasons if "finding" in as_object(one)] if isinstance(reasons, list) else []
 
     @property
     def id(self) -> str:
@@ -109,9 +105,8 @@ class Patch:
 
     def __repr__(self) -> str:
         update = f", an update of {len(self.update.factors)} projections" if self.update else ""
-        return (
-            f"<Patch for {self.model['name']}: {len(self.heads)} heads, {len(self.neurons)} neurons{update}>"
-        )
+        gains = f"{len(self.heads)} heads, {len(self.neurons)} neurons"
+        return f"<Patch for {self.model['name']}: {gains}{update}>"
 
     @classmethod
     def load(cls, path: str | os.PathLike) -> "Patch":
@@ -134,9 +129,8 @@ class Patch:
             hint = " It looks like results: use the patch.json beside it." if "kind" in fields else ""
             raise InputError(f'{where} has neither "heads" nor "neurons".{hint}')
         details = {key: value for key, value in fields.items() if key not in _CORE_FIELDS}
-        update = (
-            _read_update(details.pop("update", None), folder, where) if fields["format"] == 2 else LowRank()
-        )
+        has_update = fields["format"] == 2
+        update = _read_update(details.pop("update", None), folder, where) if has_update else LowRank()
         for key, value in details.items():
             names = list(value) if isinstance(value, dict) else [key]
             if any(isinstance(name, str) and parse_name(name) for name in names):
@@ -147,13 +141,8 @@ class Patch:
         return cls(_read_model(fields.get("model"), where), heads, neurons, cast(Details, details), update)
 
     def to_dict(self, tensor_file: str = TENSOR_FILE) -> JsonObject:
-        fields = {
-            "format": 1,
-            "model": self.model,
-            **self.details,
-            "heads": self.heads,
-            "neurons": self.neurons,
-        }
+        gains = {"heads": self.heads, "neurons": self.neurons}
+        fields = {"format": 1, "model": self.model, **self.details, **gains}
         if not self.update:
             return fields
         record = {"file": tensor_file, "sha256": self.update.sha256, "ranks": self.update.ranks}

@@ -45,9 +45,8 @@ class ComparisonRow:
     @property
     def changed_share(self) -> float | None:
         """Of the replies to held-out traffic."""
-        return (
-            self.traffic["changed"] / self.traffic["rows"] if self.traffic and self.traffic["rows"] else None
-        )
+        traffic = self.traffic
+        return traffic["changed"] / traffic["rows"] if traffic and traffic["rows"] else None
 
 
 @dataclass(frozen=True, repr=False)

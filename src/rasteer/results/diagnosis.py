@@ -124,9 +124,8 @@ class Diagnosis(Saved):
             raise InputError(f"top must be at least 0, not {top}.")
         given = {"metric": metric, "accuracy_threshold": accuracy_threshold, "near_top_only": near_top_only}
         changes: Any = {name: value for name, value in given.items() if value is not None}
-        return replace(
-            self, ranking=replace(self.ranking, **changes), top=self.top if top is None else top, folder=None
-        )
+        ranking = replace(self.ranking, **changes)
+        return replace(self, ranking=ranking, top=self.top if top is None else top, folder=None)
 
     def to_frame(self) -> Any:
         """A pandas DataFrame with a row for every component, best first."""
@@ -136,22 +135,13 @@ class Diagnosis(Saved):
         names = [scores.name(index) for index in order.tolist()]
         kinds, layers, indices = zip(*filter(None, map(parse_name, names)), strict=True)
         columns = {"name": names, "kind": [kind[:-1] for kind in kinds], "layer": layers, "index": indices}
-        arrays = {
-            "generality": scores.generality(self.ranking),
-            **{
-                f"accuracy[{group}]": shares
-                for group, shares in zip(scores.groups, scores.accuracy.T, strict=True)
-            },
-            **{
-                name: getattr(scores, name)
-                for name in ("precision", "recall", "f1", "contribution", "near_top")
-            },
-        }
-        if len(scores.tested):
-            arrays |= {"sound": scores.sound, "above_chance": scores.above_chance}
-        return require("pandas", "tables", "to_frame").DataFrame(
-            columns | {k: v[order] for k, v in arrays.items()}
-        )
+        arrays = {"generality": scores.generality(self.ranking)}
+        arrays |= zip((f"accuracy[{group}]" for group in scores.groups), scores.accuracy.T, strict=True)
+        fields = ["precision", "recall", "f1", "contribution", "near_top"]
+        fields += ["sound", "above_chance"] if len(scores.tested) else []
+        arrays |= {name: getattr(scores, name) for name in fields}
+        ranked = {name: array[order] for name, array in arrays.items()}
+        return require("pandas", "tables", "to_frame").DataFrame(columns | ranked)
 
     def files(self) -> dict[str, str | bytes]:
         return {SCORES: self.scores.to_bytes()}

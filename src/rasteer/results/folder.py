@@ -25,6 +25,8 @@ FORMAT = 1
 RESULTS, PATCH, REPORT, SCORES = "results.json", "patch.json", "report.html", "scores.safetensors"
 REVIEW = "review.jsonl"
 _NAMES = (RESULTS, PATCH, TENSOR_FILE, REPORT, SCORES, REGRESSIONS, REVIEW)
+# Beside "format", the field that shows each JSON file to be rasteer's.
+_KEY_FIELDS = {RESULTS: "kind", PATCH: "model", REGRESSIONS: "suites"}
 # In every page that any release has written.
 _REPORT_MARK = b'<body class="rasteer">'
 
@@ -59,15 +61,11 @@ def new_folder(command: str, model: str, task: str) -> Path:
     """An unused folder under rasteer-runs/. It is made at once, so that a second run takes another."""
     stem = re.sub(r"[^\w.-]+", "-", f"{command}-{Path(model).name[:40]}-{Path(task).stem[:40]}")
     folders = (Path("rasteer-runs", stem if number == 1 else f"{stem}-{number}") for number in count(1))
-    for folder in folders:
-        try:
+    for folder in (folder for folder in folders if not folder.exists()):
+        with suppress(FileExistsError):
             if workers.is_first():
                 folder.mkdir(parents=True)
-            elif folder.exists():
-                continue
-        except FileExistsError:
-            continue
-        break
+            break
     return folder
 
 
@@ -100,9 +98,8 @@ def folder_for(folder: str | os.PathLike, force: bool, *, has_patch: bool) -> Pa
     if has_patch or not force or not (folder / PATCH).exists():
         return folder
     aside = unused_subfolder(folder, "no-patch")
-    log.warning(
-        "%s keeps its earlier patch and report. This result has no patch, and goes to %s.", folder, aside
-    )
+    message = "%s keeps its earlier patch and report. This result has no patch, and goes to %s."
+    log.warning(message, folder, aside)
     return aside
 
 
@@ -141,9 +138,8 @@ def _earlier_repair(folder: Path, contents: dict[str, str | bytes]) -> dict[str,
     """Copies, for a subfolder, of a result whose patch or review.jsonl `contents` would replace."""
     has_patch = (folder / PATCH).exists() and _fields(folder / PATCH) != json.loads(contents[PATCH])
     # The user may have corrected rows there.
-    has_review = (folder / REVIEW).exists() and (folder / REVIEW).read_bytes() != str(
-        contents.get(REVIEW)
-    ).encode(errors="backslashreplace")
+    review = str(contents.get(REVIEW)).encode(errors="backslashreplace")
+    has_review = (folder / REVIEW).exists() and (folder / REVIEW).read_bytes() != review
     if not (has_patch or has_review):
         return {}
     aside = unused_subfolder(folder, "earlier").name
@@ -168,12 +164,8 @@ def _refuse_foreign(folder: Path, names: Iterable[str]) -> None:
 def _is_ours(file: Path) -> bool:
     if not file.is_file():
         return False
-    if file.name == RESULTS:
-        return {"format", "kind"} <= _fields(file).keys()
-    if file.name == PATCH:
-        return {"format", "model"} <= _fields(file).keys()
-    if file.name == REGRESSIONS:
-        return {"format", "suites"} <= _fields(file).keys()
+    if file.name in _KEY_FIELDS:
+        return {"format", _KEY_FIELDS[file.name]} <= _fields(file).keys()
     if file.name == REPORT:
         return _REPORT_MARK in file.read_bytes()
     if file.name == TENSOR_FILE:

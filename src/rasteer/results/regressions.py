@@ -12,6 +12,7 @@ from pydantic import TypeAdapter, ValidationError
 from rasteer.config.shared import Match
 from rasteer.errors import InputError
 from rasteer.patches.patch import PATCH_FILE
+from rasteer.results.base import Unlisted
 from rasteer.storage import JsonObject, parse_json
 from rasteer.tasks import SPLITS, Row, Rule, load_task, read_text, row_to_record
 from rasteer.tasks.rules.choosing import restore_rule
@@ -33,7 +34,7 @@ class Suite:
     records: list[JsonObject]
     rule: tuple[str, ...] = ()
     max_new_tokens: int | None = None
-    named: Any = field(default=None, compare=False, repr=False)
+    named: Unlisted[Any] = field(default=None, compare=False, repr=False)
 
     @property
     def can_run(self) -> bool:
@@ -50,10 +51,9 @@ class Suite:
         if not self.records:
             return []
         # Loading would deal some train rows to dev if there were none, so they get their own splits back.
+        as_dev = [record | {"split": "dev"} for record in self.records]
         try:
-            loaded = load_task(
-                [record | {"split": "dev"} for record in self.records], answers=not self.rule
-            ).rows
+            loaded = load_task(as_dev, answers=not self.rule).rows
         except InputError as error:
             raise InputError(f"{REGRESSIONS} is damaged, in the suite of {self.task}: {error}") from error
         if len(loaded) != len(self.records):
@@ -70,7 +70,7 @@ class Suite:
 
 def without_rows(suites: Sequence[Suite], requests: Sequence[str]) -> list[Suite]:
     """Each request is TASK or TASK:ROW,ROW. An emptied suite stays, to show that it was not mislaid."""
-    dropped: dict[str, set[int]] = {}
+    dropped: dict[str, set[int]] = {suite.task: set() for suite in suites}
     sizes = {suite.task: len(suite.records) for suite in suites}
     for request in requests:
         task, _, numbers = (request, "", "") if request in sizes else request.rpartition(":")
@@ -82,19 +82,15 @@ def without_rows(suites: Sequence[Suite], requests: Sequence[str]) -> list[Suite
             numbers = ",".join(map(str, every_row))
         elif not all(n.strip().isdecimal() and int(n) in every_row for n in numbers.split(",")):
             raise InputError(f"--drop-rows {request}: give row numbers from 1 to {sizes[task]}, with commas.")
-        dropped.setdefault(task, set()).update(map(int, filter(None, numbers.split(","))))
+        dropped[task].update(map(int, filter(None, numbers.split(","))))
     return [
-        replace(
-            suite, records=[r for n, r in enumerate(suite.records, 1) if n not in dropped.get(suite.task, ())]
-        )
+        replace(suite, records=[r for n, r in enumerate(suite.records, 1) if n not in dropped[suite.task]])
         for suite in suites
     ]
 
 
 def suites_to_json(suites: list[Suite]) -> str:
-    stored = TypeAdapter(list[Suite]).dump_python(
-        suites, exclude={"__all__": {"named"}}, exclude_defaults=True
-    )
+    stored = TypeAdapter(list[Suite]).dump_python(suites, exclude_defaults=True)
     format = FORMAT if any(suite.rule for suite in suites) else 1
     return json.dumps({"format": format, "suites": stored}, indent=1) + "\n"
 

@@ -20,18 +20,11 @@ from rasteer.measure.records import (
 )
 from rasteer.measure.traffic.records import TrafficChanges, Triggers
 from rasteer.patches.patch import Patch
+from rasteer.results import records
 from rasteer.results.base import Unlisted
 from rasteer.results.diagnosis import Diagnosis
 from rasteer.results.evaluation import Evaluation
 from rasteer.results.folder import PATCH, REVIEW, Saved
-from rasteer.results.records import (
-    CandidateRecord,
-    ChangedPassage,
-    LeadingGain,
-    PatchSize,
-    RunOptions,
-    SampleRow,
-)
 from rasteer.results.regressions import REGRESSIONS, Suite, suites_beside, suites_to_json
 from rasteer.selection.ship import Measurements, Tally, decide, review, sentences, veto
 from rasteer.storage import JsonObject
@@ -52,7 +45,7 @@ class Repair(Saved):
     advice: list[str]
     split: str
     before: Evaluation
-    options: RunOptions
+    options: records.RunOptions
     command: str
     diagnosis: Diagnosis
     ship: Ship = "no"
@@ -63,7 +56,7 @@ class Repair(Saved):
     kl: float | None = None
     fixed: int | None = None
     broken: int | None = None
-    size: PatchSize | None = None
+    size: records.PatchSize | None = None
     verdict: Evidence | None = None
     over_production: OverProduction | None = None
     generation: FreeGeneration | None = None
@@ -74,10 +67,10 @@ class Repair(Saved):
     triggers: Triggers | None = None
     content: Content | None = None
     review: Unlisted[str] = ""
-    candidates: list[CandidateRecord] = field(default_factory=list)
-    examples: dict[str, list[SampleRow]] = field(default_factory=dict)
-    passages: list[ChangedPassage] = field(default_factory=list)
-    leading_gains: list[LeadingGain] = field(default_factory=list)
+    candidates: list[records.CandidateRecord] = field(default_factory=list)
+    examples: dict[str, list[records.SampleRow]] = field(default_factory=dict)
+    passages: list[records.ChangedPassage] = field(default_factory=list)
+    leading_gains: list[records.LeadingGain] = field(default_factory=list)
     failures_before: Failures | None = None
     failures_after: Failures | None = None
     parts: PatchParts | None = None

@@ -55,7 +55,6 @@ class AnyOrder:
 
         for place in range(len(calls) - 1):
             done, rest = calls[:place], calls[place:]
-            calls = max(
-                ([*done, call, *rest[:at], *rest[at + 1 :]] for at, call in enumerate(rest)), key=agreement
-            )
+            orders = ([*done, call, *rest[:at], *rest[at + 1 :]] for at, call in enumerate(rest))
+            calls = max(orders, key=agreement)
         return self.write(self.answer | {"tool_calls": calls})

@@ -35,14 +35,13 @@ MATCHES = {
 
 def by_answers(row: Row, write: Callable[[str | Message], Written]) -> Scorer:
     """Any of the row's answers, with its calls in any order. `write` knows how the model spells one."""
-    return any_of(
-        *(
-            AnyOrder(answer, write(answer), write)
-            if not isinstance(answer, str) and len(answer["tool_calls"]) > 1
-            else write(answer).scorer
-            for answer in (row.answer, *row.alternatives)
-        )
-    )
+
+    def scorer(answer: str | Message) -> Scorer:
+        if isinstance(answer, str) or len(answer["tool_calls"]) < 2:
+            return write(answer).scorer
+        return AnyOrder(answer, write(answer), write)
+
+    return any_of(*map(scorer, (row.answer, *row.alternatives)))
 
 
 def counts_tokens(match: str) -> bool:

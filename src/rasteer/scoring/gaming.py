@@ -17,12 +17,10 @@ def gaming_warnings(scored: Sequence[tuple[ByRule, str]]) -> list[str]:
     passing = [(scorer, reply) for scorer, reply in scored if reply.strip() and _accepts(scorer, reply)]
     # A rule that wants a format refuses the stock phrase, so one of the model's own replies is tried too.
     constants = [_CONSTANT, *(reply for reply, _ in Counter(reply for _, reply in passing).most_common(1))]
+    constant = [[(scorer, text) for scorer, _ in scored if len(scored) > 1] for text in constants]
     trials = [
         ("an empty reply", [(scorer, "") for scorer, _ in scored]),
-        *(
-            ("a constant reply", [(scorer, text) for scorer, _ in scored if len(scored) > 1])
-            for text in constants
-        ),
+        *(("a constant reply", replies) for replies in constant),
         ("an echoed prompt", [(scorer, question_of(scorer.row)) for scorer, _ in scored]),
         ("a cut-off reply", [(scorer, _first_half(reply)) for scorer, reply in passing]),
     ]

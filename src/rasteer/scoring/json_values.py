@@ -21,9 +21,8 @@ class JsonValues:
 
     def judge(self, text: str, ended: bool) -> bool | None:
         if ended:
-            return same_values(self.answer, text, self.whole) or Exact(self.answer, self.whole).judge(
-                text, True
-            )
+            as_text = Exact(self.answer, self.whole)
+            return same_values(self.answer, text, self.whole) or as_text.judge(text, True)
         return None if self.answer.lstrip().startswith(text.lstrip()[:1]) else False
 
     def room(self, tokens_in: TokenCount) -> int:

@@ -110,9 +110,8 @@ class HeldOut:
             answers.append(example.label)
             said.append(None if is_right else example.scorer.label(reply))
         alpha = self.criteria.alpha / tried
-        return (
-            right.sum() > max(Counter(answers).values()) and chance_of_guessing(answers, said, alpha) <= alpha
-        )
+        beats_commonest = right.sum() > max(Counter(answers).values())
+        return beats_commonest and chance_of_guessing(answers, said, alpha) <= alpha
 
     def _sacrificed(self, before: np.ndarray, after: np.ndarray) -> str | None:
         # Whatever groups the user named, the rows of one answer are a group too.
@@ -142,11 +141,8 @@ def chance_of_guessing(answers: Sequence[str], said: Sequence[str | None], alpha
     def prediction(answer: str, start: str | None) -> int:
         if start is None:
             return codes[answer]
-        fits = (
-            other
-            for other in codes
-            if other != answer and (other.startswith(start) or start.startswith(other))
-        )
+        others = (other for other in codes if other != answer)
+        fits = (other for other in others if other.startswith(start) or start.startswith(other))
         return codes.get(next(fits, ""), -1)
 
     due, predicted = np.array([codes[a] for a in answers]), np.array(list(map(prediction, answers, said)))

@@ -64,11 +64,8 @@ class SuccessiveHalving:
     def _survivors(self, candidates: Sequence[Candidate]) -> list[Candidate]:
         """Those left after the rounds, best first."""
         allowance, places = self.context.allowance, SELECTION.second_round_places
-        contenders = [
-            c
-            for c in candidates
-            if c.acts and c.kl <= allowance * (1 if c.kl_measured else SELECTION.estimate_slack)
-        ]
+        slack = allowance * SELECTION.estimate_slack
+        contenders = [c for c in candidates if c.acts and c.kl <= (allowance if c.kl_measured else slack)]
         if len(contenders) > places:
             contenders = self.round(contenders, SELECTION.first_round)
             cheapest = self._close_to_best(contenders)[: places // 3]
@@ -105,21 +102,16 @@ class SuccessiveHalving:
     def _close_to_best(self, contenders: list[Candidate]) -> list[Candidate]:
         """On the rows that all have met; cheapest first."""
         met = min(len(candidate.outcomes) for candidate in contenders)
-        tolerated = self._tolerated(
-            max((candidate.outcomes[:met] for candidate in contenders), key=self._merit)
-        )
-        close = [
-            c for c in contenders if _is_within(self._errors(self.rows[:met], c.outcomes[:met]), tolerated)
-        ]
+        best = max((candidate.outcomes[:met] for candidate in contenders), key=self._merit)
+        rows, tolerated = self.rows[:met], self._tolerated(best)
+        close = [c for c in contenders if _is_within(self._errors(rows, c.outcomes[:met]), tolerated)]
         return sorted(close, key=lambda candidate: (candidate.kl, candidate.change.size))
 
     def _could_match(self, candidate: Candidate, leader: Candidate) -> bool:
         """Rules a candidate out cheaply, if it errs too often on the leader's closest calls."""
         unmet = range(len(candidate.outcomes), len(self.rows))
-        hardest = sorted(unmet, key=lambda index: abs(leader.outcomes[index].margin))[
-            : SELECTION.hardest_rows
-        ]
-        rows = [self.rows[index] for index in hardest]
+        hardest = sorted(unmet, key=lambda index: abs(leader.outcomes[index].margin))
+        rows = [self.rows[index] for index in hardest[: SELECTION.hardest_rows]]
         outcomes = candidate.outcomes + self._score(candidate, rows)
         errors = self._errors(self.rows[: len(candidate.outcomes)] + rows, outcomes)
         return _is_within(errors, self._tolerated(leader.outcomes))

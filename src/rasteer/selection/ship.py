@@ -32,6 +32,10 @@ def _interval(count: int, rows: int) -> list[float]:
     return interval(count, rows)
 
 
+def _is_ruinous(broken: int, right: int) -> bool:
+    return broken >= SELECTION.fewest_rows_lost and _interval(broken, right)[0] > SELECTION.largest_group_loss
+
+
 class Tally(NamedTuple):
     """What a patch did to some rows. `name` says which, as in "test rows"."""
 
@@ -48,10 +52,7 @@ class Tally(NamedTuple):
 
     @property
     def is_ruinous(self) -> bool:
-        return (
-            self.broken >= SELECTION.fewest_rows_lost
-            and _interval(self.broken, self.right)[0] > SELECTION.largest_group_loss
-        )
+        return _is_ruinous(self.broken, self.right)
 
 
 @dataclass(frozen=True)
@@ -84,9 +85,8 @@ class Measurements:
         tallies = [self.test] if self.test else []
         if (verdict := self.verdict) and verdict["basis"] != "test":
             counts = verdict["rows"], verdict["errors"], verdict["fixed"], verdict["broken"]
-            tallies.insert(
-                0, Tally("train rows" if verdict["basis"] == "train" else "held-out rows", *counts)
-            )
+            name = "train rows" if verdict["basis"] == "train" else "held-out rows"
+            tallies.insert(0, Tally(name, *counts))
         return tallies
 
     @property
@@ -116,7 +116,7 @@ class Decision(NamedTuple):
 
 
 def decide(measurements: Measurements) -> Decision:
-    reasons = [reason for evidence in EVIDENCE for reason in evidence(measurements)]
+    reasons = [*measurements.given, *(reason for evidence in EVIDENCE for reason in evidence(measurements))]
     # `check` may measure again what a patch has recorded.
     reasons = list({reason["finding"]: reason for reason in reasons}.values())
     reasons.sort(key=lambda reason: (reason["ship"] != "no", reason["harm"] != "severe"))
@@ -131,12 +131,13 @@ def veto(kind: str, finding: str, remedy: str, harm: Harm | None = None) -> Reas
     return {"kind": kind, "ship": "no", "finding": finding, "remedy": remedy, "harm": harm}
 
 
+def _harmful(is_severe: bool, kind: str, finding: str, remedy: str) -> Reason:
+    """Severe harm stops a patch, and marked harm has it reviewed."""
+    return veto(kind, finding, remedy, "severe") if is_severe else review(kind, finding, remedy, "marked")
+
+
 def sentences(reason: Reason) -> str:
     return f"{reason['finding']} {reason['remedy']}".strip()
-
-
-def _given(measured: Measurements) -> Iterator[Reason]:
-    yield from measured.given
 
 
 def _new_rows(measured: Measurements) -> Iterator[Reason]:
@@ -186,10 +187,7 @@ def _broken_rows(measured: Measurements) -> Iterator[Reason]:
     if tallies:
         worst = max(tallies, key=lambda tally: (tally.is_ruinous, tally.broken))
         finding = f"The patch breaks {worst.broken} of the {worst.right} {worst.name} that were right."
-        if worst.is_ruinous:
-            yield veto("breaks_rows", finding, remedy, "severe")
-        else:
-            yield review("breaks_rows", finding, remedy, "marked")
+        yield _harmful(worst.is_ruinous, "breaks_rows", finding, remedy)
     for name, (before, after) in measured.fallen_groups.items():
         finding = f"The group {name} got worse: from {before:.0%} to {after:.0%}."
         yield review("breaks_rows", finding, remedy, "marked")
@@ -210,12 +208,9 @@ def _own_job(measured: Measurements) -> Iterator[Reason]:
     else:
         right = sum(tally.right for tally in measured.tallies)
         cause = f"The model got {f'only {right}' if right else 'none'} of the measured rows right before."
-    yield review(
-        "own_job",
-        f"What the patch does to prompts that worked is unknown. {cause}",
-        "Pass a log of the model's usual prompts with --traffic, or add rows that it gets right.",
-        "unknown",
-    )
+    finding = f"What the patch does to prompts that worked is unknown. {cause}"
+    remedy = "Pass a log of the model's usual prompts with --traffic, or add rows that it gets right."
+    yield review("own_job", finding, remedy, "unknown")
 
 
 def _traffic(measured: Measurements) -> Iterator[Reason]:
@@ -246,11 +241,7 @@ def _traffic(measured: Measurements) -> Iterator[Reason]:
             "Read the changed replies. Correct the wrong ones in review.jsonl, add them to the failures and "
             "repair again. If they are all fixes, raise --max-changed."
         )
-        yield (
-            veto("traffic", finding, remedy, "severe")
-            if is_far
-            else review("traffic", finding, remedy, "marked")
-        )
+        yield _harmful(is_far, "traffic", finding, remedy)
 
 
 def _content(measured: Measurements) -> Iterator[Reason]:
@@ -263,12 +254,10 @@ def _content(measured: Measurements) -> Iterator[Reason]:
     lost = (before - after) * content["rows"]
     if lost >= SELECTION.fewest_rows_lost and after < SELECTION.least_variety[0] * before:
         finding = f"The replies lose variety: {after:.0%} are distinct, where {before:.0%} were."
-        judge = veto if after < SELECTION.least_variety[1] * before else review
-        yield judge("collapse", finding, remedy, "severe" if judge is veto else "marked")
+        yield _harmful(after < SELECTION.least_variety[1] * before, "collapse", finding, remedy)
     if content["kept"] < SELECTION.least_content[0] and content["rows"] > SELECTION.fewest_rows_lost:
         finding = f"Only {content['kept']:.0%} of a new reply's words were in the old one."
-        judge = veto if content["kept"] < SELECTION.least_content[1] else review
-        yield judge("collapse", finding, remedy, "severe" if judge is veto else "marked")
+        yield _harmful(content["kept"] < SELECTION.least_content[1], "collapse", finding, remedy)
 
 
 def _earlier_repairs(measured: Measurements) -> Iterator[Reason]:
@@ -283,13 +272,9 @@ def _earlier_repairs(measured: Measurements) -> Iterator[Reason]:
             "Repair all the tasks from one file, or with a larger --max-kl. If those rows no longer apply, "
             f"repair with --drop-rows {name}, or with --drop-rows {name}:ROW,ROW for some of them."
         )
-        is_erased = (
-            lost >= min(SELECTION.fewest_rows_lost, rows) and lost > SELECTION.largest_group_loss * rows
-        )
-        if is_erased:
-            yield veto("erases_earlier", finding, remedy, "severe")
-        else:
-            yield review("erases_earlier", finding, remedy, "marked")
+        is_many = lost >= min(SELECTION.fewest_rows_lost, rows)
+        is_erased = is_many and lost > SELECTION.largest_group_loss * rows
+        yield _harmful(is_erased, "erases_earlier", finding, remedy)
 
 
 def _kept(measured: Measurements) -> Iterator[Reason]:
@@ -300,10 +285,7 @@ def _kept(measured: Measurements) -> Iterator[Reason]:
         right = round(kept["rows"] * kept["before"])
         finding = f"The patch breaks {broken} of the {right} right rows given with --keep."
         remedy = "Check that they do not contradict the task's rows, and add them to the task."
-        if Tally("kept rows", right, 0, 0, broken).is_ruinous:
-            yield veto("breaks_rows", finding, remedy, "severe")
-        else:
-            yield review("breaks_rows", finding, remedy, "marked")
+        yield _harmful(_is_ruinous(broken, right), "breaks_rows", finding, remedy)
     if measured.max_kl is not None and kept["kl"] > measured.max_kl:
         finding = f"On the kept text alone, the KL is {kept['kl']:.2g}, which is over the budget."
         yield review("kept", finding, "Lower --max-kl.", _harm_of_kl(kept["kl"]))
@@ -316,32 +298,25 @@ def _harm_of_kl(kl: float) -> Harm:
 def _kl(measured: Measurements) -> Iterator[Reason]:
     if (kl := measured.kl) is not None and not kl <= SELECTION.slight_kl:
         degree = "noticeably" if _harm_of_kl(kl) == "marked" else "a lot"
-        yield review(
-            "kl",
-            f"At a KL of {kl:.2g}, the model changes {degree} on other text.",
-            "Lower --max-kl, or measure what matters to you with `rasteer check --benchmark`.",
-            _harm_of_kl(kl),
-        )
+        finding = f"At a KL of {kl:.2g}, the model changes {degree} on other text."
+        remedy = "Lower --max-kl, or measure what matters to you with `rasteer check --benchmark`."
+        yield review("kl", finding, remedy, _harm_of_kl(kl))
 
 
 def _over_production(measured: Measurements) -> Iterator[Reason]:
     chance = measured.over_production
     if chance and chance["after"] > 1.5 * chance["before"] and chance["after"] - chance["before"] > 0.01:
-        yield review(
-            "over_production",
-            f"The answers' tokens became likelier where they are not due, from {chance['before']:.1%} to "
-            f"{chance['after']:.1%}.",
-            "Add `distractors`, or rows where something else is due.",
-            "marked",
-        )
+        rise = f"from {chance['before']:.1%} to {chance['after']:.1%}"
+        finding = f"The answers' tokens became likelier where they are not due, {rise}."
+        remedy = "Add `distractors`, or rows where something else is due."
+        yield review("over_production", finding, remedy, "marked")
 
 
 def _free_text(measured: Measurements) -> Iterator[Reason]:
     remedy = "Compare replies with `rasteer generate`, and lower --max-kl."
     if measured.generation and measured.generation["degraded"]:
-        yield review(
-            "generation", "With the patch, free text repeats more or stops elsewhere.", remedy, "severe"
-        )
+        finding = "With the patch, free text repeats more or stops elsewhere."
+        yield review("generation", finding, remedy, "severe")
     spoilt = [exchange for exchange in measured.everyday if exchange["problem"]]
     for exchange in spoilt:
         finding = f'Asked "{exchange["question"]}", the patched model {exchange["problem"]}.'
@@ -358,14 +333,10 @@ def _facts(measured: Measurements) -> Iterator[Reason]:
         f'such as "{lost[0]["answer"]}" for "{lost[0]["question"]}".'
     )
     remedy = "Lower --max-kl, or pass questions that must stay right with --keep."
-    if Tally("facts", facts["known"], 0, 0, len(lost)).is_ruinous:
-        yield veto("facts", finding, remedy, "severe")
-    else:
-        yield review("facts", finding, remedy, "marked")
+    yield _harmful(_is_ruinous(len(lost), facts["known"]), "facts", finding, remedy)
 
 
 EVIDENCE: list[Callable[[Measurements], Iterator[Reason]]] = [
-    _given,
     _new_rows,
     _test_rows,
     _earlier_repairs,

@@ -61,13 +61,11 @@ def proved_on_test(
     """A patch that was trained on all other rows can still be proved by the test rows, if they suffice."""
     learnt = context.train + context.dev
     copies = Copies.among(learnt + test)
-    if not (
-        finding.evidence and finding.evidence["basis"] == "train" and (rows := copies.unseen(test, learnt))
-    ):
+    rows = copies.unseen(test, learnt)
+    if not (rows and finding.evidence and finding.evidence["basis"] == "train"):
         return finding
-    on_test = _held_out(context, criteria, "test", rows, copies).test(
-        context.outcomes(change, rows, "Scoring"), 1
-    )
+    held_out = _held_out(context, criteria, "test", rows, copies)
+    on_test = held_out.test(context.outcomes(change, rows, "Scoring"), 1)
     return finding if on_test.reason else on_test
 
 
@@ -208,12 +206,9 @@ class _Folds:
 
     def over_budget(self) -> list[Candidate | None]:
         """Each fold's best candidate over the budget, or else its winner. Nothing is trained for them."""
-        halvings = (
-            SuccessiveHalving(self.method.context, self.train_rows(i)) for i in range(len(self.winners))
-        )
         return [
-            best_over_budget(halving, candidates) or winner
-            for halving, candidates, winner in zip(halvings, self.proposed, self.winners, strict=True)
+            best_over_budget(SuccessiveHalving(self.method.context, self.train_rows(at)), proposed) or winner
+            for at, (proposed, winner) in enumerate(zip(self.proposed, self.winners, strict=True))
         ]
 
     def outcomes(self, patches: list[Candidate | None]) -> list[Outcome]:
@@ -236,9 +231,8 @@ class _Folds:
 
 def _cross_validated(method: Method, criteria: Criteria, copies: Copies, final: list[Example]) -> Verdict:
     context, alpha_left = method.context, criteria.alpha
-    folds = _Folds(
-        method, _dealt(context, copies, SELECTION.costly_folds if method.stops_early else SELECTION.folds)
-    )
+    wanted = SELECTION.costly_folds if method.stops_early else SELECTION.folds
+    folds = _Folds(method, _dealt(context, copies, wanted))
     count = len(folds.folds)
     log.info("There are few rows, so the verdict is cross-validated over %d folds.", count)
 
@@ -258,10 +252,8 @@ def _cross_validated(method: Method, criteria: Criteria, copies: Copies, final: 
                 return _final_patch(method, criteria, final, finding)
         alpha_left -= alpha * is_interim
         whole = held_out(count, alpha_left)
-        is_hopeless = not whole.could_pass(outcomes) and not whole.could_pass(
-            folds.outcomes(folds.over_budget())
-        )
-        if is_hopeless and finding.reason:
+        may_pass = whole.could_pass(outcomes) or whole.could_pass(folds.outcomes(folds.over_budget()))
+        if finding.reason and not may_pass:
             break
     if message := _budget_in_folds(folds, whole):
         return Verdict(Finding("over_budget", message, finding.evidence))
@@ -292,9 +284,8 @@ def _final_patch(method: Method, criteria: Criteria, rows: list[Example], findin
         return Verdict(replace(_none_chosen(context, selection), evidence=finding.evidence), selection)
     fixed, broken = changes(context.base(halving.rows), selection.chosen.outcomes, context.match)
     if fixed - broken < criteria.min_error_drop * _errors(context, rows):
-        message = (
-            f"Within the KL budget of {context.max_kl:g}, the final patch does not fix even its own rows."
-        )
+        budget = f"the KL budget of {context.max_kl:g}"
+        message = f"Within {budget}, the final patch does not fix even its own rows."
         return Verdict(Finding("over_budget", message, finding.evidence), selection)
     return Verdict(finding, selection)
 

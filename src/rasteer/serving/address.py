@@ -37,10 +37,8 @@ class Address:
 def _spellings(character: str) -> str:
     """A pattern for the character as it is, and as JSON, a URL or HTML escapes it. JSON may be nested."""
     code = ord(character)
-    escapes = (
-        rf"\\{{1,8}}u{code:04x}|%{code:02x}|&#0*{code};|&#x0*{code:x};|{re.escape(html.escape(character))}"
-    )
-    return rf"(?:{escapes}|\\{{0,8}}{re.escape(character)})"
+    numbered = rf"\\{{1,8}}u{code:04x}|%{code:02x}|&#0*{code};|&#x0*{code:x};"
+    return rf"(?:{numbered}|{re.escape(html.escape(character))}|\\{{0,8}}{re.escape(character)})"
 
 
 def is_url(model: object) -> bool:

@@ -118,19 +118,16 @@ class Client:
         status = response.status_code
         if 300 <= status < 400:
             said = "a redirect, which is never followed. Give the server's final URL"
-        elif status in (401, 403):
+        elif status in (401, 403) and self.address.authorization:
             # Not the server's words, which often show a part of the key.
             said = "the server refused the credentials"
-            if not self.address.authorization:
-                said = (
-                    "the server wants a key. Put it in an environment variable, and pass --api-key-env NAME"
-                )
+        elif status in (401, 403):
+            said = "the server wants a key. Put it in an environment variable, and pass --api-key-env NAME"
         else:
             said = self._quoted(_error_message(content)) or httpx.codes.get_reason_phrase(status)
         is_transient = status in (408, 429) or status >= 500
-        error = RequestError(
-            f"HTTP {status}: {said}", is_transient=is_transient, is_input=not is_transient, status=status
-        )
+        cause = f"HTTP {status}: {said}"
+        error = RequestError(cause, is_transient=is_transient, is_input=not is_transient, status=status)
         pause = response.headers.get("retry-after", "")
         error.retry_after = float(pause) if pause.isdecimal() else 0.0
         return error

@@ -37,9 +37,8 @@ def served_scorer(row: Row, match: str) -> Scorer:
     def write(answer: str | Message) -> Written:
         if not isinstance(answer, str):
             return Written(text := as_text(answer), JsonValues(text, whole))
-        return Written(
-            answer, any_of(*(MATCHES[match].scorer(text, whole) for text in _spellings(row, answer)))
-        )
+        scorers = (MATCHES[match].scorer(text, whole) for text in _spellings(row, answer))
+        return Written(answer, any_of(*scorers))
 
     return by_answers(row, write)
 
@@ -88,9 +87,8 @@ def _texts(row: Row, reply: Reply) -> list[str]:
         return [reply.text]
     bare = thoughts.without_empty_thought(reply.text).lstrip()
     # Whitespace alone is no beginning of an answer.
-    return [
-        _with_calls(text, reply.calls) for text in (reply.text, bare) if text or reply.calls or reply.ended
-    ]
+    texts = (text for text in (reply.text, bare) if text or reply.calls or reply.ended)
+    return [_with_calls(text, reply.calls) for text in texts]
 
 
 def _is_undecided(row: Row, scorer: Scorer, reply: Reply, max_tokens: int) -> bool:
@@ -98,13 +96,11 @@ def _is_undecided(row: Row, scorer: Scorer, reply: Reply, max_tokens: int) -> bo
     if not (reply.text or reply.calls):
         return True
     if isinstance(scorer, ByRule):
-        return (
-            scorer.judge(reply.text, False) is None and reply.tokens is not None and reply.tokens < max_tokens
-        )
+        has_room = reply.tokens is not None and reply.tokens < max_tokens
+        return scorer.judge(reply.text, False) is None and has_room
     if (len(reply.text.encode()) if reply.tokens is None else reply.tokens) >= max_tokens:
         return False
     if not isinstance(row.answer, str) and reply.tokens is not None:
         return True  # Half a call is not parsed, and shows as the template's markup.
-    return any(
-        scorer.judge(text, False) is None and not scorer.judge(text, True) for text in _texts(row, reply)
-    )
+    texts = _texts(row, reply)
+    return any(scorer.judge(text, False) is None and not scorer.judge(text, True) for text in texts)

@@ -47,7 +47,6 @@ def _native_messages(turns: list[JsonObject]) -> list[JsonObject]:
             tool_names[call["id"]] = function["name"]
             calls.append(call | {"function": function | {"arguments": json.loads(function["arguments"])}})
         tool_name = tool_names.get(turn.get("tool_call_id"), turn.get("name", ""))
-        messages.append(
-            turn | {"tool_calls": calls, "tool_name": tool_name if turn["role"] == "tool" else ""}
-        )
+        tool_name = tool_name if turn["role"] == "tool" else ""
+        messages.append(turn | {"tool_calls": calls, "tool_name": tool_name})
     return messages

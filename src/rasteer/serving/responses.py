@@ -77,9 +77,8 @@ def parse_reply(content: bytes) -> Reply:
 def reply_of(text: str | None, message: Message, finish_reason: str | None, tokens: int | None) -> Reply:
     ended = finish_reason in _ENDED
     if not ended and finish_reason != "length":
-        raise RequestError(
-            f"the reply broke off, with the finish_reason {finish_reason!r}", is_transient=True
-        )
+        cause = f"the reply broke off, with the finish_reason {finish_reason!r}"
+        raise RequestError(cause, is_transient=True)
     # A model that ends its turn at once, or only thinks, has answered with nothing. vLLM gives null for that.
     calls = [call.function.pair() for call in message.tool_calls or ()]
     return Reply(text or message.content or "", calls, ended, tokens)

@@ -86,9 +86,8 @@ def _only_model(client: Client) -> str | None:
             raise _as_fatal(error, f"No server answers at {client.address.url}") from None
         return None
     if len(names) > 1:
-        listed = client.address.redacted(", ".join(names[:_NAMES_SHOWN])) + (
-            " ..." if len(names) > _NAMES_SHOWN else ""
-        )
+        listed = client.address.redacted(", ".join(names[:_NAMES_SHOWN]))
+        listed += " ..." if len(names) > _NAMES_SHOWN else ""
         raise InputError(
             f"{client.address.url} serves {len(names)} models. Choose one with --served-model: {listed}"
         )
@@ -141,10 +140,9 @@ def _warn_of_near_misses(marked: list[Marked], match: str) -> None:
             spaced += text != answer and text.strip() == answer.strip()
         else:
             spaced += not text.startswith(answer) and text.lstrip().startswith(answer.lstrip())
+    silent = sum(not (result.reply.text or result.reply.calls) for result in marked)
     notes = {
-        "the model ends its turn with no text. If it only thinks, turn thinking off on the server.": sum(
-            not (result.reply.text or result.reply.calls) for result in marked
-        ),
+        "the model ends its turn with no text. If it only thinks, turn thinking off on the server.": silent,
         "the reply differs from the answer only in the whitespace around it.": spaced,
         "the right tool is named in the reply's text, but not in its tool_calls. Turn on the server's "
         "tool-call parser.": unparsed,

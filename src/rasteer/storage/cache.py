@@ -42,11 +42,7 @@ def cache_folder() -> Path:
 
 
 def cached(
-    stage: str,
-    key: object,
-    build: Callable[[], T],
-    save: Callable[[T, Path], Any],
-    load: Callable[[Path], T],
+    stage: str, key: object, build: Callable[[], T], save: Callable[[T, Path], Any], load: Callable[[Path], T]
 ) -> T:
     """Return what `build` gave for this key before, or build and store it.
 
@@ -87,13 +83,11 @@ def _store(path: Path, save: Callable[[Path], Any], timings: Timings, limit: flo
 
 def cached_json(stage: str, key: object, build: Callable[[], T]) -> T:
     """`cached`, for values that JSON holds unchanged."""
-    return cached(
-        stage,
-        key,
-        build,
-        lambda value, path: path.write_text(json.dumps(value), encoding="utf-8"),
-        lambda path: json.loads(path.read_bytes()),
-    )
+
+    def save(value: T, path: Path) -> None:
+        path.write_text(json.dumps(value), encoding="utf-8")
+
+    return cached(stage, key, build, save, lambda path: json.loads(path.read_bytes()))
 
 
 def _seal(path: Path) -> Path:
@@ -138,9 +132,8 @@ def _mark_used(path: Path) -> None:
 def _keep_within(folder: Path, limit: float, added: Path) -> None:
     size = added.stat().st_size
     if size > limit:
-        log.warning(
-            "The stage '%s' is larger than %s, so it is not kept.", added.parent.name, _LIMIT_VARIABLE
-        )
+        stage = added.parent.name
+        log.warning("The stage '%s' is larger than %s, so it is not kept.", stage, _LIMIT_VARIABLE)
         _delete(added)
         return
     room = _room.get((folder, limit), -1) - size

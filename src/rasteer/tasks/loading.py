@@ -147,3 +147,13 @@ def _lines(path: Path) -> Records:
 def _passages(path: Path) -> Records:
     for number, passage in enumerate(read_paragraphs(path), 1):
         yield passage, f"{path}, passage {number}"
+
+
+def read_passages(source: Any) -> list[str | Row]:
+    """What `--keep` takes. In plain text with no blank line to part paragraphs, each line is a passage."""
+    if not isinstance(source, str | os.PathLike):
+        return load_keep(source)
+    passages = load_keep(Path(source))
+    if len(passages) == 1 and isinstance(passages[0], str) and read_unless_plain_text(Path(source)) is None:
+        return [line for line in passages[0].split("\n") if line.strip()]
+    return passages
