@@ -7,8 +7,7 @@ from exporters.exporting import files_in, read_json, typed_patch
 
 from rasteer import InputError, RasteerError, export
 from rasteer.exporters.checkpoint import folding
-from rasteer.exporters.destination import scratch_beside
-from rasteer.exporters.ownership import MANIFEST
+from rasteer.exporters.destination import MANIFEST, scratch_beside
 
 
 def write(source, format, output, force=True, **gains):

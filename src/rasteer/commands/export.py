@@ -2,24 +2,23 @@
 
 import os
 from collections.abc import Collection
-from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from rasteer.commands.interface import command
 from rasteer.commands.opening import full_name
 from rasteer.config.commands import ExportConfig
 from rasteer.errors import InputError
-from rasteer.exporters.destination import check_apart, check_free, publish, scratch_beside, size_of
+from rasteer.exporters import destination
 from rasteer.exporters.formats import DTYPES, FORMATS, Options, Written
 from rasteer.exporters.gguf.llama_cpp import tools_for
 from rasteer.exporters.record import extend_card, publishable, save_patch
 from rasteer.model.loading.gguf_file import is_gguf
 from rasteer.patches.patch import Patch, as_patch
+from rasteer.report.card import card_section, ship_of
 from rasteer.results.export import ExportResult
 
 if TYPE_CHECKING:
-    from rasteer.exporters.checkpoint.source import Source
     from rasteer.exporters.plan import Plan
 
 
@@ -36,46 +35,40 @@ def export(
     patch = _read_patch(patch, format, target)
     model, tokenizer = config.model if isinstance(config.model, tuple) else (config.model, config.tokenizer)
     model = patch.model["name"] if model is None else model
-    check_apart(target, _known_homes(model), "the source model")
-    check_free(target, FORMATS[format].is_gguf, config.force)
+    destination.check_apart(target, destination.known_homes(model), "the source model")
+    destination.check_free(target, FORMATS[format].is_gguf, config.force)
+    model = full_name(model) if isinstance(model, str | os.PathLike) else model
     options = _options(format, target, model, config)
 
+    from rasteer.exporters.checkpoint.unpacking import adapter_tokenizer, source_for
     from rasteer.exporters.plan import make_plan
 
     writer = FORMATS[format].writer()
-    with scratch_beside(target) as scratch:
-        source = _source(model, patch, format, options, scratch)
+    with destination.scratch_beside(target) as scratch:
+        source = source_for(model, patch, format, options, scratch)
         if tokenizer is None:
-            tokenizer = _adapter_tokenizer(source, options)
+            tokenizer = adapter_tokenizer(source, options.trust_remote_code)
         plan = make_plan(publishable(patch), source, options, scratch, tokenizer)
         draft = scratch / "draft"
         written = writer.write(plan, draft)
         for caution in written.cautions:
             plan.warn(caution)
         if draft.is_dir():
-            _add_record(draft, plan, written)
-        for file, renamed in publish(draft, target, config.force).items():
+            copy = save_patch(draft, plan.patch) if written.needs_patch else None
+            extend_card(draft, card_section(plan.patch, copy, written.cautions, plan.caveats))
+        for file, renamed in destination.publish(draft, target, config.force).items():
             plan.warn(f"{file} was not as an export wrote it, so it is kept as {renamed.name}.")
     if hasattr(writer, "write_beside"):
         writer.write_beside(plan)
     return _result(format, patch, plan, written)
 
 
-def _add_record(folder: Path, plan: "Plan", written: Written) -> None:
-    from rasteer.report.card import card_section
-
-    copy = save_patch(folder, plan.patch) if written.needs_patch else None
-    extend_card(folder, card_section(plan.patch, copy, written.cautions, plan.caveats))
-
-
 def _result(format: str, patch: Patch, plan: "Plan", written: Written) -> ExportResult:
-    from rasteer.report.card import ship_of
-
     adapter = plan.source.adapter
     return ExportResult(
         format=format,
         path=plan.options.output,
-        size=size_of(plan.options.output),
+        size=destination.size_of(plan.options.output),
         model=plan.name,
         patch_id=plan.patch.id,
         description=written.description + (f"; it holds {adapter.folder} too" if adapter else ""),
@@ -105,19 +98,8 @@ def _read_patch(given: Patch | str | os.PathLike, format: str, output: Path) -> 
         raise InputError(f"{where} has a low-rank update, which {format} cannot hold. Use --format lora.")
     if not isinstance(given, Patch):
         file = Path(given).expanduser()
-        check_apart(output, [file / "patch.json" if file.is_dir() else file], "the patch")
+        destination.check_apart(output, [file / "patch.json" if file.is_dir() else file], "the patch")
     return patch
-
-
-def _known_homes(model: Any) -> list[Path]:
-    """Where the source lies, as far as that can be told before torch is imported."""
-    from huggingface_hub import constants
-
-    name = str(model if isinstance(model, str | os.PathLike) else getattr(model, "name_or_path", ""))
-    if name and Path(name).exists():
-        return [Path(name)]
-    cached = Path(constants.HF_HUB_CACHE, f"models--{name.replace('/', '--')}")
-    return [cached] if cached.is_dir() else []
 
 
 def _check_choice(name: str, value: str, choices: Collection[str]) -> None:
@@ -132,45 +114,6 @@ def _options(format: str, output: Path, model: object, config: ExportConfig) -> 
     if config.gguf_type and format != "gguf":
         raise InputError(f"A GGUF type applies to the format gguf, not to {format}. Use --dtype.")
     gguf_type = config.gguf_type.upper() if config.gguf_type else None
-    from_gguf = isinstance(model, str | os.PathLike) and is_gguf(full_name(model))
+    from_gguf = isinstance(model, str) and is_gguf(model)
     tools = tools_for(FORMATS[format], from_gguf, config.llama_cpp, gguf_type)
     return Options(output, config.verify, dtype, gguf_type, tools, config.trust_remote_code)
-
-
-def _adapter_tokenizer(source: "Source", options: Options) -> Any:
-    """An adapter may have been trained with another chat template than its base's, or more tokens."""
-    from rasteer.model.loading.pretrained import load_tokenizer
-
-    adapter = source.user_adapter
-    if not adapter or not (adapter.has_tokenizer or adapter.chat_template):
-        return None
-    name = str(adapter.folder)
-    return load_tokenizer(name, revision=adapter.revision, trust_remote_code=options.trust_remote_code)
-
-
-def _source(model: Any, patch: Patch, format: str, options: Options, scratch: Path) -> "Source":
-    from rasteer.exporters.checkpoint.loaded import origin_of, source_for
-    from rasteer.exporters.checkpoint.source import find_source
-    from rasteer.exporters.checkpoint.unpacking import adapter_source, gguf_source, moved_adapter
-    from rasteer.model.loading.adapter_folder import AdapterFolder, is_adapter, read_adapter
-
-    def checked(source: "Source") -> "Source":
-        check_apart(options.output, [source.folder, *source.shards], "the source model")
-        return source
-
-    def with_adapter(adapter: AdapterFolder) -> "Source":
-        check_apart(options.output, [adapter.folder, *_known_homes(adapter.base)], "the adapter or its base")
-        adapter = replace(adapter, revision=adapter.revision or patch.revision_of(adapter.base))
-        return adapter_source(adapter, format, scratch, options.trust_remote_code)
-
-    if not isinstance(model, str | os.PathLike):
-        origin = origin_of(model)
-        return source_for(model, checked(origin) if origin else None, scratch)
-    name = full_name(model)
-    if is_gguf(name):
-        return gguf_source(name, format, scratch)
-    if is_adapter(name):
-        return with_adapter(read_adapter(name))
-    source = checked(find_source(name, patch.revision_of(name)))
-    adapter = moved_adapter(patch.model["name"], source, options.trust_remote_code)
-    return with_adapter(adapter) if adapter else source

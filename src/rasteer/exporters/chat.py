@@ -48,19 +48,14 @@ def find_chat(source: Source, tokenizer: Any, config: Any, trust_remote_code: bo
     if tokenizer is None:
         return None
     generation = transformers.GenerationConfig(eos_token_id=_stops_in(generation_settings(source, config)))
-    encoder = Encoder(
-        tokenizer, ModelSpec(config, generation, getattr(config, "vocab_size", len(tokenizer))), bos=False
-    )
+    spec = ModelSpec(config, generation, getattr(config, "vocab_size", len(tokenizer)))
+    encoder = Encoder(tokenizer, spec, bos=False)
     turn_end = encoder.turn_ends.reply
     stops = sorted(encoder.ends, key=lambda token: (token != turn_end, token))
     base_stops = _stops_in(_base_settings(base, config))
-    return Chat(
-        tokenizer,
-        has_own_template=tokenizer.chat_template != getattr(base_tokenizer, "chat_template", None),
-        turn_end=turn_end,
-        stops=stops,
-        new_stops=[token for token in stops if token not in base_stops],
-    )
+    new_stops = [token for token in stops if token not in base_stops]
+    has_own_template = tokenizer.chat_template != getattr(base_tokenizer, "chat_template", None)
+    return Chat(tokenizer, has_own_template, turn_end, stops, new_stops)
 
 
 def generation_settings(source: Source, config: Any) -> JsonObject:
@@ -98,10 +93,10 @@ def verify_turns(chat: Chat, folder: Path, trust_remote_code: bool) -> str:
         stops = _stops_in(transformers.GenerationConfig.from_pretrained(folder).to_dict())
     else:
         stops = [token for token in chat.stops if token not in chat.new_stops]
+    added = chat.tokenizer.get_added_vocab().items()
     faults = {
         "has another chat template": tokenizer.chat_template != chat.tokenizer.chat_template,
-        "has other added tokens": not chat.tokenizer.get_added_vocab().items()
-        <= tokenizer.get_vocab().items(),
+        "has other added tokens": not added <= tokenizer.get_vocab().items(),
         "runs on past the end of its turn": not set(chat.stops) <= set(stops),
     }
     if failed := [fault for fault, is_present in faults.items() if is_present]:

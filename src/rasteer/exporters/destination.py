@@ -1,6 +1,10 @@
-"""Where an export may be written, and putting it there whole or not at all. No torch."""
+"""Where an export may be written, which files there are an earlier one's, and replacing them. No torch."""
 
 import errno
+import filecmp
+import hashlib
+import json
+import os
 import re
 import shutil
 import uuid
@@ -9,17 +13,22 @@ from contextlib import ExitStack, contextmanager, suppress
 from glob import escape
 from itertools import count
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock
 
 from rasteer.errors import InputError, RasteerError
-from rasteer.exporters.ownership import MANIFEST, files_in, is_export, replaceable_files, write_manifest
+from rasteer.storage import parse_json
 
 _UNWRITABLE = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EEXIST, errno.ENAMETOOLONG)
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 # safetensors and tokenizers raise a failed write as an exception of any kind, with this in its text.
 _RUST_OS_ERROR = re.compile(r"\(os error (\d+)\)")
 _TAG = "[0-9a-z_]" * 8
+MANIFEST = "rasteer-export.json"
+# A GGUF file has this in its general.name, which is among the first fields.
+_GGUF_MARK = "with rasteer patch"
+_GGUF_HEAD_BYTES = 2**16
 
 
 def check_free(output: Path, is_file: bool, force: bool) -> None:
@@ -32,7 +41,7 @@ def check_free(output: Path, is_file: bool, force: bool) -> None:
         )
     if not (any(output.iterdir()) if output.is_dir() else output.exists()):
         return
-    if output.is_dir() == is_file or not is_export(output):
+    if output.is_dir() == is_file or not _is_export(output):
         example = f", such as {output / 'repaired'}" if output.is_dir() else ""
         raise InputError(
             f"{output} exists already, and is not an earlier export of this kind, so it is never replaced. "
@@ -106,7 +115,7 @@ def _clear_abandoned(target: Path) -> None:
 def publish(draft: Path, output: Path, force: bool) -> dict[Path, Path]:
     """Move a finished draft to `output`. Returns the new name of each user's file that was in its way."""
     if draft.is_dir():
-        write_manifest(draft)
+        _write_manifest(draft)
     # Again, since something may have appeared there during the run.
     check_free(output, draft.is_file(), force)
     if draft.is_dir() and output.is_dir():
@@ -126,8 +135,8 @@ def _merge(draft: Path, output: Path) -> dict[Path, Path]:
             undo.callback(target.replace, source)
 
         # The manifest arrives first, so that even after a kill the folder is known as an export.
-        names = sorted(files_in(draft), key=lambda name: name != MANIFEST)
-        for name in replaceable_files(output, draft):
+        names = sorted(_files_in(draft), key=lambda name: name != MANIFEST)
+        for name in _replaceable_files(output, draft):
             move(output / name, draft.with_name("replaced") / name)
         for name in names:
             if (output / name).exists() or (output / name).is_symlink():
@@ -146,3 +155,66 @@ def _unused_name(file: Path) -> Path:
 
 def size_of(path: Path) -> int:
     return sum(file.stat().st_size for file in (path, *path.rglob("*")) if file.is_file())
+
+
+def gguf_name(model: str, patch_id: str) -> str:
+    return f"{Path(model).name or 'model'} {_GGUF_MARK} {patch_id[:8]}"
+
+
+def _is_export(path: Path) -> bool:
+    if path.is_dir():
+        return (path / MANIFEST).is_file()
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        head = file.read(_GGUF_HEAD_BYTES)
+    return head.startswith(b"GGUF") and _GGUF_MARK.encode() in head
+
+
+def _files_in(folder: Path) -> list[str]:
+    """Relative paths. An export holds no links, so a link is always the user's."""
+    files = (path for path in folder.rglob("*") if path.is_file() and not path.is_symlink())
+    return sorted(file.relative_to(folder).as_posix() for file in files)
+
+
+def _write_manifest(folder: Path) -> None:
+    sums = {name: _sha256(folder / name) for name in _files_in(folder) if name != MANIFEST}
+    (folder / MANIFEST).write_text(json.dumps({"sha256": sums}, indent=1) + "\n", encoding="utf-8")
+
+
+def _replaceable_files(export: Path, draft: Path) -> list[str]:
+    """The files of an earlier export that are as its manifest lists them, or that `draft` holds too."""
+    sums = _read_manifest(export / MANIFEST) if (export / MANIFEST).exists() else {}
+
+    def is_unchanged(name: str) -> bool:
+        return name == MANIFEST or (name in sums and sums[name] == _sha256(export / name))
+
+    def is_repeated(name: str) -> bool:
+        return (draft / name).is_file() and filecmp.cmp(export / name, draft / name, shallow=False)
+
+    # The manifest goes last, so that even after a kill the folder is known as an export.
+    names = sorted(_files_in(export), key=lambda name: name == MANIFEST)
+    return [name for name in names if is_unchanged(name) or is_repeated(name)]
+
+
+def _read_manifest(file: Path) -> dict[str, str]:
+    fields = parse_json(file.read_text(encoding="utf-8", errors="replace"), str(file))
+    if not isinstance(fields, dict) or not isinstance(fields.get("sha256"), dict):
+        raise InputError(f"{file} is damaged, so the earlier export's files are unknown. Name a new output.")
+    return fields["sha256"]
+
+
+def _sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def known_homes(model: Any) -> list[Path]:
+    """Where the source lies, as far as that can be told before torch is imported."""
+    from huggingface_hub import constants
+
+    name = str(model if isinstance(model, str | os.PathLike) else getattr(model, "name_or_path", ""))
+    if name and Path(name).exists():
+        return [Path(name)]
+    cached = Path(constants.HF_HUB_CACHE, f"models--{name.replace('/', '--')}")
+    return [cached] if cached.is_dir() else []

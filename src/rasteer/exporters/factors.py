@@ -18,10 +18,7 @@ class Lora(NamedTuple):
 
 def lora_factors(plan: Plan) -> dict[str, Lora]:
     """By module path, in fp32. Only gains need the projection's own weight."""
-    factors = {
-        edit.path: _with_gains(plan, edit) if edit.has_gains else Lora(edit.down, edit.up)
-        for edit in plan.edits
-    }
+    factors = {edit.path: _factors(plan, edit) for edit in plan.edits}
     plan.weights.close()
     return factors
 
@@ -36,8 +33,10 @@ def lora_dtype(plan: Plan) -> torch.dtype:
     return torch.float16 if is_half else torch.float32
 
 
-def _with_gains(plan: Plan, edit: Edit) -> Lora:
+def _factors(plan: Plan, edit: Edit) -> Lora:
     """(W + U D) G - W = W (G - I) + U (D G): a rank for each scaled input, and then the update's."""
+    if not edit.has_gains:
+        return Lora(edit.down, edit.up)
     weight = plan.weights.read(plan.key_of(edit))
     weight = weight.T if edit.transposed else weight
     outputs, inputs = weight.shape

@@ -74,8 +74,8 @@ class Plan:
     modules: list[str]
     config: Any
     layers: int
-    has_text_class: bool = False
-    caveats: list[str] = field(default_factory=list)
+    has_text_class: bool
+    caveats: list[str]
     notes: list[str] = field(default_factory=list)
     beside: list[Path] = field(default_factory=list)
 

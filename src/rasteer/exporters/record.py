@@ -9,18 +9,8 @@ from rasteer.patches.patch import Details, Patch, as_object
 from rasteer.storage import JsonObject, write_files
 
 # Any other field of a repair's patch stays out of exports until it is known to hold no rows.
-_PLAIN_DETAILS = (
-    "bos",
-    "template",
-    "method",
-    "components",
-    "match",
-    "seed",
-    "max_kl",
-    "repairs",
-    "versions",
-    "ship",
-)
+_SETTINGS = ("bos", "template", "method", "components", "match", "seed", "max_kl")
+_PLAIN_DETAILS = (*_SETTINGS, "repairs", "versions", "ship")
 _FIGURES = ("split", "kl")
 # From the first quote to the last, since quoted text may itself hold quotes.
 _QUOTED = re.compile(r"""(?<!\w)['"“].*['"”](?!\w)""", re.DOTALL)
@@ -31,11 +21,9 @@ def publishable(patch: Patch) -> Patch:
     task = as_object(patch.details.get("task"))
     if not isinstance(task.get("name"), str):
         return patch
-    named = {"task": task | {"name": Path(task["name"]).name}}
-    is_measured = "hash" in task
-    return replace(
-        patch, details=cast(Details, {**(_without_rows(patch) if is_measured else patch.details), **named})
-    )
+    details = _without_rows(patch) if "hash" in task else patch.details
+    named = task | {"name": Path(task["name"]).name}
+    return replace(patch, details=cast(Details, {**details, "task": named}))
 
 
 def _without_rows(patch: Patch) -> JsonObject:

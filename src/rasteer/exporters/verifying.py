@@ -46,12 +46,12 @@ def verify_in_transformers(plan: Plan, export: dict[str, str], dtype: torch.dtyp
     has_turns = not is_adapter or (folder / "tokenizer_config.json").is_file()
     turns = verify_turns(plan.chat, folder, plan.options.trust_remote_code) if has_turns and plan.chat else ""
     # The base is rounded as the export's other weights were, so that only the edits can differ.
-    request = _request(plan, plan.stored_dtype if is_adapter else dtype)
+    base_dtype = plan.stored_dtype if is_adapter else dtype
     try:
-        tokens, base, patched = _probe(plan, _load_base(plan, request))
+        tokens, base, patched = _probe(plan, _load_base(plan, base_dtype))
     except ImportError as error:
         return unverified(plan, f"transformers cannot load {plan.name} here. {error}")
-    exported = _logits_elsewhere(plan, request | export, tokens)
+    exported = _logits_elsewhere(plan, _request(plan, base_dtype) | export, tokens)
     how = f"reloaded by {'transformers and peft' if is_adapter else 'transformers'} in a fresh process"
     verification = judge(plan, exported, patched, base, _noise(plan, dtype), how)
     return replace(verification, account=verification.account + turns)
@@ -61,7 +61,7 @@ def verify_factors(plan: Plan, factors: dict[str, Lora], dtype: torch.dtype, how
     """For an adapter that peft cannot load. `factors` are what its file holds, by module path."""
     log.info("Verifying the export.")
     try:
-        model = _load_base(plan, _request(plan, plan.stored_dtype))
+        model = _load_base(plan, plan.stored_dtype)
     except ImportError as error:
         return unverified(plan, f"transformers cannot load {plan.name} here. {error}")
     tokens, base, patched = _probe(plan, model)
@@ -90,7 +90,7 @@ def _noise(plan: Plan, dtype: torch.dtype) -> float:
 
 def last_logits(plan: Plan, prompts: list[list[int]]) -> tuple[np.ndarray, np.ndarray]:
     """The base's and the patched model's logits after each prompt: both [prompts, vocabulary]."""
-    model = _load_base(plan, _request(plan, plan.stored_dtype))
+    model = _load_base(plan, plan.stored_dtype)
     base, patched = _before_and_after(plan, model, prompts)
     return np.stack([logits[-1] for logits in base]), np.stack([logits[-1] for logits in patched])
 
@@ -163,21 +163,19 @@ def _request(plan: Plan, dtype: torch.dtype) -> dict[str, Any]:
     }
 
 
-def _load_base(plan: Plan, request: dict[str, Any]) -> Any:
+def _load_base(plan: Plan, dtype: torch.dtype) -> Any:
     """The model that the patch was made for. The user's adapter is on it as peft runs it, unmerged."""
-    source, trust = plan.source.merged_from or plan.source, plan.options.trust_remote_code
+    source, request = plan.source.merged_from or plan.source, _request(plan, dtype)
     if plan.source.merged_from and source.adapter:
-        config = load_config(str(source.folder), None, trust)
+        config = load_config(str(source.folder), None, plan.options.trust_remote_code)
         loader = model_class(source.name, config, source.adapter.is_text_only).__name__
-        request = request | {"folder": str(source.folder), "loader": loader}
+        request |= {"folder": str(source.folder), "loader": loader}
     with explained_failures(source.name or str(source.folder)):
         model = reload.load(**request)
     return attached(model, source.adapter) if source.adapter else model
 
 
-def _before_and_after(
-    plan: Plan, model: Any, prompts: list[list[int]]
-) -> tuple[list[np.ndarray], list[np.ndarray]]:
+def _before_and_after(plan: Plan, model: Any, prompts: list[list[int]]) -> tuple[list[np.ndarray], ...]:
     """The patch acts through hooks here, so the comparison shares no arithmetic with the export."""
     base = [reload.logits_of(model, tokens) for tokens in prompts]
     # Without the record of its weights, since the plan has warned if they differ.

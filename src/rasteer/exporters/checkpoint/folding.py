@@ -13,7 +13,7 @@ from rasteer.exporters.chat import save_stops, save_tokenizer
 from rasteer.exporters.checkpoint.shards import read_shard, write_shard
 from rasteer.exporters.checkpoint.source import fetch_other_files, other_files, read_object, write_json
 from rasteer.exporters.formats import Written
-from rasteer.exporters.plan import Edit, Plan, dtype_name, narrowed
+from rasteer.exporters.plan import Plan, dtype_name, narrowed
 from rasteer.exporters.verifying import verify_in_transformers
 from rasteer.patches.patch import FOLDED_KEY
 from rasteer.progress import track
@@ -48,7 +48,8 @@ def write_folder(
     plan: Plan, folder: Path, dtype: torch.dtype | None, without: Set[str] = frozenset()
 ) -> list[Path]:
     """Write the patched model in `dtype`, if given, `without` some tensors. Returns the files left out."""
-    source, edits = plan.source, plan.edits_by_key()
+    source = plan.source
+    plan.edits_by_key()  # It refuses a weight that cannot be folded into, before any file is copied.
     if dtype and plan.is_quantised:
         raise InputError(f"{plan.name} is quantised, so its dtype cannot be changed. Leave out --dtype.")
     if not fetch_other_files(source):
@@ -69,7 +70,7 @@ def write_folder(
         save_tokenizer(plan.tokenizer, source, folder)
     save_stops(plan.chat, source, plan.config, folder)
     shards = track(source.shards, "Folding the patch in")
-    size = sum(_fold_shard(plan, edits, shard, place(shard), dtype, without) for shard in shards)
+    size = sum(_fold_shard(plan, shard, place(shard), dtype, without) for shard in shards)
     if source.index and (dtype or without):
         write_json(place(source.index), _updated_index(read_object(source.index), size, without))
     elif source.index:
@@ -77,9 +78,8 @@ def write_folder(
     config = source.config()
     if dtype:
         config = _with_dtype({"dtype": None} | config, dtype_name(dtype))
-    write_json(
-        folder / "config.json", config | {FOLDED_KEY: [*(config.get(FOLDED_KEY) or []), *plan.patch_ids]}
-    )
+    folded = [*(config.get(FOLDED_KEY) or []), *plan.patch_ids]
+    write_json(folder / "config.json", config | {FOLDED_KEY: folded})
     return copies
 
 
@@ -94,16 +94,9 @@ def _listed(files: list[Path]) -> str:
     return ", ".join(file.as_posix() for file in files[:_NAMES_SHOWN]) + more
 
 
-def _fold_shard(
-    plan: Plan,
-    edits: dict[str, Edit],
-    shard: Path,
-    target: Path,
-    dtype: torch.dtype | None,
-    without: Set[str],
-) -> int:
+def _fold_shard(plan: Plan, shard: Path, target: Path, dtype: torch.dtype | None, without: Set[str]) -> int:
     """Returns the bytes of the tensors written."""
-    tensors = read_shard(shard)
+    tensors, edits = read_shard(shard), plan.edits_by_key()
     changed = {}
     for key, tensor in tensors.items():
         # Unused tensors stay as they are: an old attention mask would overflow fp16.

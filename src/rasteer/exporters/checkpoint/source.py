@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from fnmatch import fnmatch
 from pathlib import Path
 
-import huggingface_hub
+from huggingface_hub import snapshot_download
 from transformers.utils import cached_file
 
 from rasteer.errors import InputError
@@ -16,26 +16,11 @@ from rasteer.storage import JsonObject, parse_json
 from rasteer.tasks import read_text
 
 # In the order in which transformers prefers them.
-_ENTRIES = (
-    "model.safetensors",
-    "model.safetensors.index.json",
-    "pytorch_model.bin",
-    "pytorch_model.bin.index.json",
-)
+_ENTRIES = [name + end for name in ("model.safetensors", "pytorch_model.bin") for end in ("", ".index.json")]
 _WHOLE_MODEL_NAMES = ("model", "pytorch_model", "consolidated", "openvino_model")
 _ANY_TENSORS = ("safetensors", "bin", "pt", "pth", "ckpt", "npz", "index.json")
-_OTHER_RUNTIMES = (
-    "onnx",
-    "onnx_data*",
-    "onnx.data",
-    "gguf",
-    "tflite",
-    "h5",
-    "keras",
-    "msgpack",
-    "ot",
-    "nemo",
-)
+_ONNX = ("onnx", "onnx_data*", "onnx.data")
+_OTHER_RUNTIMES = (*_ONNX, "gguf", "tflite", "h5", "keras", "msgpack", "ot", "nemo")
 # Files that hold the whole model. Small tensor files, such as training_args.bin, match none of these.
 _WEIGHT_PATTERNS = [
     *(f"{at}{name}*.{end}" for at in ("", "*/") for name in _WHOLE_MODEL_NAMES for end in _ANY_TENSORS),
@@ -139,9 +124,7 @@ def fetch_other_files(source: Source) -> bool:
     if source.revision is None:
         return True
     try:
-        huggingface_hub.snapshot_download(
-            source.name, revision=source.revision, ignore_patterns=_WEIGHT_PATTERNS
-        )
+        snapshot_download(source.name, revision=source.revision, ignore_patterns=_WEIGHT_PATTERNS)
     except OSError:
         return False
     return True

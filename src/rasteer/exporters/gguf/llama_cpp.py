@@ -8,14 +8,12 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import TYPE_CHECKING
+
+import numpy as np
 
 from rasteer.errors import InputError
 from rasteer.exporters.formats import Format
 from rasteer.exporters.programs import ProgramError, run
-
-if TYPE_CHECKING:
-    import numpy as np
 
 VARIABLE = "RASTEER_LLAMA_CPP"
 _FLOAT_TYPES = ("F32", "BF16", "F16")
@@ -72,10 +70,8 @@ class LlamaCpp:
 
     def logits(
         self, file: Path, prompt: str, scratch: Path, adapter: Path | None = None
-    ) -> "tuple[list[int], np.ndarray]":
+    ) -> tuple[list[int], np.ndarray]:
         """The tokens that llama.cpp makes of `prompt`, and its logits after them: [vocabulary]."""
-        import numpy as np
-
         # A 16-bit cache would add rounding that is no part of the file.
         exact = ["--cache-type-k", "f32", "--cache-type-v", "f32", "--flash-attn", "off"]
         brief = ["--ctx-size", "256", "--no-warmup", "--threads", _threads()]
@@ -113,10 +109,8 @@ def find_llama_cpp(given: str | os.PathLike | None = None, needs_converter: bool
     scripts = (folder / _CONVERTER for folder in folders)
     converter = next((script.resolve() for script in scripts if os.access(script, os.R_OK)), None)
     if needs_converter and converter is None:
-        where = f"in {chosen} or on PATH" if chosen else "on PATH"
-        raise InputError(
-            f"A GGUF export needs llama.cpp's {_CONVERTER}, which is not {where}. {HOW_TO_INSTALL}"
-        )
+        missing = f"{_CONVERTER}, which is not {f'in {chosen} or ' if chosen else ''}on PATH"
+        raise InputError(f"A GGUF export needs llama.cpp's {missing}. {HOW_TO_INSTALL}")
     return LlamaCpp(converter, tuple(folders))
 
 

@@ -6,14 +6,15 @@ from pathlib import Path
 from rasteer.errors import log, require
 from rasteer.exporters.checkpoint.folding import write_folder
 from rasteer.exporters.checkpoint.source import read_object, write_json
+from rasteer.exporters.destination import gguf_name
 from rasteer.exporters.formats import Verification, Written
 from rasteer.exporters.gguf import serving
 from rasteer.exporters.gguf.llama_cpp import LlamaCpp
 from rasteer.exporters.gguf.verifying import after_quantising, verify_in_llama_cpp
 from rasteer.exporters.gguf.writing import FLOAT_DTYPES, FLOAT_TYPES, write_copy
-from rasteer.exporters.ownership import gguf_name
 from rasteer.exporters.plan import Plan
 from rasteer.model.loading.gguf_file import read_header
+from rasteer.tasks.fields import without
 
 write_beside = serving.write_model_files
 
@@ -27,13 +28,8 @@ def write(plan: Plan, draft: Path) -> Written:
     else:
         kind, verification = _convert_and_quantise(plan, draft)
         description = f"{plan.name} with the patch folded in, for llama.cpp"
-    return Written(
-        description=description,
-        dtype=kind,
-        usage=serving.model_command(plan),
-        verification=verification,
-        cautions=serving.cautions(plan),
-    )
+    usage = serving.model_command(plan)
+    return Written(description, kind, usage, verification, cautions=serving.cautions(plan))
 
 
 def _convert_and_quantise(plan: Plan, draft: Path) -> tuple[str, Verification]:
@@ -66,8 +62,10 @@ def convert(plan: Plan, tools: LlamaCpp, file: Path, kind: str) -> None:
     else:
         # The converter stops at a tensor that it does not know, such as the masks in GPT-2's checkpoint.
         write_folder(plan, folder, FLOAT_DTYPES[kind], without=plan.naming.stale)
-    if not plan.options.trust_remote_code:
-        _drop_code_references(folder)
+    # For some families the converter runs whatever code a model's files point to, without asking.
+    for settings in (folder / "config.json", folder / "tokenizer_config.json"):
+        if settings.exists() and not plan.options.trust_remote_code:
+            write_json(settings, without(read_object(settings), "auto_map"))
     log.info("Converting with %s.", tools.converter)
     tools.convert(folder, file, kind, gguf_name(plan.source.name, plan.patch.id))
     shutil.rmtree(folder)
@@ -82,10 +80,3 @@ def _complete_chat(plan: Plan, file: Path) -> None:
         gguf = require("gguf", "gguf", "Setting the end of turn in a GGUF file")
         write_copy(gguf.GGUFReader(file), copy := plan.scratch / "completed.gguf", changes, {})
         copy.replace(file)
-
-
-def _drop_code_references(folder: Path) -> None:
-    """For some families the converter runs whatever code a model's files point to, without asking."""
-    for file in (folder / "config.json", folder / "tokenizer_config.json"):
-        if file.exists():
-            write_json(file, {key: value for key, value in read_object(file).items() if key != "auto_map"})

@@ -11,20 +11,8 @@ from rasteer.model.loading.gguf_file import read_header
 # stores as they are. It rescales those of some others, where an adapter would load and be wrong.
 _SAME_NAME = (
     *("apertus", "arcee", "bloom", "cohere2", "ernie4_5", "exaone4", "falcon", "gemma", "gemma2", "gemma3"),
-    *(
-        "gemma3n",
-        "gemma4",
-        "glm4",
-        "gpt2",
-        "granite",
-        "granitemoe",
-        "lfm2",
-        "llama",
-        "nemotron",
-        "olmo",
-        "olmo2",
-    ),
-    *("olmoe", "phi3", "qwen2", "qwen3", "seed_oss", "smollm3", "stablelm", "starcoder2"),
+    *("gemma3n", "gemma4", "glm4", "gpt2", "granite", "granitemoe", "lfm2", "llama", "nemotron", "olmo"),
+    *("olmo2", "olmoe", "phi3", "qwen2", "qwen3", "seed_oss", "smollm3", "stablelm", "starcoder2"),
 )
 ARCHITECTURES = {name: name for name in _SAME_NAME} | {
     "cohere": "command-r",
@@ -58,6 +46,7 @@ _PLAIN_INPUTS = (
     *("gemma", "gemma2", "gemma3_text", "gemma4_text", "gpt2", "gpt_oss", "phi3", "qwen2", "qwen3"),
     *("qwen3_5_moe_text", "qwen3_5_text"),
 )
+_ATTENTION = {"attention", "full_attention"}
 _INSTEAD = "Export with --format gguf, or with --format lora and then llama.cpp's convert_lora_to_gguf.py."
 
 
@@ -97,13 +86,9 @@ def _architecture(plan: Plan) -> str:
     classes = plan.config.architectures or plan.source.config().get("architectures") or []
     if "Mistral3ForConditionalGeneration" in classes:
         return "mistral3"
-    if plan.model_type == "granitemoehybrid" and all(map(_is_attention, plan.config.layer_types)):
+    if plan.model_type == "granitemoehybrid" and _ATTENTION.issuperset(plan.config.layer_types):
         return "granitemoe" if plan.config.num_experts_per_tok else "granite"
     return ARCHITECTURES[plan.model_type]
-
-
-def _is_attention(layer_type: str) -> bool:
-    return layer_type in ("attention", "full_attention")
 
 
 def row_order(plan: Plan, name: str, outputs: int) -> Tensor:

@@ -137,9 +137,8 @@ def _write_modelfile(plan: Plan, paths: Mapping[str, str], further_lines: Sequen
     if file := next((file for file in files if _is_free_for(file, text)), None):
         _write_beside(plan, file, text)
     else:
-        plan.warn(
-            f"No Modelfile was written for Ollama, since {files[0]} and {files[1].name} say something else."
-        )
+        taken = f"{files[0]} and {files[1].name}"
+        plan.warn(f"No Modelfile was written for Ollama, since {taken} say something else.")
 
 
 def _write_beside(plan: Plan, file: Path, text: str) -> None:

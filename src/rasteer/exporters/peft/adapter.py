@@ -23,23 +23,16 @@ _BOTH_CLASSES = (
 
 
 def write_adapter(
-    plan: Plan,
-    folder: Path,
-    title: str,
-    settings: JsonObject,
-    tensors: dict[str, Tensor],
-    dtype: torch.dtype,
+    plan: Plan, folder: Path, title: str, settings: JsonObject, tensors: dict[str, Tensor], dtype: torch.dtype
 ) -> Written:
     """`settings` go into adapter_config.json; `tensors` are named from the root of the base model."""
     folder.mkdir()
     if _fits_both_classes(plan):
-        tensors = tensors | {
-            name.replace(_MULTIMODAL, _TEXT_ONLY, 1): part.clone() for name, part in tensors.items()
-        }
+        copies = {name.replace(_MULTIMODAL, _TEXT_ONLY, 1): part.clone() for name, part in tensors.items()}
+        tensors = tensors | copies
     stored = {f"base_model.model.{name}": narrowed(tensor, dtype, name) for name, tensor in tensors.items()}
-    write_shard(
-        folder / "adapter_model.safetensors", stored, metadata={PATCHES_KEY: " ".join(plan.patch_ids)}
-    )
+    metadata = {PATCHES_KEY: " ".join(plan.patch_ids)}
+    write_shard(folder / "adapter_model.safetensors", stored, metadata=metadata)
     write_json(folder / "adapter_config.json", settings | _shared_settings(plan))
     if _carries_tokenizer(plan):
         save_tokenizer(plan.tokenizer, plan.source, folder)

@@ -11,9 +11,7 @@ from rasteer.exporters.plan import Plan
 
 def write(plan: Plan, draft: Path) -> Written:
     # peft scales the input only of the modules that it takes for feed-forward ones, and else the output.
-    settings = {
-        "peft_type": "IA3",
-        "feedforward_modules": [target_name(plan, edit.path) for edit in plan.edits],
-    }
+    targets = [target_name(plan, edit.path) for edit in plan.edits]
+    settings = {"peft_type": "IA3", "feedforward_modules": targets}
     tensors = {f"{edit.path}.ia3_l": edit.gains[None] for edit in plan.edits}
     return write_adapter(plan, draft, "an IA3 adapter", settings, tensors, plan.asked_dtype or torch.float32)
