@@ -191,7 +191,8 @@ def user_text(prompt: Prompt) -> str:
     return str(turns[-1].get("content") or "") if turns else prompt.text
 
 
-def ending(text: str, limit: int) -> str:
+def prompt_end(prompt: Prompt, limit: int) -> str:
+    text = user_text(prompt)
     return text if len(text) <= limit else "…" + text[1 - limit :]
 
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from rasteer.diagnosis.failures.kinds import ScoredReply, find_failures
-from rasteer.diagnosis.lens.tokens import promoted_tokens
+from rasteer.diagnosis.lens.tokens import describe
 from rasteer.diagnosis.records import Failures
 from rasteer.measure.accuracy import Outcome, score_change
 from rasteer.measure.examples import Example
@@ -113,7 +113,7 @@ def leading_gains(context: Context, gains: dict[str, float]) -> list[LeadingGain
     pushes, position = context.diagnosis.contribution, context.runner.shape.position
     effects = {name: (gain - 1) * float(pushes[position(name)]) for name, gain in gains.items()}
     names = sorted(effects, key=lambda name: -abs(effects[name]))[:_LEADING_GAINS]
-    promotes = promoted_tokens(context.runner, context.train, names)
+    _, promotes = describe(context.runner, context.train, names)
     return [
         {"name": name, "gain": gains[name], "effect": effects[name], "promotes": promotes[name]}
         for name in names

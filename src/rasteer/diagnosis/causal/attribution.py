@@ -4,22 +4,24 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 import torch
+from torch import Tensor
 
-from rasteer.diagnosis.causal.causes import measure_causes
 from rasteer.diagnosis.causal.prompt_tokens import token_effects
 from rasteer.diagnosis.lens.decisions import Decider, Decision, mistake
 from rasteer.diagnosis.lens.logits import Lens, directions_of
 from rasteer.diagnosis.lens.tokens import standing_out, writes_of
-from rasteer.diagnosis.records import Attribution, Cause, ModelExplanation
+from rasteer.diagnosis.records import Attribution, Cause, ModelExplanation, Part
 from rasteer.errors import RasteerError
 from rasteer.measure.accuracy import score
 from rasteer.measure.examples import Example
 from rasteer.measure.readout import read
+from rasteer.model.chat.encoding import Tokens
 from rasteer.model.execution.batching import Span, lay_out
 from rasteer.model.execution.generation import generate_tokens
 from rasteer.model.execution.runner import Runner
-from rasteer.model.hooks.capture import capture
-from rasteer.model.hooks.silencing import locate
+from rasteer.model.hooks.capture import capture, write_sizes
+from rasteer.model.hooks.silencing import locate, silencing_effects
+from rasteer.model.hooks.steering import gain_gradients, to_vector
 from rasteer.patches.change import Change
 
 T = TypeVar("T")
@@ -27,6 +29,10 @@ T = TypeVar("T")
 _ALL_CAUSES = 20
 # A chat reply is followed this far past its answer's length, to show whether it ends.
 _PAST_THE_END = 8
+# For each cause to be listed, so many are measured: the most harmful by gradient, the most helpful, and
+# those that write most. A gradient misjudges a write that is as large as the stream, as in the first layer.
+_SHORTLIST = {"heads": (3, 2, 2), "neurons": (2, 2, 1)}
+_LEAST_LISTED = 4
 
 
 @dataclass(frozen=True)
@@ -71,9 +77,7 @@ def explain_row(
         (outcome,) = score(runner, [example])
         (written,) = generate_tokens(runner, [example.context], new_tokens)
         tokens = token_effects(runner, example.context, prefix, pair.right, pair.wrong)
-    effects = measure_causes(
-        runner, example.context + prefix, pair.right, pair.wrong, change, top or _ALL_CAUSES
-    )
+    effects = _measure_causes(runner, example.context + prefix, pair, change, top or _ALL_CAUSES)
     causes = [Cause(name=name, effect=effect) for name, effect in effects.items()]
     return {
         "says": runner.encoder.continuation(example.context, written.tokens),
@@ -113,22 +117,17 @@ def attribute(runner: Runner, example: Example, pair: TokenPair, change: Change,
     names = [runner.shape.name(position) for position in shown]
     leading = list(dict.fromkeys(names[:20] + names[-20:]))
     homes = [locate(runner, runner.shape.position(name)) for name in leading]
-    writes = writes_of(
-        lens, homes, [seen.activations[site.path][slot, at] for site, at in homes], change.update
-    )
+    values_at_homes = [seen.activations[site.path][slot, at] for site, at in homes]
+    writes = writes_of(lens, homes, values_at_homes, change.update)
     promotes = dict(zip(leading, standing_out(runner, lens, torch.stack(writes)), strict=True))
     rest = parts.index_fill(0, torch.tensor(shown), 0).double()
+    listed = [
+        Part(name=name, contribution=push, promotes=promotes.get(name, []), gain=change.gains.get(name, 1.0))
+        for name, push in zip(names, parts[shown].tolist(), strict=True)
+    ]
     return {
         "logit_difference": difference,
-        "parts": [
-            {
-                "name": name,
-                "contribution": float(parts[position]),
-                "promotes": promotes.get(name, []),
-                "gain": change.gains.get(name, 1.0),
-            }
-            for name, position in zip(names, shown, strict=True)
-        ],
+        "parts": listed,
         "other_heads": float(rest[runner.shape.span("heads")].sum()),
         "other_neurons": float(rest[runner.shape.span("neurons")].sum()),
         "remainder": difference - float(parts.double().sum()),
@@ -138,3 +137,43 @@ def attribute(runner: Runner, example: Example, pair: TokenPair, change: Change,
 def _ends(ordered: list[T], top: int) -> list[T]:
     """The first `top` and the last `top`; 0 keeps all."""
     return ordered[:top] + ordered[-top:] if 0 < 2 * top < len(ordered) else ordered
+
+
+def _measure_causes(
+    runner: Runner, tokens: Tokens, pair: TokenPair, change: Change, top: int
+) -> dict[str, float]:
+    """The effect of each shortlisted component, worst first: enough to list `top` on each side.
+
+    An effect is (right logit - wrong logit) after `tokens`, less the same with that component's gain at 0.
+    """
+    estimates, sizes = _estimates(runner, tokens, pair, change)
+    shortlist = []
+    for kind, multiples in _SHORTLIST.items():
+        span = runner.shape.span(kind)
+        counts = [multiple * max(top, _LEAST_LISTED) for multiple in multiples]
+        shortlist += [span.start + at for at in _shortlist(estimates[span], sizes[span], counts)]
+    with change.steer(runner)():
+        effects = silencing_effects(runner, tokens, pair.right, pair.wrong, shortlist)
+    return {runner.shape.name(at): effects[at] for at in sorted(effects, key=effects.__getitem__)}
+
+
+def _estimates(runner: Runner, tokens: Tokens, pair: TokenPair, change: Change) -> tuple[Tensor, Tensor]:
+    """Each component's effect by attribution patching, and the size of its write: both [components]."""
+    batch, gains = lay_out([Span(tokens, len(tokens) - 1)], 0), to_vector(runner.shape, change.gains)
+
+    def difference() -> Tensor:
+        logits = runner.logits(batch)[0]
+        return logits[pair.right] - logits[pair.wrong]
+
+    everywhere = torch.ones(1, len(tokens)).to_sparse()
+    with Change(update=change.update).steer(runner)(), write_sizes(runner.anatomy) as sizes:
+        gradients = gain_gradients(runner.anatomy.sites, gains, everywhere, difference)[0]
+    return (gains * gradients).nan_to_num(0), sizes.nan_to_num(0)
+
+
+def _shortlist(estimates: Tensor, sizes: Tensor, counts: list[int]) -> list[int]:
+    chosen: list[int] = []
+    for key, count in zip((-estimates, estimates, sizes), counts, strict=True):
+        unchosen = key.index_fill(0, torch.tensor(chosen, dtype=torch.long), -torch.inf)
+        chosen += unchosen.topk(min(count, len(key) - len(chosen))).indices.tolist()
+    return chosen

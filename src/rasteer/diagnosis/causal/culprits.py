@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
-from typing import Any
 
 import numpy as np
 import torch
@@ -48,36 +47,26 @@ def find_culprits(
     seed: int = 0,
 ) -> Culprits:
     """`failed` marks the train rows that fail. Without `held_out` rows, a third of those is held out."""
-
-    def build() -> dict[str, Any]:
-        return asdict(_find(runner, train, failed, held_out, components, seed))
-
     key = runner.key, hash_examples(train), hash_examples(held_out), list(failed), components, seed
-    return Culprits(**cached_json("culprits", key, build))
-
-
-def _find(
-    runner: Runner,
-    train: Sequence[Example],
-    failed: Sequence[bool],
-    held_out: Sequence[Example],
-    components: str,
-    seed: int,
-) -> Culprits:
-    rows = list(zip(train, failed, strict=True))
+    rows, span = list(zip(train, failed, strict=True)), runner.shape.span(components)
     if not held_out:
         apart = {example.context for example in sample(train, len(train) // 3, seed)}
         held_out = [example for example in train if example.context in apart]
         rows = [row for row in rows if row[0].context not in apart]
+    return Culprits(**cached_json("culprits", key, lambda: asdict(_find(runner, rows, held_out, span, seed))))
+
+
+def _find(
+    runner: Runner, rows: list[tuple[Example, bool]], held_out: Sequence[Example], span: slice, seed: int
+) -> Culprits:
     failing, passing = ([example for example, fails in rows if fails == wanted] for wanted in (True, False))
     if not failing:
         return Culprits([], None)
     sides = [_bounded(part, _CHOOSING_ROWS, seed, 2 if passing else 1) for part in (failing, passing)]
     # Each row stands for its share of the task, so that a flip and a break count as they would there.
-    weights = [
-        len(part) / len(side) for part, side in zip((failing, passing), sides, strict=True) for _ in side
-    ]
-    positions = _choose(runner, sides[0] + sides[1], torch.tensor(weights), runner.shape.span(components))
+    pairs = zip((failing, passing), sides, strict=True)
+    weights = [len(part) / len(side) for part, side in pairs for _ in side]
+    positions = _choose(runner, sides[0] + sides[1], torch.tensor(weights), span)
     if not positions:
         return Culprits([], True)
     return _judge(runner, _bounded(held_out, _JUDGING_ROWS, seed, 1), positions, seed)
@@ -115,9 +104,8 @@ def _choose(runner: Runner, examples: list[Example], weights: Tensor, span: slic
                 break
         elif (retries := retries - 1) < 0:
             break
-    return list(
-        next(silenced for silenced, gain in gained.items() if gain >= _NEARLY_BEST * max(gained.values()))
-    )
+    enough = _NEARLY_BEST * max(gained.values())
+    return list(next(silenced for silenced, gain in gained.items() if gain >= enough))
 
 
 def _smooth_count(margins: Tensor, weights: Tensor) -> Tensor:
@@ -157,9 +145,8 @@ def _judge(runner: Runner, examples: list[Example], positions: list[int], seed: 
     by_chance = np.mean([changes(_like(runner, positions, rng)) for _ in range(_RANDOM_SETS)], 0).tolist()
     explains = flipped - broken >= _ENOUGH * failing and flipped - broken > by_chance[0] - by_chance[1]
     names = [runner.shape.name(position) for position in positions]
-    return Culprits(
-        names, not explains if failing else None, len(examples), failing, flipped, broken, *by_chance
-    )
+    diffuse = not explains if failing else None
+    return Culprits(names, diffuse, len(examples), failing, flipped, broken, *by_chance)
 
 
 def _like(runner: Runner, positions: list[int], rng: np.random.Generator) -> list[int]:

@@ -10,7 +10,7 @@ from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 from rasteer.diagnosis.failures.suspects import Labelled, find_suspects
-from rasteer.diagnosis.records import Confusion, FailureKind, Failures, Sample, beginning, ending, user_text
+from rasteer.diagnosis.records import Confusion, FailureKind, Failures, Sample, beginning, prompt_end
 from rasteer.measure.examples import Example
 
 _SAMPLES = 3
@@ -73,9 +73,8 @@ class _Answers:
     def label(self, text: str) -> str | None:
         """The label that a text gives: a call's name, or the longest label that it starts with."""
         if not self._are_calls:
-            return max(
-                (label for label in self.labels if _starts_with(text.strip(), label)), key=len, default=None
-            )
+            begun = (label for label in self.labels if _starts_with(text.strip(), label))
+            return max(begun, key=len, default=None)
         name = self._name(call) if (call := _parse(text)) else None
         return name if name in self.labels else None
 
@@ -106,9 +105,8 @@ class _Answers:
             return "wrong label"
         if said.value != right.value:
             return "wrong argument"
-        return (
-            "ran on" if said.after != right.after and said.after.startswith(right.after) else "wrong format"
-        )
+        runs_on = said.after != right.after and said.after.startswith(right.after)
+        return "ran on" if runs_on else "wrong format"
 
 
 def _parse(text: str) -> _Call | None:
@@ -142,9 +140,8 @@ def _naming_field(values: list[Any]) -> tuple[str | None, list[str]]:
 def _are_labels(texts: Collection[str]) -> bool:
     """Several short texts that each recur."""
     distinct = set(texts)
-    return (
-        1 < len(distinct) <= min(_MOST_LABELS, len(texts) / 2) and max(map(len, distinct)) <= _LONGEST_LABEL
-    )
+    do_recur = 1 < len(distinct) <= min(_MOST_LABELS, len(texts) / 2)
+    return do_recur and max(map(len, distinct)) <= _LONGEST_LABEL
 
 
 def _starts_with(text: str, start: str) -> bool:
@@ -153,7 +150,7 @@ def _starts_with(text: str, start: str) -> bool:
 
 
 def _sample(example: Example, reply: ScoredReply) -> Sample:
-    prompt = ending(user_text(example.row.prompt), _SHOWN_CHARACTERS)
+    prompt = prompt_end(example.row.prompt, _SHOWN_CHARACTERS)
     answer, text = (beginning(whole, _SHOWN_CHARACTERS) for whole in (example.answer.text, reply.text))
     return Sample(example.row.where, prompt, answer, text, reply.ended)
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from difflib import get_close_matches
 from typing import NamedTuple
 
-from rasteer.diagnosis.records import Suspect, beginning, ending, user_text
+from rasteer.diagnosis.records import Suspect, beginning, prompt_end, user_text
 from rasteer.measure.examples import Example
 
 _MOST_SUSPECTS = 20
@@ -34,7 +34,7 @@ def find_suspects(rows: Sequence[Labelled], judged: int) -> list[Suspect]:
 
 
 def _suspect(example: Example, likelier: str, reason: str) -> Suspect:
-    prompt, answer = ending(user_text(example.row.prompt), 200), beginning(example.answer.text, 200)
+    prompt, answer = prompt_end(example.row.prompt, 200), beginning(example.answer.text, 200)
     return Suspect(example.row.where, prompt, answer, beginning(likelier, 200), reason)
 
 
@@ -76,9 +76,8 @@ def _outvoted(rows: Sequence[Labelled], judged: int) -> dict[int, tuple[str, str
     for at, said in disputed[:_MOST_SEARCHES]:
         likeness = [sum(x * vector.get(word, 0) for word, x in vectors[at].items()) for vector in vectors]
         similar = [other for other, value in enumerate(likeness) if value > 0 and other != at]
-        votes = Counter(
-            rows[other].label for other in sorted(similar, key=likeness.__getitem__)[-_NEIGHBOURS:]
-        )
+        nearest = sorted(similar, key=likeness.__getitem__)[-_NEIGHBOURS:]
+        votes = Counter(rows[other].label for other in nearest)
         if votes[said] >= _AGREEING and not votes[rows[at].label]:
             reason = f"The model says so, as do {votes[said]} of the {_NEIGHBOURS} rows most like this one."
             doubts[at] = said, reason
@@ -89,11 +88,9 @@ def _word_vectors(texts: list[str]) -> list[dict[str, float]]:
     """Each text's words, weighted by inverse document frequency, at unit length."""
     words = [set(re.findall(r"\w+", text.casefold())) for text in texts]
     counts = Counter(word for text_words in words for word in text_words)
-    weights = [
-        {word: math.log(len(texts) / counts[word]) for word in sorted(text_words)} for text_words in words
-    ]
-    lengths = [math.hypot(*by_word.values()) or 1 for by_word in weights]
-    return [
-        {word: x / length for word, x in by_word.items()}
-        for by_word, length in zip(weights, lengths, strict=True)
-    ]
+    vectors = []
+    for text_words in words:
+        weights = {word: math.log(len(texts) / counts[word]) for word in sorted(text_words)}
+        length = math.hypot(*weights.values()) or 1
+        vectors.append({word: weight / length for word, weight in weights.items()})
+    return vectors

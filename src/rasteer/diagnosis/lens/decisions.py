@@ -82,9 +82,8 @@ class Decider:
     def _rivals(self, readings: Sequence[Reading], position: int) -> tuple[int, ...]:
         before, right = readings[0].option.tokens[:position], readings[0].option.tokens[position]
         others = [reading.option.tokens for reading in readings[1:]]
-        rivals = {
-            other[position] for other in others if len(other) > position and other[:position] == before
-        } - {right}
+        alike = (other for other in others if len(other) > position and other[:position] == before)
+        rivals = {other[position] for other in alike} - {right}
         if not rivals and len(self._following[hash(before)]) <= _MOST_ANSWER_RIVALS + 1:
             rivals = set(self._following[hash(before)]) - {right}
         if not rivals:

@@ -4,8 +4,6 @@ A partial maximum is a lower bound. Once it rules out the promotion of every ans
 rest of the vocabulary cannot bring one back, and the component is dropped from the scan.
 """
 
-from dataclasses import dataclass
-
 import torch
 from torch import Tensor
 
@@ -17,17 +15,12 @@ _ROWS = 256
 NEAR_TOP = 50
 
 
-@dataclass(frozen=True)
-class NeuronRange:
-    """Each is [neurons]. `near_top`: an answer token is among the neuron's top or bottom 50 tokens."""
-
-    largest: Tensor
-    smallest: Tensor
-    near_top: Tensor
-
-
-def neuron_range(lens: Lens, directions: Tensor, answers: list[int], threshold: float) -> NeuronRange:
-    """`directions` is [neurons, hidden]."""
+def neuron_range(
+    lens: Lens, directions: Tensor, answers: list[int], threshold: float
+) -> tuple[Tensor, Tensor]:
+    """For `directions` [neurons, hidden]: the largest logit [2, neurons] under each sign of activation, and
+    whether an answer token is among the neuron's top or bottom 50 tokens [neurons], on the CPU.
+    """
     folded = lens.fold(directions)
     answer_logits = lens.logits(folded, torch.tensor(answers))
     # Row 0 is for a positive activation, and row 1 for a negative one.
@@ -43,7 +36,7 @@ def neuron_range(lens: Lens, directions: Tensor, answers: list[int], threshold: 
             largest[:, alive] = largest[:, alive].maximum(torch.stack([logits.amax(1), -logits.amin(1)]))
             ahead[0, alive] += (logits > best[0, alive, None]).count_nonzero(1)
             ahead[1, alive] += (logits < -best[1, alive, None]).count_nonzero(1)
-    return NeuronRange(largest[0], -largest[1], (ahead < NEAR_TOP).any(0))
+    return largest, (ahead < NEAR_TOP).any(0).cpu()
 
 
 def head_largest(lens: Lens, values: Tensor, directions: Tensor, best: Tensor, threshold: float) -> Tensor:

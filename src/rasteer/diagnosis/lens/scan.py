@@ -1,5 +1,6 @@
 """One pass over the rows that scores every head and neuron, in memory that does not grow with the rows."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -14,7 +15,7 @@ from rasteer.diagnosis.lens.decisions import Decider, Decision, mistake
 from rasteer.diagnosis.lens.logits import Lens
 from rasteer.diagnosis.lens.scores import ARRAYS, Scores
 from rasteer.diagnosis.lens.soundness import Design, Votes, find_sound
-from rasteer.diagnosis.lens.tally import NeuronTally, Tally, new_tallies
+from rasteer.diagnosis.lens.tally import HeadTally, NeuronTally, Tally
 from rasteer.errors import RasteerError
 from rasteer.measure.examples import Example, hash_examples
 from rasteer.measure.readout import Reading, margin, read
@@ -23,9 +24,11 @@ from rasteer.model.execution.batching import Batch
 from rasteer.model.execution.runner import Runner
 from rasteer.model.hooks.capture import capture
 from rasteer.patches.change import Change
+from rasteer.progress import track
 from rasteer.storage import cached
 
 _LEAST_BUFFER = 2**26
+_TALLIES = {"heads": HeadTally, "neurons": NeuronTally}
 
 
 def diagnose_components(
@@ -35,15 +38,14 @@ def diagnose_components(
 
     With `components` "none" this is one scoring pass without the lens, for `failed`, `spread` and `gap`.
     """
-    groups = list(dict.fromkeys(example.row.group for example in examples))
 
     def scan(lens: Lens, room: int) -> dict[str, np.ndarray]:
         with runner.reusing_prefix((runner.key, Change().id)):
-            return _Scan(runner, lens, examples, groups, components, promotion).run(room)
+            return _Scan(runner, lens, examples, components, promotion).run(room)
 
     def build() -> dict[str, np.ndarray]:
         if components == "none":
-            return _without_components(runner, examples, groups)
+            return _without_components(runner, examples)
         room = max(_LEAST_BUFFER, sum(weight.numel() for weight in runner.model.parameters()) // 16)
         arrays = runner.attempt(lambda: scan(Lens(runner), room), len(examples))
         # If memory ran out the counts are half done, so they start again, and leave the model its device.
@@ -53,12 +55,16 @@ def diagnose_components(
         save_file({name: np.ascontiguousarray(array) for name, array in arrays.items()}, path)
 
     key = runner.key, hash_examples(examples), components, promotion, ARRAYS
-    return Scores(runner.shape, components, groups, **cached("diagnosis", key, build, save, load_file))
+    arrays = cached("diagnosis", key, build, save, load_file)
+    return Scores(runner.shape, components, list(_groups_of(examples)), **arrays)
 
 
-def _without_components(
-    runner: Runner, examples: Sequence[Example], groups: list[str]
-) -> dict[str, np.ndarray]:
+def _groups_of(examples: Sequence[Example]) -> Counter[str]:
+    """The rows of each group, in the order in which the groups appear."""
+    return Counter(example.row.group for example in examples)
+
+
+def _without_components(runner: Runner, examples: Sequence[Example]) -> dict[str, np.ndarray]:
     def work(rows: list[Example], batch: Batch) -> list[tuple[float, float | None]]:
         states = runner.hidden(batch)
         readings = _finite(read(runner, rows, batch, states))
@@ -69,12 +75,12 @@ def _without_components(
 
     with runner.reusing_prefix((runner.key, Change().id)):
         margins, gaps = zip(*runner.map(examples, Example.spans, work, "Diagnosing"), strict=True)
-    row_groups = [example.row.group for example in examples]
+    groups, row_groups = _groups_of(examples), [example.row.group for example in examples]
     return {
         **{name: np.zeros(0, np.float32) for name in ("precision", "recall", "f1", "contribution")},
         "near_top": np.zeros(0, bool),
         "right": np.zeros((0, len(groups)), np.int32),
-        "rows": np.array([row_groups.count(group) for group in groups], np.int32),
+        "rows": np.array(list(groups.values()), np.int32),
         "failed": np.array([gap is not None for gap in gaps]),
         "gap": np.array([np.mean([gap for gap in gaps if gap is not None] or [0])], np.float32),
         "spread": np.array([spread_within(list(margins), row_groups)], np.float32),
@@ -139,25 +145,21 @@ def _add_mistakes(tally: Tally, values: Tensor, contrasts: list[Tensor]) -> None
 
 class _Scan:
     def __init__(
-        self,
-        runner: Runner,
-        lens: Lens,
-        examples: Sequence[Example],
-        groups: list[str],
-        components: str,
-        promotion: float,
+        self, runner: Runner, lens: Lens, examples: Sequence[Example], components: str, promotion: float
     ) -> None:
-        self.runner, self.examples = runner, examples
-        self.groups = {name: index for index, name in enumerate(groups)}
-        self.lens = lens
+        self.runner, self.examples, self.lens = runner, examples, lens
+        self.groups = {name: index for index, name in enumerate(_groups_of(examples))}
         self.decider = Decider(examples, self.lens.size)
         self.answers = self.decider.tokens
         ordered = sorted(runner.anatomy.sites, key=lambda site: site.place.start)
         self.sites = [site for site in ordered if components in (site.kind, "both")]
-        self.tallies = new_tallies(self.sites, self.lens, self.answers, len(groups), promotion)
+        self.tallies = [
+            _TALLIES[site.kind](site, lens, self.answers, len(self.groups), promotion)
+            for site in track(self.sites, "Reading neurons through the lens")
+        ]
         self.design = Design(examples, [self.decider.choice(example) for example in examples])
         self.votes = [Votes(site, self.lens, self.design) for site in self.sites]
-        self.rows = torch.zeros(len(groups), len(self.answers))
+        self.rows = torch.zeros(len(self.groups), len(self.answers))
         self.mistakes = torch.zeros(2, dtype=torch.float64)  # Their count, and their summed logit gap.
 
     def run(self, room: int) -> dict[str, np.ndarray]:
@@ -170,9 +172,8 @@ class _Scan:
         mine, numbers = workers.share(self.examples), workers.share(range(len(self.examples)))
         failed, margins = torch.zeros(len(mine), dtype=torch.bool), torch.zeros(len(mine))
         for indices, findings in self.runner.batches(mine, Example.spans, self._look, "Diagnosing"):
-            notes = list(
-                zip(findings.decisions, (self.groups[mine[i].row.group] for i in indices), strict=True)
-            )
+            row_groups = (self.groups[mine[index].row.group] for index in indices)
+            notes = list(zip(findings.decisions, row_groups, strict=True))
             for decision, group in notes:
                 self.rows[group, column[decision.token]] += 1
             for buffer in decided:
@@ -200,20 +201,14 @@ class _Scan:
         seen = capture(self.runner, batch, [] if is_long else self.sites)
         readings = _finite(read(self.runner, examples, batch, seen.states))
         decisions = [self.decider.decide(options) for options in readings]
-        choices = [
-            options[0].slots[self.decider.choice(e).position]
-            for e, options in zip(examples, readings, strict=True)
-        ]
+        positions = (self.decider.choice(example).position for example in examples)
+        choices = [options[0].slots[at] for options, at in zip(readings, positions, strict=True)]
         errors = [mistake(options) for options in readings]
         mistakes = [m for m in errors if m and max(m.token, *m.rivals) < self.lens.size]
-        slots, right, wrong = (
-            [m.slot for m in mistakes],
-            [m.token for m in mistakes],
-            [m.rivals[0] for m in mistakes],
-        )
+        right, wrong = [m.token for m in mistakes], [m.rivals[0] for m in mistakes]
         contrasts = (self.lens.columns(right) - self.lens.columns(wrong)).T
         gap = sum(_logit_gaps(self.runner, seen.states, mistakes))
-        places = [[d.slot for d in decisions], choices, slots]
+        places = [[d.slot for d in decisions], choices, [m.slot for m in mistakes]]
         if is_long:
             wanted = [batch.wanted[slot] for chosen in places for slot in chosen]
             seen = capture(self.runner, replace(batch, wanted=wanted), self.sites)
@@ -247,12 +242,6 @@ class _Scan:
         precision = (recall / (recall + alarms)).nan_to_num(0)
         f1 = (2 * precision * recall / (precision + recall)).nan_to_num(0)
         undefined = 1.0 if (others[rows.sum(0) > 0] > 0).all() else torch.nan
-        near_top = [
-            t.range.near_top.cpu()
-            if isinstance(t, NeuronTally)
-            else torch.ones(t.site.count, dtype=torch.bool)
-            for t in self.tallies
-        ]
         tensors = {
             "right": total("right").T.int(),
             "rows": sizes[:, 0].int(),
@@ -260,7 +249,7 @@ class _Scan:
             "recall": recall.mean(0),
             "f1": f1.mean(0) * undefined,
             "contribution": total("contribution") / max(failing, 1),
-            "near_top": torch.cat(near_top),
+            "near_top": torch.cat([tally.near_top for tally in self.tallies]),
             "gap": torch.tensor([gap / max(failing, 1)]),
             **find_sound(self.votes, self.design),
         }

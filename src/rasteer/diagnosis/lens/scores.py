@@ -120,9 +120,7 @@ class Scores:
         if not len(self.tested):
             return None
         indices = sorted(np.flatnonzero(self.sound).tolist(), key=lambda index: -self.above_chance[index])
-        return [
-            {"name": self.name(index), "above_chance": float(self.above_chance[index])} for index in indices
-        ]
+        return [{"name": self.name(at), "above_chance": float(self.above_chance[at])} for at in indices]
 
     def to_bytes(self) -> bytes:
         """A safetensors file of the arrays."""

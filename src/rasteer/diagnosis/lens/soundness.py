@@ -136,10 +136,7 @@ def find_sound(votes: Sequence[Votes], design: Design) -> dict[str, Tensor]:
     rows, size = len(design.classes), sum(site_votes.site.count for site_votes in votes)
     arrays = {"sound": torch.zeros(size, dtype=torch.bool), "above_chance": torch.zeros(size)}
     if rows:
-        families = [
-            [site_votes for site_votes in votes if site_votes.site.kind == kind]
-            for kind in ("heads", "neurons")
-        ]
+        families = [[one for one in votes if one.site.kind == kind] for kind in ("heads", "neurons")]
         sound, excess = zip(*(_test(family) for family in families if family), strict=True)
         arrays = {"sound": torch.cat(sound), "above_chance": torch.cat(excess) / rows}
     return arrays | {"tested": torch.tensor([rows])}

@@ -12,7 +12,6 @@ from rasteer.diagnosis.lens.decisions import Decision
 from rasteer.diagnosis.lens.logits import Lens, is_promoted
 from rasteer.diagnosis.lens.promotion import head_largest, neuron_range
 from rasteer.model.anatomy.sites import Site
-from rasteer.progress import track
 
 
 class Tally:
@@ -24,6 +23,7 @@ class Tally:
         self.right = torch.zeros(groups, site.count)
         self.recalled = torch.zeros(groups, site.count)
         self.contribution = torch.zeros(site.count)
+        self.near_top = torch.ones(site.count, dtype=torch.bool)
         # [answers, count]: promotions of each token on the rows where it is right.
         self._deserved = sparse.csr_array((len(answers), site.count), dtype=np.float32)
 
@@ -77,9 +77,8 @@ class HeadTally(Tally):
         by_head = values.view(-1, site.count, site.width).transpose(0, 1).contiguous()
         tokens, places = _contest(decisions)
         readers = directions @ lens.columns(tokens)
-        contests = torch.stack(
-            [(v @ r).gather(1, places.to(v.device)) for v, r in zip(by_head, readers, strict=True)]
-        )
+        pairs = zip(by_head, readers, strict=True)
+        contests = torch.stack([(head @ reader).gather(1, places.to(head.device)) for head, reader in pairs])
         readers = directions @ lens.columns(self._answers)
         best = torch.stack([(head @ reader).amax(1) for head, reader in zip(by_head, readers, strict=True)])
         largest = head_largest(lens, by_head, directions, best, self._threshold)
@@ -101,15 +100,10 @@ class NeuronTally(Tally):
     def __init__(self, site: Site, lens: Lens, answers: list[int], groups: int, threshold: float) -> None:
         super().__init__(site, lens, answers, groups, threshold)
         directions = self._directions()
-        self.range = neuron_range(lens, directions, answers, threshold)
+        largest, self.near_top = neuron_range(lens, directions, answers, threshold)
         logits = (directions @ lens.columns(answers)).T
         # [2, answers, count]: what a positive activation promotes, and what a negative one does.
-        self._promotes = torch.stack(
-            [
-                is_promoted(logits, self.range.largest, threshold),
-                is_promoted(-logits, -self.range.smallest, threshold),
-            ]
-        )
+        self._promotes = is_promoted(torch.stack([logits, -logits]), largest[:, None], threshold)
         self._signs = torch.zeros(2, site.count, dtype=torch.float64)
 
     def _judge(self, values: Tensor, decisions: Sequence[Decision]) -> tuple[Tensor, Tensor]:
@@ -130,12 +124,3 @@ class NeuronTally(Tally):
     def _promotions(self, weights: Tensor) -> Tensor:
         pairs = zip(self._promotes.cpu(), self._signs, strict=True)
         return torch.stack([weights @ promotes.double() * rows for promotes, rows in pairs]).sum(0)
-
-
-def new_tallies(
-    sites: Sequence[Site], lens: Lens, answers: list[int], groups: int, threshold: float
-) -> list[Tally]:
-    return [
-        (HeadTally if site.kind == "heads" else NeuronTally)(site, lens, answers, groups, threshold)
-        for site in track(sites, "Reading neurons through the lens")
-    ]

@@ -12,7 +12,7 @@ from torch import Tensor
 from rasteer.diagnosis.causal.margins import sample
 from rasteer.diagnosis.lens.decisions import Decider, mistake
 from rasteer.diagnosis.lens.logits import Lens, directions_of
-from rasteer.diagnosis.records import Description, Excerpt, beginning, ending, user_text
+from rasteer.diagnosis.records import Description, Excerpt, beginning, prompt_end
 from rasteer.measure.examples import Example
 from rasteer.measure.readout import read
 from rasteer.model.anatomy.sites import Site
@@ -31,6 +31,8 @@ _OFTEN = 0.15
 # The margin over the noise level, in standard deviations.
 # Rare tokens have long vectors, so the tails are heavier than normal ones.
 _CLEAR_OF_NOISE = 2
+# A component's site, and its inputs there.
+Home = tuple[Site, slice]
 
 
 @dataclass(frozen=True)
@@ -71,18 +73,8 @@ def describe(
     return {name: descriptions[at] for at, name in enumerate(names)}, dict(zip(names, promotes, strict=True))
 
 
-def promoted_tokens(
-    runner: Runner, examples: Sequence[Example], names: Sequence[str]
-) -> dict[str, list[str]]:
-    return describe(runner, examples, names)[1]
-
-
 def _read(
-    runner: Runner,
-    decider: Decider,
-    examples: list[Example],
-    homes: list[tuple[Site, slice]],
-    early: list[bool],
+    runner: Runner, decider: Decider, examples: list[Example], homes: list[Home], early: list[bool]
 ) -> list[_Row]:
     sites = list({site.path: site for site, _ in homes}.values())
 
@@ -100,13 +92,10 @@ def _read(
         values = torch.where(is_early, at_mistakes, at_choices)
         return [_Row(row.clone(), *tokens) for row, tokens in zip(values, in_play, strict=True)]
 
-    is_early = torch.tensor(
-        [flag for (site, _), flag in zip(homes, early, strict=True) for _ in range(site.width)]
-    )
-    shortened = [_up_to(example, decider.choice(example).position) for example in examples]
-    positions = {
-        id(short): decider.choice(whole).position for short, whole in zip(shortened, examples, strict=True)
-    }
+    is_early = torch.tensor(early).repeat_interleave(torch.tensor([site.width for site, _ in homes]))
+    places = [decider.choice(example).position for example in examples]
+    shortened = list(map(_up_to, examples, places))
+    positions = dict(zip(map(id, shortened), places, strict=True))
     with runner.reusing_prefix():
         return runner.map(shortened, Example.spans, work, "Reading components")
 
@@ -129,14 +118,12 @@ def _description(
         return [pieces[at] for at, count in counts.most_common(_TOKENS) if count >= _OFTEN * len(values)]
 
     strongest = [examples[at] for at in np.argsort(-np.array(lengths), kind="stable") if lengths[at] > 0]
-    excerpts = [
-        Excerpt(ending(user_text(e.row.prompt), 100), beginning(e.answer.text, 60)) for e in strongest
-    ]
+    excerpts = [Excerpt(prompt_end(e.row.prompt, 100), beginning(e.answer.text, 60)) for e in strongest]
     return Description(often_first(logits), often_first(-logits), list(dict.fromkeys(excerpts))[:_EXAMPLES])
 
 
 def writes_of(
-    lens: Lens, homes: Sequence[tuple[Site, slice]], values: Sequence[Tensor], update: LowRank | None = None
+    lens: Lens, homes: Sequence[Home], values: Sequence[Tensor], update: LowRank | None = None
 ) -> list[Tensor]:
     """Each component's activations [..., width] as its writes [..., hidden], folded for `lens.logits`."""
     writes: dict[int, Tensor] = {}

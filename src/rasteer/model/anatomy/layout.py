@@ -40,11 +40,9 @@ def unsupported(model: Any, reason: str) -> InputError:
 def find_layout(model: Any, calls: list[Call]) -> Layout:
     stack, layers = _find_layers(model, calls)
     hidden = layers[0].output.shape[-1]  # type: ignore[union-attr]
-    blocks = [
-        block
-        for index, layer in enumerate(layers)
-        for block in _find_blocks(model, index, layer, calls, hidden)
-    ]
+    blocks = []
+    for index, layer in enumerate(layers):
+        blocks += _find_blocks(model, index, layer, calls, hidden)
     counts = {kind: [0] * len(layers) for kind in ("heads", "neurons")}
     for block in blocks:
         if block.kind != "other":
@@ -94,18 +92,12 @@ def _find_blocks(model: Any, index: int, layer: Call, calls: list[Call], hidden:
 
 def _last_projection(calls: list[Call], hidden: int) -> Call | None:
     # An adapter's wrapper finishes after the modules in it, so the wrapper is the one found.
-    return next(
-        (
-            call
-            for call in reversed(calls)
-            if is_linear(call.module)
-            and call.input is not None
-            and call.output is not None
-            and call.output.shape[-1] == hidden
-            and call.output.numel() == TRACED_TOKENS * hidden
-        ),
-        None,
-    )
+    for call in reversed(calls):
+        is_traced = is_linear(call.module) and call.input is not None
+        output = call.output if is_traced else None
+        if output is not None and output.shape[-1] == hidden and output.numel() == TRACED_TOKENS * hidden:
+            return call
+    return None
 
 
 def _inputs(call: Call) -> int:

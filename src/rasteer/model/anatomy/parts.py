@@ -1,7 +1,7 @@
 """What single modules compute, found by running them, so that no family needs code of its own."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -40,20 +40,15 @@ def device_of(module: nn.Module) -> torch.device:
 @contextmanager
 def frozen(model: nn.Module) -> Iterator[None]:
     """Evaluation mode with no weight gradients, and attention that takes masks. All is put back."""
-    training = [module for module in model.modules() if module.training]
-    learning = [weight for weight in model.parameters() if weight.requires_grad]
-    try:
-        for module in training:
+    with ExitStack() as undo:
+        for module in (module for module in model.modules() if module.training):
+            undo.callback(setattr, module, "training", True)
             module.training = False
-        for weight in learning:
+        for weight in (weight for weight in model.parameters() if weight.requires_grad):
+            undo.callback(weight.requires_grad_, True)
             weight.requires_grad_(False)
         with maskable_attention(model):
             yield
-    finally:
-        for module in training:
-            module.training = True
-        for weight in learning:
-            weight.requires_grad_(True)
 
 
 @contextmanager

@@ -8,17 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from rasteer.errors import InputError
+from rasteer.model.anatomy import parts
 from rasteer.model.anatomy.layout import Block, Layout, find_layout, unsupported
-from rasteer.model.anatomy.parts import (
-    Norm,
-    apply_in_fp32,
-    bias_of,
-    is_linear,
-    is_norm,
-    is_packed,
-    matrix_of,
-    probe_norm,
-)
+from rasteer.model.anatomy.parts import Norm, bias_of, matrix_of, probe_norm
 from rasteer.model.anatomy.shape import Shape, site_name
 from rasteer.model.anatomy.tracing import TRACED_TOKENS, Call, trace
 
@@ -99,7 +91,7 @@ class Anatomy:
 
     def logits(self, hidden: Tensor) -> Tensor:
         """The model's own logits: [positions, hidden] -> [positions, vocabulary], in fp32."""
-        logits = apply_in_fp32(self.unembedding, hidden)
+        logits = parts.apply_in_fp32(self.unembedding, hidden)
         if self.logit_scale != 1:
             logits = logits * self.logit_scale
         return torch.tanh(logits / self.logit_cap) * self.logit_cap if self.logit_cap else logits
@@ -194,7 +186,7 @@ def _error(difference: Tensor, whole: Tensor) -> float:
 
 
 def _tolerance(model: Any, calls: list[Call]) -> float:
-    if any(is_packed(weight) for weight in model.parameters()):
+    if any(parts.is_packed(weight) for weight in model.parameters()):
         return 0.15  # 8-bit products round their inputs too.
     coarsest = max(torch.finfo(call.output.dtype).eps for call in calls if call.output is not None)
     return max(12 * coarsest, 2e-3)
@@ -203,7 +195,7 @@ def _tolerance(model: Any, calls: list[Call]) -> float:
 def _norm_fed_by(tensor: Tensor | None, calls: list[Call]) -> Call | None:
     assert tensor is not None
     for call in calls:
-        fits = is_norm(call.module) and call.input is not None and call.input.numel() == tensor.numel()
+        fits = parts.is_norm(call.module) and call.input is not None and call.input.numel() == tensor.numel()
         if fits and torch.equal(_flat(call.input), _flat(tensor)):
             return call
     return None
@@ -234,9 +226,9 @@ def _rebuild_layer(
         raise _NotASum(f"layer {index} does not add its sub-blocks to one residual stream")
     if index and not _error(terms[0] - _flat(layout.layers[index - 1].output), terms[0]) <= tolerance:
         raise _NotASum(f"its residual stream changes between layers {index - 1} and {index}")
-    parts = torch.stack(terms, dim=-1)
-    multipliers = _multipliers(parts, output, tolerance)
-    error = _error(parts @ multipliers - output, output)
+    stacked = torch.stack(terms, dim=-1)
+    multipliers = _multipliers(stacked, output, tolerance)
+    error = _error(stacked @ multipliers - output, output)
     if not error <= tolerance:
         raise _NotASum(
             f"layer {index} is not its input plus what its heads and neurons write (off by {error:.1%}), "
@@ -263,12 +255,12 @@ def _rebuild_block(shape: Shape, block: Block, inside: list[Call]) -> tuple[Site
     return replace(site, norm=norm), norm(written)
 
 
-def _multipliers(parts: Tensor, output: Tensor, tolerance: float) -> Tensor:
-    """Each term's factor, as in Granite and Gemma 4. `parts` is [tokens, hidden, terms]."""
-    ones = torch.ones(parts.shape[-1])
-    system = parts.flatten(0, 1).double(), output.reshape(-1, 1).double()
+def _multipliers(terms: Tensor, output: Tensor, tolerance: float) -> Tensor:
+    """Each term's factor, as in Granite and Gemma 4. `terms` is [tokens, hidden, terms]."""
+    ones = torch.ones(terms.shape[-1])
+    system = terms.flatten(0, 1).double(), output.reshape(-1, 1).double()
     fitted = torch.linalg.lstsq(*system, driver="gelsd").solution[:, 0].float()
-    plain, best = (_error(parts @ factors - output, output) for factors in (ones, fitted))
+    plain, best = (_error(terms @ factors - output, output) for factors in (ones, fitted))
     # Rounding alone must not pass for a multiplier.
     return ones if plain <= max(2 * best, tolerance / 100) else fitted
 
@@ -286,8 +278,8 @@ def _logit_scale(head: Call, whole: Call, cap: float | None) -> float:
 
 
 def _skipped(layout: Layout) -> list[str]:
-    calls = [block.call for block in layout.blocks if block.kind == "other"]
-    others = Counter(
-        c.path.rpartition(".")[2] if is_linear(c.module) else type(c.module).__name__ for c in calls
-    )
+    others: Counter[str] = Counter()
+    for call in (block.call for block in layout.blocks if block.kind == "other"):
+        is_bare = parts.is_linear(call.module)
+        others[call.path.rpartition(".")[2] if is_bare else type(call.module).__name__] += 1
     return [f"{name} in {count} of {layout.shape.layers} layers" for name, count in others.items()]

@@ -201,12 +201,12 @@ class Encoder:
         text, tokens = self.render(prompt, where), self.prompt_tokens(prompt, where)
         return self.decode(tokens[: max(0, len(tokens) - len(self._plain(text)))]) + text
 
-    def prompt_tokens(self, prompt: Prompt, where: str = "The prompt", room: int = 1) -> Tokens:
-        """Refuses a prompt that leaves no `room` for that many more tokens."""
+    def prompt_tokens(self, prompt: Prompt, where: str = "The prompt") -> Tokens:
+        """Refuses a prompt that leaves no room for another token."""
         tokens = self.encode(self.render(prompt, where), bool(prompt.messages), where)
         if not tokens:
             raise InputError(f"{where} is empty, so the model has nothing to continue. Add text, or --bos.")
-        self.check_length(len(tokens) + room, where)
+        self.check_length(len(tokens) + 1, where)
         return tokens
 
     def check_length(self, tokens: int, where: str) -> None:
@@ -246,20 +246,16 @@ class Encoder:
         return self._plain(text)
 
     def decode(self, tokens: Sequence[int]) -> str:
-        real = (
-            [token for token in tokens if token < len(self.tokenizer)]
-            if max(tokens, default=0) >= self.size
-            else tokens
-        )
-        return self.tokenizer.decode(list(real), clean_up_tokenization_spaces=False)
+        if max(tokens, default=0) >= self.size:
+            tokens = [token for token in tokens if token < len(self.tokenizer)]
+        return self.tokenizer.decode(list(tokens), clean_up_tokenization_spaces=False)
 
     def continuation(self, context: Sequence[int], tokens: Sequence[int]) -> str:
         """The text that `tokens` add to `context`. Decoded alone, they could lose a leading space."""
         start = max(0, len(context) - _ANCHOR_TOKENS)
         # An anchor that starts inside a character can spoil the whole run of byte tokens after it.
-        while (
-            start > max(0, len(context) - 2 * _ANCHOR_TOKENS) and self.decode(context[start:])[:1] == "\ufffd"
-        ):
+        earliest = max(0, len(context) - 2 * _ANCHOR_TOKENS)
+        while start > earliest and self.decode(context[start:])[:1] == "\ufffd":
             start -= 1
         anchor = list(context[start:])
         whole = self.decode([*anchor, *tokens])

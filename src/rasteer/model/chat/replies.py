@@ -25,10 +25,9 @@ class Turn:
     def __init__(self, template: ChatTemplate, prompt: Prompt, where: str, warned: set[str]) -> None:
         self._template, self._prompt, self._where, self._warned = template, prompt, where, warned
         self.opening = self._render(prompt.messages, True)
-        self._hides_tools = bool(prompt.tools) and not template.shows_tools(
-            prompt.messages, prompt.tools, where
-        )
-        missing = template.left_out(prompt.messages, prompt.tools, True, where)
+        messages, tools = prompt.messages, prompt.tools
+        self._hides_tools = bool(tools) and not template.shows_tools(messages, tools, where)
+        missing = template.left_out(messages, tools, True, where)
         if missing or (self._hides_tools and not template.writes_calls):
             raise self._refusal(missing)
         if self._hides_tools:

@@ -66,7 +66,8 @@ class ChatTemplate:
     def _reads(self, name: str) -> bool:
         chats = [QUESTION], [QUESTION, {"role": "assistant", "content": MARK}]
         return any(
-            len({self._attempt(chat, tools, len(chat) == 1, {name: value}) for value in _THINKING[name]}) > 1
+            len({self._attempt(chat, tools, len(chat) == 1, **{name: value}) for value in _THINKING[name]})
+            > 1
             for chat, tools in product(chats, ((), [TOOL]))
         )
 
@@ -74,30 +75,29 @@ class ChatTemplate:
         """With `opening`, the text ends with the header of the next reply."""
         turns = [self._as_template_takes(turn) for turn in messages]
         try:
-            return self._apply(turns, tools, opening, {})
+            return self._apply(turns, tools, opening)
         except _TEMPLATE_ERRORS as error:
             # Some templates insist on call ids of nine characters, or on a thought in every reply.
             retries = _with_numbered_calls(turns), [_with_empty_thought(turn) for turn in turns]
-            text = next(filter(None, (self._attempt(chat, tools, opening, {}) for chat in retries)), None)
+            text = next(filter(None, (self._attempt(chat, tools, opening) for chat in retries)), None)
             if text is None:
                 raise InputError(
                     f"{where}: the model's chat template refuses these messages: {error}"
                 ) from error
             return text
 
-    def probe(self, messages: Sequence[Message], tools: Tools = (), opening: bool = False) -> str:
+    def probe(self, messages: Sequence[Message], tools: Tools = ()) -> str:
         """As `render`, for a made-up chat; "" if the template refuses it."""
-        return self._attempt([self._as_template_takes(turn) for turn in messages], tools, opening, {}) or ""
+        return self._attempt([self._as_template_takes(turn) for turn in messages], tools, False)
 
-    def _attempt(
-        self, turns: Sequence[Message], tools: Tools, opening: bool, changes: dict[str, Any]
-    ) -> str | None:
+    def _attempt(self, turns: Sequence[Message], tools: Tools, opening: bool, **changes: Any) -> str:
+        """Empty if the template refuses the turns."""
         try:
-            return self._apply(turns, tools, opening, changes)
+            return self._apply(turns, tools, opening, **changes)
         except _TEMPLATE_ERRORS:
-            return None
+            return ""
 
-    def _apply(self, turns: Sequence[Message], tools: Tools, opening: bool, changes: dict[str, Any]) -> str:
+    def _apply(self, turns: Sequence[Message], tools: Tools, opening: bool, **changes: Any) -> str:
         source = self._source(tools)
         return self._tokenizer.apply_chat_template(
             list(turns),
@@ -122,17 +122,15 @@ class ChatTemplate:
     @cached_property
     def _knows_developer(self) -> bool:
         """Many templates print any role that they are given, so the role must be named in the source too."""
-        shown = self._attempt([{"role": "developer", "content": MARK}, QUESTION], (), True, {})
-        return bool(re.search("""["']developer["']""", self._source(()))) and MARK in (shown or "")
+        shown = self._attempt([{"role": "developer", "content": MARK}, QUESTION], (), True)
+        return bool(re.search("""["']developer["']""", self._source(()))) and MARK in shown
 
     @cached_property
     def _call_style(self) -> Literal["plain", "quoted", None]:
         """Whether the template writes a call with its arguments as an object, as JSON text, or not at all."""
-        if MARK in (self._attempt([QUESTION, CALL], [TOOL], False, {}) or ""):
+        if MARK in self._attempt([QUESTION, CALL], [TOOL], False):
             return "plain"
-        return (
-            "quoted" if MARK in (self._attempt([QUESTION, _quoted(CALL)], [TOOL], False, {}) or "") else None
-        )
+        return "quoted" if MARK in self._attempt([QUESTION, _quoted(CALL)], [TOOL], False) else None
 
     @property
     def writes_calls(self) -> bool:
@@ -216,9 +214,8 @@ def _with_numbered_calls(turns: Sequence[Message]) -> list[Message]:
         if calls := turn.get("tool_calls"):
             waiting = [(call.get("id"), f"call{count + at:05}") for at, call in enumerate(calls, 1)]
             count += len(calls)
-            turn = turn | {
-                "tool_calls": [c | {"id": new} for c, (_, new) in zip(calls, waiting, strict=True)]
-            }
+            renamed = [call | {"id": new} for call, (_, new) in zip(calls, waiting, strict=True)]
+            turn = turn | {"tool_calls": renamed}
         elif turn["role"] == "tool" and waiting:
             at = next((at for at, (old, _) in enumerate(waiting) if old == turn.get("tool_call_id")), 0)
             turn = turn | {"tool_call_id": waiting.pop(at)[1]}

@@ -51,9 +51,8 @@ class EndFinder:
         last = self._after(CALL)
         known = [token for token in self._tokens(last) if token in self.stops or token == reply]
         # A closing tag belongs to the call, and another call may follow it.
-        final = [
-            token for name, token in self.added.items() if last.rstrip().endswith(name) and "/" not in name
-        ]
+        ending = last.rstrip()
+        final = [token for name, token in self.added.items() if ending.endswith(name) and "/" not in name]
         return [*known, *self._next_speaker(self._after(CALL, _RESULT), last), *self.special & set(final)]
 
     def _after(self, turn: Message, *later: Message) -> str:

@@ -78,9 +78,8 @@ def write_sizes(anatomy: Anatomy) -> Iterator[Tensor]:
 
     with ExitStack() as hooks:
         for index, layer in enumerate(anatomy.layers):
-            hooks.enter_context(
-                layer.register_forward_pre_hook(partial(read_stream, index), with_kwargs=True)
-            )
+            hook = partial(read_stream, index)
+            hooks.enter_context(layer.register_forward_pre_hook(hook, with_kwargs=True))
         for site in anatomy.sites:
             hooks.enter_context(site.module.register_forward_hook(partial(read_writes, site)))
         yield sizes

@@ -1,7 +1,7 @@
 """A peft adapter that lives beside the model, and is part of it only inside a `with` block."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -53,9 +53,8 @@ class PeftAdapter:
             torch.default_generator.manual_seed(seed)
             peft.inject_adapter_in_model(config, holder)
         holder.eval()
-        self.weights = {
-            name: weight for name, weight in holder.named_parameters() if id(weight) not in base_weights
-        }
+        weights = holder.named_parameters()
+        self.weights = {name: weight for name, weight in weights if id(weight) not in base_weights}
         for weight in self.weights.values():
             weight.data = weight.data.float()  # Adam's small steps would be lost in 16 bits.
         self._swaps = [
@@ -74,11 +73,8 @@ class PeftAdapter:
 
     @contextmanager
     def applied(self) -> Iterator[None]:
-        originals = [getattr(parent, name) for parent, name, _ in self._swaps]
-        try:
+        with ExitStack() as undo:
             for parent, name, wrapped in self._swaps:
+                undo.callback(setattr, parent, name, getattr(parent, name))
                 setattr(parent, name, wrapped)
             yield
-        finally:
-            for (parent, name, _), original in zip(self._swaps, originals, strict=True):
-                setattr(parent, name, original)

@@ -67,9 +67,8 @@ class _Copies:
         with ExitStack() as hooks:
             for site in runner.anatomy.sites:
                 if targets := [(line, inputs) for line, (home, inputs) in homes if home is site]:
-                    hooks.enter_context(
-                        site.module.register_forward_pre_hook(partial(self._silence, targets))
-                    )
+                    silence = partial(self._silence, targets)
+                    hooks.enter_context(site.module.register_forward_pre_hook(silence))
             for module in linears:
                 hooks.enter_context(module.register_forward_pre_hook(self._shorten))
                 hooks.enter_context(module.register_forward_hook(self._fill))

@@ -101,9 +101,8 @@ def read_adapter(name: str, revision: str | None = None) -> AdapterFolder:
         raise InputError(
             f"The adapter {name} acts on certain tokens, and rasteer needs one that changes weights."
         )
-    return AdapterFolder(
-        folder, _located(base, folder), settings.get("revision") or revision, settings, weights
-    )
+    revision = settings.get("revision") or revision
+    return AdapterFolder(folder, _located(base, folder), revision, settings, weights)
 
 
 def _located(base: str, folder: Path) -> str:

@@ -32,13 +32,13 @@ def attached(model: Any, adapter: AdapterFolder) -> Any:
     peft = require("peft", "peft", "An adapter as the model")
     _resize_vocabulary(model, adapter)
     with _explained(f"The adapter {adapter.folder} is damaged, or does not fit its base, {adapter.base}"):
+        renamings = _duplicate_keys(model, adapter) | getattr(model, "_checkpoint_conversion_mapping", {})
         return peft.PeftModel.from_pretrained(
             model,
             str(adapter.folder),
             torch_device="cpu",
             strict_adapter_check="error",
-            key_mapping=_duplicate_keys(model, adapter)
-            | getattr(model, "_checkpoint_conversion_mapping", {}),
+            key_mapping=renamings,
         )
 
 
@@ -61,9 +61,8 @@ def _duplicate_keys(model: Any, adapter: AdapterFolder) -> dict[str, str]:
     renamings = {r"\.modules_to_save\.(?=\w+$)": "."}
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
     paths = {module: path for path, module in model.named_modules()}
-    if head.weight is embedding.weight and paths[head] not in str(
-        adapter.settings.get("trainable_token_indices")
-    ):
+    trained = str(adapter.settings.get("trainable_token_indices"))
+    if head.weight is embedding.weight and paths[head] not in trained:
         # It also writes a tied head's trained tokens, which are the embedding's.
         renamings[rf"^{paths[head]}(?=\.token_adapter\.trainable_tokens_delta$)"] = paths[embedding]
     if hasattr(model.base_model, "language_model"):

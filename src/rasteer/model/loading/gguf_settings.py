@@ -110,17 +110,14 @@ class Settings:
                 return {"n_positions": self._context, "n_inner": self.values.get("feed_forward_length")}
             case "qwen35" | "qwen35moe" if "attention.recurrent_layers" in self.values:
                 recurrent = self.values["attention.recurrent_layers"][: config["num_hidden_layers"]]
-                return {
-                    "layer_types": ["linear_attention" if flag else "full_attention" for flag in recurrent]
-                }
+                kinds = ["linear_attention" if flag else "full_attention" for flag in recurrent]
+                return {"layer_types": kinds}
         return {}
 
     def _gemma(self, rope: Mapping[str, Any]) -> dict[str, Any]:
         values, is_third = self.values, self.architecture == "gemma3"
-        layers, window = (
-            values["block_count"],
-            values.get("attention.sliding_window", 0 if is_third else 4096),
-        )
+        layers = values["block_count"]
+        window = values.get("attention.sliding_window", 0 if is_third else 4096)
         sliding = values.get("attention.sliding_window_pattern", 6 if is_third else 2)
         if isinstance(sliding, int):
             sliding = [not sliding or (layer + 1) % sliding for layer in range(layers)]

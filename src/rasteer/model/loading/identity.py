@@ -67,11 +67,8 @@ def is_same_model(recorded: Mapping[str, Any], actual: Identity) -> bool:
         is_readable = not any(np.isnan(_decoded(text)).any() for text in (sample, actual["sample"]))
         return not actual["adapter"] and is_readable and _match(sample, actual["sample"])
     fingerprinted = recorded.get("fingerprint") or ""
-    if (
-        actual["adapter"]
-        and len(fingerprinted) > len(actual["fingerprint"])
-        and np.isnan(_decoded(fingerprinted)).any()
-    ):
+    is_longer = len(fingerprinted) > len(actual["fingerprint"])
+    if actual["adapter"] and is_longer and np.isnan(_decoded(fingerprinted)).any():
         return True  # An older patch sampled the adapter's own tensors too, where its base was quantised.
     pairs = ((fingerprinted, actual["fingerprint"]), (sample, actual["sample"]))
     return all(_match(before, now) for before, now in pairs if before)
@@ -79,9 +76,8 @@ def is_same_model(recorded: Mapping[str, Any], actual: Identity) -> bool:
 
 def adapter_digest(tensors: Iterable[Tensor]) -> str:
     """Of the values alone, since their names, order and dtype differ between an adapter's file and memory."""
-    sums = (
-        hashlib.sha256(tensor.detach().float().cpu().contiguous().numpy().data).digest() for tensor in tensors
-    )
+    arrays = (tensor.detach().float().cpu().contiguous().numpy() for tensor in tensors)
+    sums = (hashlib.sha256(array.data).digest() for array in arrays)
     return hashlib.sha256(b"".join(sorted(sums))).hexdigest()[:24]
 
 
@@ -129,9 +125,8 @@ def _values(weight: Tensor, count: int, read: Reader) -> list[float]:
     if is_packed(weight) or (weight := read(weight)).is_meta or is_packed(weight) or not weight.numel():
         return [np.nan] * count
     # Multiples of the golden ratio fall on different rows and columns.
-    return weight.flatten()[
-        [int(n * 0.6180339887 % 1 * weight.numel()) for n in range(1, count + 1)]
-    ].tolist()
+    places = [int(n * 0.6180339887 % 1 * weight.numel()) for n in range(1, count + 1)]
+    return weight.flatten()[places].tolist()
 
 
 def _encoded(values: Iterable[float]) -> str:

@@ -19,14 +19,8 @@ from rasteer.model.loading import gguf_file
 from rasteer.model.loading.adapter_folder import AdapterFolder, is_adapter, read_adapter
 from rasteer.model.loading.adapter_merging import with_adapter
 
-DTYPES = {
-    "float32": torch.float32,
-    "bfloat16": torch.bfloat16,
-    "float16": torch.float16,
-    "fp32": torch.float32,
-    "bf16": torch.bfloat16,
-    "fp16": torch.float16,
-}
+DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+DTYPES |= {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 def load_model(
@@ -76,9 +70,8 @@ def _load_whole(
         if is_mxfp4(config):
             # Its kernels have no gradients.
             options.setdefault("quantization_config", transformers.Mxfp4Config(dequantize=True))
-        model, report = model_class(name, config, text_only).from_pretrained(
-            output_loading_info=True, **source, **options
-        )
+        loader = model_class(name, config, text_only)
+        model, report = loader.from_pretrained(output_loading_info=True, **source, **options)
     if missing := sorted(report["missing_keys"]):
         raise InputError(
             f"{name} is not a whole language model: it lacks {len(missing)} weights, such as {missing[0]}."
@@ -89,9 +82,8 @@ def _load_whole(
 def load_tokenizer(name: str, *, revision: str | None = None, trust_remote_code: bool = False) -> Any:
     """An adapter has its base's tokenizer and chat template, unless its folder holds its own."""
     if is_adapter(name) and not (adapter := read_adapter(name, revision)).has_tokenizer:
-        tokenizer = load_tokenizer(
-            adapter.base, revision=adapter.revision, trust_remote_code=trust_remote_code
-        )
+        base, revision = adapter.base, adapter.revision
+        tokenizer = load_tokenizer(base, revision=revision, trust_remote_code=trust_remote_code)
         tokenizer.chat_template = adapter.chat_template or tokenizer.chat_template
         return tokenizer
     with _reading(name, revision, trust_remote_code) as source:
@@ -234,9 +226,8 @@ def _remedy(error: BaseException) -> str:
         )
     if caused_by(hub_errors.LocalEntryNotFoundError, hub_errors.OfflineModeIsEnabled):
         remedy = "Unset HF_HUB_OFFLINE" if hub_constants.HF_HUB_OFFLINE else "Connect to the network"
-        return (
-            f"it is not in the local cache, and the Hub cannot be reached. {remedy}, or give a model folder."
-        )
+        problem = "it is not in the local cache, and the Hub cannot be reached"
+        return f"{problem}. {remedy}, or give a model folder."
     if "Unrecognized model in" in str(error) or "a file named config.json" in str(error):
         return (
             "it has no config.json that names its model type. If it is an adapter on the Hub, fetch it with "

@@ -39,14 +39,15 @@ def build_skeleton(
     """The model `name`, whose config lies in `folder`, with every weight zero and taking no memory."""
     config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
     with init_empty_weights():
-        model = model_class(name, config, text_only).from_config(
-            config, dtype=torch.float32, trust_remote_code=trust_remote_code
-        )
+        loader = model_class(name, config, text_only)
+        model = loader.from_config(config, dtype=torch.float32, trust_remote_code=trust_remote_code)
     # Most families branch on values, so they cannot be traced on the meta device. Their weights share
     # one block of zeros instead, which the system leaves unallocated as long as nothing writes to it.
     zeros = torch.from_numpy(np.zeros(max(weight.numel() for weight in model.parameters()), np.float32))
     for path, weight in list(model.named_parameters(remove_duplicate=False)):
-        _set_weight(model, path, zeros[: weight.numel()].view(weight.shape))
+        owner, _, attribute = path.rpartition(".")
+        blank = nn.Parameter(zeros[: weight.numel()].view(weight.shape), requires_grad=False)
+        setattr(model.get_submodule(owner), attribute, blank)
     return model, traced_layout(model)[1]
 
 
@@ -83,8 +84,3 @@ def stored_identity(model: Any, layout: Layout, read: Callable[[str], Tensor | N
         return value if value is not None and value.shape == weight.shape else weight.to("meta")
 
     return identify(model, layout.trunk, [call.module for call in layout.layers], stored)
-
-
-def _set_weight(model: nn.Module, path: str, value: Any) -> None:
-    owner, _, name = path.rpartition(".")
-    setattr(model.get_submodule(owner), name, nn.Parameter(value, requires_grad=False))
