@@ -18,7 +18,7 @@ from rasteer.exporters.formats import Options
 from rasteer.model.anatomy.layout import Layout
 from rasteer.model.anatomy.parts import is_packed
 from rasteer.model.anatomy.sites import sites_of
-from rasteer.model.hooks.steering import column_gains, to_vector
+from rasteer.model.hooks.steering import column_gains, to_tensors, to_vector
 from rasteer.model.loading.adapter_folder import AdapterFolder
 from rasteer.model.loading.adapter_merging import attached
 from rasteer.model.loading.pretrained import DTYPES, explained_failures, model_class
@@ -181,12 +181,10 @@ def make_plan(patch: Patch, source: Source, options: Options, scratch: Path, tok
 
 
 def _edits(patch: Patch, layout: Layout, naming: Naming, weights: Weights) -> list[Edit]:
-    vector, edits = to_vector(layout.shape, patch.gains), []
+    vector, factors, edits = to_vector(layout.shape, patch.gains), to_tensors(patch.update.factors), []
     for site in sites_of(layout):
         gains = column_gains(site, vector)
-        down, up = torch.zeros(0, len(gains)), torch.zeros(layout.shape.hidden, 0)
-        if site.name in patch.update.factors:
-            down, up = (torch.tensor(part, dtype=torch.float32) for part in patch.update.factors[site.name])
+        down, up = factors.get(site.name, (torch.zeros(0, len(gains)), torch.zeros(layout.shape.hidden, 0)))
         key = _plain_key(site.path, site.module, naming, weights)
         edits.append(Edit(site.path, key, gains, down, up, isinstance(site.module, Conv1D)))
     return [edit for edit in edits if edit.has_gains or len(edit.down)]

@@ -84,15 +84,9 @@ class Change:
 
     @contextmanager
     def applied(self, shape: Shape, sites: "Sequence[Site]") -> Iterator[None]:
-        import torch
+        from rasteer.model.hooks.steering import scaled, to_tensors, to_vector, updated
 
-        from rasteer.model.hooks.steering import scaled, to_vector, updated
-
-        factors = {
-            name: (torch.tensor(down, dtype=torch.float32), torch.tensor(up, dtype=torch.float32))
-            for name, (down, up) in self.update.factors.items()
-        }
-        with scaled(sites, to_vector(shape, self.gains)), updated(sites, factors):
+        with scaled(sites, to_vector(shape, self.gains)), updated(sites, to_tensors(self.update.factors)):
             yield
 
     def steer(self, runner: "Runner") -> "Steer":

@@ -1,15 +1,14 @@
-"""Gives every row a group and a split."""
+"""Gives every row a group and a split. The rows of one conversation share a split."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import cycle
+from itertools import cycle, pairwise
 
 from rasteer.storage import digest
 from rasteer.tasks.chat import answer_text
-from rasteer.tasks.conversations import link_rows
 from rasteer.tasks.records import UNSET
-from rasteer.tasks.rows import Row
+from rasteer.tasks.rows import Row, gist
 
 MAX_ANSWER_GROUPS = 20
 # Fewer prompts than this are a bug report. Holding some out would hide failures, and prove nothing.
@@ -18,6 +17,11 @@ MIN_PROMPTS_TO_SPLIT = 20
 # Prompts are dealt out in this order, group after group without restarting, so that the shares hold
 # both within large groups and across many tiny ones. Train gets one of any two prompts in a row.
 _DEAL = ("train", "dev", "train", "test", "train")
+
+# A reply is seldom regenerated more often. An opening with more sequels, such as "Hi", starts many chats.
+_MOST_SEQUELS = 3
+# Fewer ids than this cannot fill three splits, and more likely name a batch or a server's run.
+_FEWEST_IDS = 5
 
 
 def assign_groups(rows: Sequence[Row]) -> list[Row]:
@@ -32,7 +36,7 @@ def assign_groups(rows: Sequence[Row]) -> list[Row]:
 def assign_splits(rows: Sequence[Row], seed: int) -> list[Row]:
     """Split the rows that name no split, by conversation. The result does not depend on their order."""
     prompts = _shared_keys(rows)
-    keys, common_openings = link_rows(rows, prompts)
+    keys, common_openings = _link_rows(rows, prompts)
     sizes = Counter(key for key, _ in set(zip(keys, prompts, strict=True)))
     names = [key if sizes[key] > 1 else "" for key in keys]
     rows = [
@@ -77,3 +81,42 @@ def _deal(prompts: list[tuple[str, str]], order: Sequence[str], seed: int) -> di
     ranks = {group: digest(seed, group) for group in {group for group, _ in prompts}}
     shuffled = sorted(prompts, key=lambda pair: (ranks[pair[0]], digest(seed, pair[1])))
     return dict(zip(dict.fromkeys(key for _, key in shuffled), cycle(order)))
+
+
+def _link_rows(rows: Sequence[Row], keys: Sequence[str]) -> tuple[list[str], set[str]]:
+    """For each row, the least of the `keys` in its conversation; and the keys of openings that many share.
+
+    Rows are linked by an equal key, by a conversation's id, and by one's chat being the start of the other's.
+    """
+    from scipy.cluster.hierarchy import DisjointSet  # --help can do without scipy.
+
+    histories = [_history(row) for row in rows]
+    sequels: dict[int, set[int]] = defaultdict(set)
+    for history in histories:
+        for earlier, later in pairwise(history):
+            sequels[earlier].add(later)
+    prompts = {history[-1] for history in histories if history}
+    continued = {prompt for prompt in prompts if 0 < len(sequels.get(prompt, ())) <= _MOST_SEQUELS}
+    has_ids = len({row.conversation for row in rows} - {""}) >= _FEWEST_IDS
+    sets, common = DisjointSet([*keys, *continued, *(("id", row.conversation) for row in rows)]), set()
+    for row, key, history in zip(rows, keys, histories, strict=True):
+        if history and history[-1] in sequels and history[-1] not in continued:
+            common.add(key)
+            continue
+        for prompt in continued.intersection(history):
+            sets.merge(key, prompt)
+        if has_ids and row.conversation:
+            sets.merge(key, ("id", row.conversation))
+    least = {sets[key]: key for key in sorted(keys, reverse=True)}
+    return [least[sets[key]] for key in keys], common
+
+
+def _history(row: Row) -> list[int]:
+    """A hash of the chat before each reply, down to the row's. System turns may vary within a chat."""
+    history, so_far = [], 0
+    for turn in row.prompt.messages:
+        if turn["role"] == "assistant" and so_far:
+            history.append(so_far)
+        if turn["role"] not in ("system", "developer"):
+            so_far = hash((so_far, gist(turn)))
+    return [*history, so_far] if row.prompt.wants_whole_reply else history

@@ -12,7 +12,7 @@ from rasteer.measure.examples import Example
 from rasteer.measure.readout import margin, read
 from rasteer.model.execution.batching import Batch
 from rasteer.model.execution.runner import Runner
-from rasteer.model.hooks.steering import scaled, to_vector, updated
+from rasteer.model.hooks.steering import scaled, to_tensors, to_vector, updated
 from rasteer.patches.change import Change
 from rasteer.patches.low_rank import LowRank
 
@@ -72,10 +72,7 @@ def _estimates(runner: Runner, examples: list[Example], change: Change) -> dict[
     gains = [name for name, gain in change.gains.items() if gain != 1]
     places, sites = [runner.shape.position(name) for name in gains], runner.anatomy.sites
     moves = to_vector(runner.shape, change.gains)[places] - 1
-    factors = {
-        name: [torch.tensor(factor, dtype=torch.float32) for factor in pair]
-        for name, pair in change.update.factors.items()
-    }
+    factors = to_tensors(change.update.factors)
 
     def gradient(rows: list[Example], batch: Batch) -> Tensor:
         with torch.enable_grad():

@@ -21,7 +21,7 @@ def write(plan: Plan, draft: Path) -> Written:
     settings = {"peft_type": "LORA", **ranks, "lora_dropout": 0.0, "bias": "none"}
     tensors = {}
     for path, lora in factors.items():
-        tensors |= {f"{path}.lora_A.weight": lora.a, f"{path}.lora_B.weight": lora.b}
+        tensors[f"{path}.lora_A.weight"], tensors[f"{path}.lora_B.weight"] = lora
     title = f"a LoRA adapter of rank {'up to ' if lower else ''}{rank}"
     written = write_adapter(plan, draft, title, settings, tensors, lora_dtype(plan))
     cautions = written.cautions + vllm.on_lora(plan, rank) + vllm.on_chat(plan) + vllm.on_penalty(plan)

@@ -32,6 +32,12 @@ def to_mapping(shape: Shape, vector: Tensor) -> dict[str, float]:
     return {shape.name(position): round(gain, 3) for position, gain in pairs}
 
 
+def to_tensors(factors: Mapping[str, tuple[Any, Any]]) -> dict[str, tuple[Tensor, Tensor]]:
+    """A patch's arrays, as `updated` takes them."""
+    in_fp32 = partial(torch.tensor, dtype=torch.float32)
+    return {site: (in_fp32(down), in_fp32(up)) for site, (down, up) in factors.items()}
+
+
 def column_gains(site: Site, vector: Tensor) -> Tensor:
     """The factor for each input of one projection: [components] -> [site.count * site.width]."""
     return vector[site.place].repeat_interleave(site.width)
