@@ -10,7 +10,7 @@ import rasteer
 from rasteer.measure.accuracy import Outcome
 from rasteer.measure.examples import encode_rows
 from rasteer.measure.guard import Passage
-from rasteer.methods.adapt.lessons import _edited_places
+from rasteer.methods.adapt.rounds import edited_places
 from rasteer.pipeline.rules import content_of
 from rasteer.selection.ship import Measurements, decide
 from rasteer.tasks import load_rule, load_task
@@ -141,4 +141,4 @@ def test_only_adapt_takes_a_rule():
 )
 def test_only_the_tokens_that_make_an_edit_are_lifted(old, new, places):
     old, new = (Passage((1, *map(ord, text)), 1) for text in (old, new))
-    assert _edited_places(old, new) == places
+    assert edited_places(old, new) == places

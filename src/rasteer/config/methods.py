@@ -154,11 +154,50 @@ class CorrectingConfig(Config):
     dropped_words: float = 0.12
     moved_share: float = 0.4
 
-    # Under a rule: the rounds, the samples for a reply that no edit mends, and a later round's share of the
-    # steps and of the learning rate.
-    rounds: int = 3
-    samples: int = 2
+    # Under a rule, a later round's share of the steps and of the learning rate.
     later_share: float = 0.6
+
+
+class RoundsConfig(Config):
+    """Under a rule, replies are mended, learnt and written again."""
+
+    rounds: int = 3
+    # For a reply that no edit mends.
+    samples: int = 2
+    # If the last layer leaves more than this share of the train failures, a deep update is tried as well.
+    deep_above: float = 0.25
+
+
+class LastLayerConfig(Config):
+    """`adapt` under a rule, in the last layer alone."""
+
+    rank: int = 16
+    steps: int = 150
+    learning_rate: float = 0.06
+    # The random start of the up factor.
+    noise: float = 0.3
+    weight_decay: float = 3.0
+    # As shares of the mean eigenvalue. A few thousand positions would overfit inputs that were damped less.
+    input_damping: float = 1.0
+    output_damping: float = 0.1
+
+    lifted_odds: float = 3.0
+    # A reply with more edited tokens was mostly rewritten, and counts only as much as one with this many.
+    most_edits: int = 7
+    # The weight of a position where a reply makes an edit's choice unaided.
+    unaided_weight: float = 0.3
+    # Weights for a choice between two tokens that no edit writes or replaces. More keeps more replies the
+    # same and fixes fewer, so the first is taken under which this share of mended replies is learnt.
+    unrelated_weights: tuple[float, ...] = (30.0, 10.0)
+    learnt: float = 0.8
+    everyday_weight: float = 3.0
+    everyday_whitening: float = 0.3
+
+    # These bound the memory: each position's likeliest tokens, the tokens that edits write or replace, and
+    # the positions of mended replies, of held ones and of everyday text.
+    rivals: int = 6
+    most_tokens: int = 48
+    most_positions: int = 12_000
 
 
 # A rule's edits are decided late in the model, and an update low down would reword what follows them. Each
@@ -236,6 +275,8 @@ class AdaptConfig(AdaptOptions):
     pruned_share: float = 0.004
     correcting: CorrectingConfig = CorrectingConfig()
     under_a_rule: CorrectingConfig = CorrectingConfig.model_validate(_UNDER_A_RULE)
+    rounds: RoundsConfig = RoundsConfig()
+    last_layer: LastLayerConfig = LastLayerConfig()
 
     def least_steps_for(self, rows: int) -> int:
         """Cap small tasks at eight epochs: more only overfits."""

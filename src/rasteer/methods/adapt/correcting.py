@@ -28,11 +28,11 @@ _WARM_UP = 3
 
 
 class Marked(NamedTuple):
-    """Some of a passage's guarded tokens, by their places among those. `odds` is how far to lift them."""
+    """Some of a passage's guarded tokens, by their places among those. `odds` overrides the usual lift."""
 
     passage: Passage
     places: Sequence[int]
-    odds: float = 0.0
+    odds: float | None = None
 
     @classmethod
     def whole(cls, passage: Passage) -> "Marked":
@@ -65,8 +65,11 @@ class Lift(_OnMarked):
 
     def __call__(self, items: list[Marked], states: Tensor) -> tuple[Tensor, Tensor]:
         odds, leads = self.odds(items, states)
-        due = odds.new_tensor([item.odds for item in items for _ in item.places])
-        return by_item([len(item.places) for item in items], _huber((due - odds).relu(), 1), leads)
+        usual = self.config.lifted_odds
+        due = odds.new_tensor(
+            [usual if item.odds is None else item.odds for item in items for _ in item.places]
+        )
+        return by_item([len(item.places) for item in items], huber((due - odds).relu(), 1), leads)
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,10 +83,10 @@ class Hold(_OnMarked):
             before, _ = self.odds(items, torch.cat([self.base[item.passage] for item in items]).to(states))
         (odds, leads), cap = self.odds(items, states), self.config.held_odds
         moved = odds.clamp_max(cap) - before.clamp_max(cap)
-        return by_item([len(item.places) for item in items], _huber(moved, self.config.held_slack), leads)
+        return by_item([len(item.places) for item in items], huber(moved, self.config.held_slack), leads)
 
 
-def _huber(distances: Tensor, slack: float) -> Tensor:
+def huber(distances: Tensor, slack: float) -> Tensor:
     return functional.smooth_l1_loss(distances, torch.zeros_like(distances), reduction="none", beta=slack)
 
 

@@ -2,19 +2,16 @@
 
 import random
 from collections.abc import Mapping, Sequence
-from difflib import SequenceMatcher
 
 from torch import Tensor
 
 from rasteer.config.methods import AdaptConfig, CorrectingConfig
-from rasteer.errors import log
-from rasteer.harvesting.targets import edited_targets, sampled_targets, with_answer
-from rasteer.measure.accuracy import Outcome, score
 from rasteer.measure.examples import Example
-from rasteer.measure.guard import Passage, answer_passage, guarded_tokens, reply_passage
+from rasteer.measure.guard import Passage, answer_passage, guarded_tokens
 from rasteer.measure.kl import base_states
 from rasteer.measure.traffic.replies import is_suspect
 from rasteer.methods.adapt.correcting import Correcting, Failure, Lesson, Marked
+from rasteer.methods.adapt.rounds import Rounds
 from rasteer.methods.adapt.update import Update
 from rasteer.methods.adapt.variations import Variations
 from rasteer.methods.adapt.whitening import Text, guard_statistics
@@ -24,7 +21,6 @@ from rasteer.model.anatomy.parts import device_of
 from rasteer.model.anatomy.sites import Site
 from rasteer.model.execution.vocabulary import token_log_odds
 from rasteer.patches.low_rank import LowRank
-from rasteer.progress import heading
 
 
 def is_correction(context: Context) -> bool:
@@ -45,7 +41,7 @@ class Correction:
         config: CorrectingConfig,
     ) -> None:
         self._context, self._config, self._steps = context, config, adapt.steps
-        self._ruled = [example for example in train if example.has_rule]
+        self._rounds = Rounds(context, train, adapt.rounds)
         self._answered = [example for example in train if not example.has_rule]
         self._wrong = context.wrong(train)
         runner, everyday = context.runner, context.guard.samples("train")
@@ -74,25 +70,21 @@ class Correction:
 
     def trained(self) -> Update:
         context, config, rng = self._context, self._config, random.Random(self._context.seed)
-        failures = self._wrong_tokens([example for example in self._wrong if not example.has_rule])
-        failures += self._mended(self._ruled, context.base(self._ruled), may_sample=False)
-        self._train(failures, config, context.seed)
-        # A mended reply parts from the model's own, so what follows the edit shows only once that is learnt.
-        failing = [example for example in self._wrong if example.has_rule]
         steps = round(config.later_share * config.least_steps)
         later = config.replace(
             least_steps=steps, slow_steps=steps, learning_rate=config.later_share * config.learning_rate
         )
-        for number in range(2, config.rounds + 1 if failing and failures else 0):
-            with heading(f"Round {number}"):
-                with context.base_model() as runner, self._update.applied():
-                    outcomes = score(runner, failing, "Writing replies")
-                if not (new := self._mended(failing, outcomes, may_sample=True)):
-                    break
-                self._train(
-                    new + rng.sample(failures, min(len(failures), 2 * len(new))), later, context.seed + number
-                )
-                failures += new
+
+        def learn(mended: list[Marked]) -> None:
+            replayed = rng.sample(failures, min(len(failures), 2 * len(mended)))
+            self._train([*mended, *replayed], later, rng.getrandbits(32))
+            failures.extend(mended)
+
+        failures = self._wrong_tokens([example for example in self._wrong if not example.has_rule])
+        failures += self._rounds.first(self._update.applied)
+        self._train(failures, config, context.seed)
+        if failures:
+            self._rounds.later(self._update.applied, learn)
         return self._update
 
     def _train(self, failures: list[Failure], config: CorrectingConfig, seed: int) -> None:
@@ -103,7 +95,7 @@ class Correction:
         others = [passage for passage in self._other_systems() if passage in unlabelled]
         others += map(answer_passage, context.protected)
         mended = [failure.passage for failure in failures if isinstance(failure, Marked)]
-        varied = None if self._ruled else Variations(context, self._wrong, config)
+        varied = None if self._rounds.ruled else Variations(context, self._wrong, config)
         lesson = Lesson(
             failures, guard, others, self._base_states([*guard, *others, *mended]), self._everyday, varied
         )
@@ -112,16 +104,9 @@ class Correction:
 
     def _typical(self) -> list[Passage]:
         """The task's replies to whiten by. They are the same when the user comes back with more failures."""
-        traffic, base = self._context.traffic, self._context.base(self._ruled)
-        logged = traffic.drawn if traffic else []
-        return [
-            *(row.passage for row in logged if row.logged.in_task and not row.logged.held_out),
-            *(
-                self._reply(example, outcome)
-                for example, outcome in zip(self._ruled, base, strict=True)
-                if outcome.by_text
-            ),
-        ]
+        logged = self._context.traffic.drawn if self._context.traffic else []
+        in_task = [row.passage for row in logged if row.logged.in_task and not row.logged.held_out]
+        return in_task + self._rounds.passing()
 
     def _other_systems(self) -> list[Passage]:
         traffic = self._context.traffic
@@ -132,19 +117,13 @@ class Correction:
         """The rows that the user marked as right come first. Likely cases of the bug are left out."""
         context, wrong = self._context, set(map(id, self._wrong))
         guard = [answer_passage(example) for example in self._answered if id(example) not in wrong]
-        pairs = zip(self._ruled, context.base(self._ruled), strict=True)
-        passing = [self._reply(example, outcome) for example, outcome in pairs if outcome.by_text]
+        passing = self._rounds.passing()
         guard += random.Random(context.seed).sample(passing, len(passing))
         if context.traffic:
             likeness = context.likeness(self._wrong)
             rows = [row for row in likeness if not row.logged.held_out and not is_suspect(likeness[row])]
             guard += [row.passage for row in sorted(rows, key=lambda row: -likeness[row])]
         return guard
-
-    def _reply(self, example: Example, outcome: Outcome) -> Passage:
-        return reply_passage(
-            self._context.runner.encoder, example.context, tuple(outcome.tokens), outcome.ended
-        )
 
     def _base_states(self, passages: Sequence[Passage]) -> Mapping[Passage, Tensor]:
         with self._context.base_model() as runner:
@@ -163,44 +142,5 @@ class Correction:
                 states[passage].to(device_of(runner.anatomy.unembedding)),
                 guarded_tokens([passage]),
             )
-            marked.append(
-                Marked(
-                    passage,
-                    (leads <= max(0.0, float(leads.min()))).nonzero()[:, 0].tolist(),
-                    self._config.lifted_odds,
-                )
-            )
+            marked.append(Marked(passage, (leads <= max(0.0, float(leads.min()))).nonzero()[:, 0].tolist()))
         return marked
-
-    def _mended(self, examples: list[Example], outcomes: list[Outcome], may_sample: bool) -> list[Failure]:
-        """Each failing reply's least change that passes, with the tokens that make the change marked."""
-        context = self._context
-        targets = edited_targets(examples, outcomes, context.mend)
-        unsolved = [at for at, target in enumerate(targets) if not (target or outcomes[at].by_text)]
-        if unsolved and (may_sample or not any(targets)):
-            rows, replies = [examples[at] for at in unsolved], [outcomes[at] for at in unsolved]
-            with context.base_model() as runner, self._update.applied():
-                samples = sampled_targets(runner, rows, replies, self._config.samples, seed=context.seed)
-            for at, target in zip(unsolved, samples, strict=True):
-                targets[at] = target
-        if failing := sum(not outcome.by_text for outcome in outcomes):
-            log.info("Found a passing reply for %d of the %d that fail.", sum(map(bool, targets)), failing)
-        marked: list[Failure] = []
-        for example, outcome, target in zip(examples, outcomes, targets, strict=True):
-            if target:
-                passage = answer_passage(with_answer(context.runner.encoder, example, target.text))
-                old = self._reply(example, outcome)
-                marked.append(Marked(passage, _edited_places(old, passage), self._config.lifted_odds))
-        return marked
-
-
-def _edited_places(old: Passage, new: Passage) -> list[int]:
-    """The new reply's tokens that the old one lacks, and the first token after each stretch that was cut."""
-    old_tokens, new_tokens = old.tokens[new.start :], new.tokens[new.start :]
-    places: set[int] = set()
-    for kind, _, _, start, stop in SequenceMatcher(
-        None, old_tokens, new_tokens, autojunk=False
-    ).get_opcodes():
-        if kind != "equal":
-            places.update(range(start, min(max(stop, start + 1), len(new_tokens))))
-    return sorted(places) or [len(new_tokens) - 1]

@@ -2,13 +2,18 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 from rasteer import workers
-from rasteer.config.methods import AdaptConfig, FitConfig
+from rasteer.config.methods import AdaptConfig, CorrectingConfig, FitConfig, LastLayerConfig
 from rasteer.config.selection import SELECTION
 from rasteer.measure.examples import Example
+from rasteer.measure.guard import answer_passage
+from rasteer.methods.adapt.last_layer import LastLayer, last_site
 from rasteer.methods.adapt.lessons import Correction, is_correction
+from rasteer.methods.adapt.rounds import Rounds
 from rasteer.methods.adapt.teaching import Revision, Teaching
 from rasteer.methods.adapt.update import Update
 from rasteer.methods.adapt.whitening import Text, guard_statistics
@@ -21,13 +26,21 @@ from rasteer.patches.low_rank import LowRank
 from rasteer.progress import heading
 from rasteer.storage import cached
 
+Ranked = TypeVar("Ranked", CorrectingConfig, LastLayerConfig)
+
 
 class Adapt(Method):
     stops_early = True
 
     def propose(self, train: Sequence[Example], varied: bool) -> list[Candidate]:
-        context = self.context
-        main = weaker = self._trained(train, context.max_kl)
+        shallow, suffices = self._in_last_layer(train)
+        candidates = self._within_budget(self._candidate(shallow)) if shallow else []
+        if suffices:
+            return candidates
+        return candidates + self._within_budget(self._trained(train, self.context.max_kl))
+
+    def _within_budget(self, main: Candidate) -> list[Candidate]:
+        context, weaker = self.context, main
         floor, strength = self._fixed().earlier_kl, 1.0
         # KL falls about as the square of the strength, but more slowly far from the base model.
         for _ in range(SELECTION.attempts):
@@ -85,16 +98,37 @@ class Adapt(Method):
             if context.has_rules
             else cached("adapt", key, build, lambda trained, path: path.write_bytes(trained.to_bytes()), load)
         )
-        candidate = Candidate(
-            f"an update of {update.size:,} numbers", Change({}, update, revises), preferred=True
-        )
-        context.measure([candidate])
+        return self._candidate(update, revises)
+
+    def _candidate(self, update: LowRank, revises: bool = False) -> Candidate:
+        label = f"an update of {update.size:,} numbers"
+        candidate = Candidate(label, Change({}, update, revises), preferred=True)
+        self.context.measure([candidate])
         return candidate
 
+    def _in_last_layer(self, train: Sequence[Example]) -> tuple[LowRank, bool]:
+        """Most edits that a rule asks for need no more. Returns the update, and whether it suffices."""
+        context, config = self.context, AdaptConfig.of(self.options)
+        site = last_site(context.runner.anatomy, self._sites(config))
+        if not (site and all(example.has_rule for example in train)):
+            return LowRank(), False
+        layer = LastLayer(context, site, self._with_rank(config.last_layer))
+        rounds, traffic = (
+            Rounds(context, train, config.rounds),
+            context.traffic.guard if context.traffic else [],
+        )
+        held = [*rounds.passing(), *map(answer_passage, context.protected), *(row.passage for row in traffic)]
+        layer.learn(held, rounds.first(layer.applied))
+        failing = rounds.later(layer.applied, partial(layer.learn, held)) if layer.update else 1.0
+        return workers.gathered((layer.update, failing <= config.rounds.deep_above))[0]
+
+    def _with_rank(self, settings: Ranked) -> Ranked:
+        """The user's `--rank` overrides a default that was tuned for one kind of repair."""
+        rank = AdaptConfig.of(self.options).rank
+        return settings if rank == AdaptConfig().rank else settings.replace(rank=rank)
+
     def _corrected(self, train: Sequence[Example], config: AdaptConfig) -> Update:
-        correcting = config.under_a_rule if self.context.has_rules else config.correcting
-        if config.rank != AdaptConfig().rank:
-            correcting = correcting.replace(rank=config.rank)
+        correcting = self._with_rank(config.under_a_rule if self.context.has_rules else config.correcting)
         sites = self._sites(config.replace(frozen_share=correcting.frozen_share))
         return Correction(self.context, train, sites, config, correcting).trained()
 
