@@ -109,9 +109,9 @@ class Context:
     def diagnosis(self) -> Scores:
         return self.diagnose(self.train)
 
-    def diagnose(self, rows: Sequence[Example]) -> Scores:
+    def diagnose(self, rows: Sequence[Example], components: str = "both") -> Scores:
         with self.base_model() as runner:
-            return diagnose_components(runner, rows, "both", self.promotion_threshold)
+            return diagnose_components(runner, rows, components, self.promotion_threshold)
 
     @contextmanager
     def base_model(self) -> Iterator[Runner]:
@@ -133,16 +133,13 @@ class Context:
 
     @cached_property
     def failing(self) -> list[Example]:
-        """The train rows that the base model gets wrong."""
+        """The train rows that the base model fails on the answer's own tokens. `wrong` goes by `match`."""
         return [row for row, failed in zip(self.train, self.margins.failed, strict=True) if failed]
 
     @cached_property
     def margins(self) -> Scores:
         """The part of the diagnosis that needs no lens: which rows fail, and how their margins spread."""
-        if "diagnosis" in vars(self):
-            return self.diagnosis
-        with self.base_model() as runner:
-            return diagnose_components(runner, self.train, "none", self.promotion_threshold)
+        return self.diagnosis if "diagnosis" in vars(self) else self.diagnose(self.train, "none")
 
     @property
     def has_rules(self) -> bool:

@@ -8,7 +8,6 @@ from pathlib import Path
 from rasteer.config.commands import DiagnoseConfig, RepairConfig
 from rasteer.config.shared import RankingOptions
 from rasteer.diagnosis.causal.patch_parts import find_patch_parts
-from rasteer.diagnosis.lens.scan import diagnose_components
 from rasteer.errors import log
 from rasteer.measure.accuracy import encoding_warnings
 from rasteer.measure.examples import Example, encode_rows
@@ -157,10 +156,9 @@ def _first_look(context: Context) -> list[str]:
     if not context.has_rules:
         log.info("%s", sample_note(context.runner.encoder, context.train[0]))
     split, rows = ("dev", context.dev) if context.dev else ("train", context.train)
-    outcomes = context.base(rows)
-    failing = sum(not outcome.correct(context.match) for outcome in outcomes)
+    failing = len(context.wrong(rows))
     log.info("The model now fails %d of %d %s rows, by %s.", failing, len(rows), split, _measure(context))
-    for warning in (warnings := [*encoding_warnings(rows, outcomes), *rule_warnings(context)]):
+    for warning in (warnings := [*encoding_warnings(rows, context.base(rows)), *rule_warnings(context)]):
         log.warning("%s", warning)
     return warnings
 
@@ -175,8 +173,7 @@ def _diagnose(context: Context, task: Task, config: RepairConfig, command: str) 
     is_chat_update = config.method == "adapt" and all(example.is_whole_reply for example in context.train)
     if context.has_rules:
         rows = with_answers(context, context.train)[:_DIAGNOSED_REPLIES] or [_with_any_answer(context)]
-        with context.base_model() as runner:
-            scores = diagnose_components(runner, rows, "none", config.promotion_threshold)
+        scores = context.diagnose(rows, "none")
     else:
         rows = context.train
         scores = (

@@ -121,8 +121,7 @@ def _fresh_dev(context: Context) -> list[Example]:
 
 def _errors(context: Context, rows: Sequence[Example], copies: Copies | None = None) -> int:
     """How many prompts, or clusters of `copies`, have a row that the base model gets wrong."""
-    pairs = zip(rows, context.base(rows), strict=True)
-    return (copies or Copies()).count([row for row, outcome in pairs if not outcome.correct(context.match)])
+    return (copies or Copies()).count(context.wrong(rows))
 
 
 def _has_one_answer(context: Context) -> bool:
