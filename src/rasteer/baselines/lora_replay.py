@@ -16,6 +16,7 @@ from rasteer.config.baselines import BASELINES
 from rasteer.errors import log
 from rasteer.measure.examples import Example
 from rasteer.measure.guard import Passage, answer_passage
+from rasteer.measure.statistics import share_right
 from rasteer.measure.traffic.changes import departs
 from rasteer.methods.adapt.sampling import epochs
 from rasteer.methods.base import Method, NotApplicable
@@ -65,9 +66,7 @@ class LoraReplay(Method):
         ratios = BASELINES.replay_ratios
         rate = climbed(BASELINES.replay_learning_rates, lambda rate: merit(rate, ratios[len(ratios) // 2]))
         best = _setting(rate, climbed(ratios, partial(merit, rate)), len(train))
-        if not all(
-            outcome.correct(context.match) for outcome in context.score(trial(best), train, "Scoring")
-        ):
+        if share_right(context.score(trial(best), train, "Scoring"), context.match) < 1:
             trial(best._replace(steps=2 * best.steps))
         return sorted(tried, key=lambda candidate: -tried[candidate])
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from rasteer.errors import log
+from rasteer.measure.statistics import share_right
 from rasteer.methods.context import Candidate, Context
 
 T = TypeVar("T")
@@ -12,8 +13,7 @@ T = TypeVar("T")
 def dev_accuracy(context: Context, candidate: Candidate) -> float:
     """On the train rows, for a task that is too small to have dev rows."""
     split, rows = ("dev", context.dev) if context.dev else ("train", context.train)
-    outcomes = context.score(candidate, rows, f"Tuning on {split} rows")
-    share = sum(outcome.correct(context.match) for outcome in outcomes) / len(outcomes)
+    share = share_right(context.score(candidate, rows, f"Tuning on {split} rows"), context.match)
     log.info("With %s, %.1f%% of %s rows are right.", candidate.label, 100 * share, split)
     return share
 

@@ -41,6 +41,10 @@ def mcnemar(fixed: int, broken: int) -> float:
     return float(stats.binom.sf(fixed - 1, fixed + broken, 0.5)) if fixed else 1.0
 
 
+def share_right(outcomes: Sequence[Outcome], match: str) -> float:
+    return sum(outcome.correct(match) for outcome in outcomes) / len(outcomes)
+
+
 def changes(before: Sequence[Outcome], after: Sequence[Outcome], match: str) -> tuple[int, int]:
     """(rows fixed, rows broken)"""
     pairs = [(old.correct(match), new.correct(match)) for old, new in zip(before, after, strict=True)]
@@ -67,23 +71,20 @@ def accuracy(examples: Sequence[Example], outcomes: Sequence[Outcome], match: st
     def respelled(members: Sequence[Outcome]) -> int:
         return sum(outcome.by_text and not outcome.by_tokens for outcome in members)
 
+    def interval_of(members: Sequence[Outcome]) -> list[float]:
+        return interval(sum(outcome.correct(match) for outcome in members), len(members))
+
     return {
         **shares(lambda outcome: outcome.correct(match)),
         "rows": len(outcomes),
-        "interval": interval(_right(outcomes, match), len(outcomes)),
+        "interval": interval_of(outcomes),
         "respelled": respelled(outcomes),
         "group_rows": {name: len(members) for name, members in groups.items()},
-        "group_intervals": {
-            name: interval(_right(members, match), len(members)) for name, members in groups.items()
-        },
+        "group_intervals": {name: interval_of(members) for name, members in groups.items()},
         "group_respelled": {name: respelled(members) for name, members in groups.items()},
         "by_text": shares(lambda outcome: outcome.by_text),
         "by_tokens": shares(lambda outcome: outcome.by_tokens),
     }
-
-
-def _right(outcomes: Sequence[Outcome], match: str) -> int:
-    return sum(outcome.correct(match) for outcome in outcomes)
 
 
 def spread_within(values: Sequence[float], groups: Sequence[str]) -> float:

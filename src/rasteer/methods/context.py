@@ -18,6 +18,7 @@ from rasteer.measure.accuracy import Outcome, score_change
 from rasteer.measure.examples import Example, hash_examples
 from rasteer.measure.guard import Guard, hash_passages
 from rasteer.measure.kl import mean_kls
+from rasteer.measure.statistics import share_right
 from rasteer.measure.traffic.replies import Answered, Traffic
 from rasteer.model.execution.runner import Runner
 from rasteer.patches.change import Change, Intervention
@@ -49,7 +50,7 @@ class Candidate:
         return bool(self.change or self.scorer)
 
     def accuracy(self, match: str) -> float:
-        return sum(outcome.correct(match) for outcome in self.outcomes) / len(self.outcomes)
+        return share_right(self.outcomes, match)
 
     def at_strength(self, strength: float, **limits: Any) -> "Candidate":
         """KL grows as the square of the strength."""

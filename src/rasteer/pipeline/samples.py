@@ -11,7 +11,7 @@ from rasteer.measure.examples import Example
 from rasteer.measure.kl import Divergence, cached_divergence
 from rasteer.measure.records import Kept
 from rasteer.measure.replies import WholeReply, whole_replies
-from rasteer.measure.statistics import changes
+from rasteer.measure.statistics import changes, share_right
 from rasteer.methods.context import Context, interleaved
 from rasteer.model.execution.runner import Runner
 from rasteer.patches.change import Change
@@ -129,8 +129,6 @@ def kept_figures(context: Context, change: Change) -> Kept | None:
     figures: Kept = {"kl": kl, "held_out": bool(held_out), "rows": len(rows)}
     if rows:
         sides = context.base(rows), score_change(context.runner, rows, change, "Scoring the kept rows")
-        figures["before"], figures["after"] = (
-            sum(outcome.correct(context.match) for outcome in side) / len(rows) for side in sides
-        )
+        figures["before"], figures["after"] = (share_right(side, context.match) for side in sides)
         figures["broken"] = changes(*sides, context.match)[1]
     return figures

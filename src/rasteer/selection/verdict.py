@@ -9,7 +9,7 @@ from rasteer.errors import log
 from rasteer.measure.accuracy import Outcome
 from rasteer.measure.examples import Example
 from rasteer.measure.records import Coverage
-from rasteer.measure.statistics import changes
+from rasteer.measure.statistics import changes, share_right
 from rasteer.methods.base import Method
 from rasteer.methods.context import Candidate, Context, interleaved
 from rasteer.model.chat.encoding import shared_length
@@ -313,7 +313,7 @@ def _none_chosen(context: Context, selection: Selection) -> Finding:
 def _budget_needed(context: Context, patches: list[Candidate], outcomes: list[Outcome]) -> str:
     context.measure(patches)
     kl = max(patch.kl for patch in patches)
-    accuracy = sum(outcome.correct(context.match) for outcome in outcomes) / len(outcomes)
+    accuracy = share_right(outcomes, context.match)
     return (
         f"No repair fits the KL budget of {context.max_kl:g}, of which {1 - SELECTION.headroom:.0%} is "
         f"kept as headroom for other text. A patch with a KL of {kl:.2g} would be one, with {accuracy:.0%} "
