@@ -9,6 +9,7 @@ from rasteer.diagnosis.lens.scores import Ranking, Scores
 from rasteer.diagnosis.lens.tokens import describe
 from rasteer.measure.accuracy import score_change
 from rasteer.measure.examples import Example
+from rasteer.measure.replies import whole_replies
 from rasteer.model.execution.runner import Runner
 from rasteer.patches.change import Change
 from rasteer.pipeline.inputs import check_components, encode_splits
@@ -36,12 +37,13 @@ def run_diagnosis(runner: Runner, task: Task, config: DiagnoseConfig, command: s
     descriptions, promotes = describe(runner, train, new, at_mistakes=new)
     rows = shown_rows(train, config.seed)
     outcomes = score_change(runner, rows, Change(), "Scoring the base model")
+    replies = whole_replies(runner, Change(), list(zip(rows, outcomes, strict=True)))
     return replace(
         result,
         culprits=culprits,
         descriptions=result.descriptions | descriptions,
         promotes=result.promotes | promotes,
-        failures=failures_of(runner, Change(), rows, outcomes, config.match, train),
+        failures=failures_of(list(zip(rows, replies, outcomes, strict=True)), config.match, train),
     )
 
 

@@ -32,25 +32,13 @@ def shown_rows(rows: Sequence[Example], seed: int) -> list[Example]:
 
 
 def failures_of(
-    runner: Runner,
-    change: Change,
-    rows: Sequence[Example],
-    outcomes: Sequence[Outcome],
-    match: str,
-    others: Sequence[Example],
+    scored: Sequence[tuple[Example, WholeReply, Outcome]], match: str, task: Sequence[Example]
 ) -> Failures:
-    written = whole_replies(runner, change, list(zip(rows, outcomes, strict=True)))
-    return _failures(list(zip(rows, written, outcomes, strict=True)), match, others)
-
-
-def _failures(
-    scored: Sequence[tuple[Example, WholeReply, Outcome]], match: str, others: Sequence[Example]
-) -> Failures:
+    """The other rows of the `task` have no replies, and help to know its labels."""
     rows = [example for example, *_ in scored]
     replies = [ScoredReply(reply.text, reply.ended, outcome.correct(match)) for _, reply, outcome in scored]
-    unread = {id(example): example for example in others}
-    for example in rows:
-        unread.pop(id(example), None)
+    read = set(map(id, rows))
+    unread = {id(example): example for example in task if id(example) not in read}
     return find_failures(rows, replies, list(unread.values()))
 
 
@@ -68,14 +56,15 @@ def with_replies(
     shown = {kind: by_kind.get(kind, [])[:_EXAMPLES] for kind in _KINDS.values()}
     indices = list(dict.fromkeys([*read, *(index for of_kind in shown.values() for index in of_kind)]))
 
-    def replies(steering: Change, outcomes: Sequence[Outcome]) -> tuple[dict[int, WholeReply], Failures]:
+    def replies(steering: Change, outcomes: Sequence[Outcome]) -> dict[int, WholeReply]:
         written = whole_replies(context.runner, steering, [(rows[i], outcomes[i]) for i in indices])
-        # The rows that are read come first among the indices.
-        scored = [(rows[i], reply, outcomes[i]) for i, reply in zip(read, written, strict=False)]
-        failures = _failures(scored, context.match, [*context.train, *context.dev, *rows])
-        return dict(zip(indices, written, strict=True)), failures
+        return dict(zip(indices, written, strict=True))
 
-    (old, first), (new, second) = replies(context.earlier, before), replies(change, after)
+    def failures(written: dict[int, WholeReply], outcomes: Sequence[Outcome]) -> Failures:
+        scored = [(rows[index], written[index], outcomes[index]) for index in read]
+        return failures_of(scored, context.match, [*context.train, *context.dev, *rows])
+
+    old, new = replies(context.earlier, before), replies(change, after)
 
     def record(index: int) -> SampleRow:
         prompt = context.runner.encoder.render(rows[index].row.prompt)
@@ -89,10 +78,11 @@ def with_replies(
         }
 
     examples = {kind: list(map(record, of_kind)) for kind, of_kind in shown.items()}
-    if context.has_rules:  # The kinds of failure set a reply beside its answer.
+    if context.has_rules:  # Without answers, failures cannot be sorted into kinds.
         return replace(result, examples=examples)
+    failures_after = failures(new, after) if result.repaired else None
     return replace(
-        result, examples=examples, failures_before=first, failures_after=second if result.repaired else None
+        result, examples=examples, failures_before=failures(old, before), failures_after=failures_after
     )
 
 
