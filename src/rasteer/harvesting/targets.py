@@ -1,6 +1,6 @@
 """For each reply that fails its rule, a reply to learn in its place."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from rasteer.harvesting.edits import Editor, Target, content_words, is_pleasantry
@@ -18,11 +18,16 @@ def edited_targets(
     examples: Sequence[Example], outcomes: Sequence[Outcome], mend: Mender | None = None
 ) -> list[Target | None]:
     """The least change to each failing reply that passes. None where the reply passes, or no edit does."""
+    return list(each_edited_target(examples, outcomes, mend))
+
+
+def each_edited_target(
+    examples: Sequence[Example], outcomes: Sequence[Outcome], mend: Mender | None
+) -> Iterator[Target | None]:
+    """One at a time, for a caller that may stop early. Each edit runs the rule many times."""
     editor = _editor(outcomes, mend)
-    return [
-        None if outcome.by_text else _edited(editor, rule_scorer(example), outcome.said, outcome.ended)
-        for example, outcome in zip(examples, outcomes, strict=True)
-    ]
+    for example, outcome in zip(examples, outcomes, strict=True):
+        yield None if outcome.by_text else _edited(editor, rule_scorer(example), outcome.said, outcome.ended)
 
 
 def sampled_targets(

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 
 from rasteer.config.commands import DiagnoseConfig, RepairConfig
@@ -144,7 +145,7 @@ def _prepare(
         ("choose", "verdict") if config.method == "rank" else PARTS, old.change if old else None
     )
     if old:
-        tasks = [with_answers(context, rows) for rows in replayed_rows(runner, suites, sources.task)]
+        tasks = [list(with_answers(context, rows)) for rows in replayed_rows(runner, suites, sources.task)]
         has_all = all(tasks) and len(suites) == repairs_in(old, suites)
         replayed = [row for rows in tasks for row in rows]
         context = replace(context, replayed=replayed, earlier_tasks=tasks if has_all else ())
@@ -172,7 +173,8 @@ def _diagnose(context: Context, task: Task, config: RepairConfig, command: str) 
     options = DiagnoseConfig(**dict(RankingOptions.of(config)))
     is_chat_update = config.method == "adapt" and all(example.is_whole_reply for example in context.train)
     if context.has_rules:
-        rows = with_answers(context, context.train)[:_DIAGNOSED_REPLIES] or [_with_any_answer(context)]
+        answered = with_answers(context, context.train)
+        rows = list(islice(answered, _DIAGNOSED_REPLIES)) or [_with_any_answer(context)]
         scores = context.diagnose(rows, "none")
     else:
         rows = context.train

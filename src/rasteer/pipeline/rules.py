@@ -1,9 +1,9 @@
 """What a repair needs for rows that a rule judges, and that so have no answers."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from statistics import mean
 
-from rasteer.harvesting.targets import edited_targets, rule_scorer, with_answer
+from rasteer.harvesting.targets import each_edited_target, rule_scorer, with_answer
 from rasteer.measure.accuracy import Outcome
 from rasteer.measure.examples import Example
 from rasteer.measure.records import Content, Rewording
@@ -16,16 +16,15 @@ _SHOWN, _SHOWN_CHARACTERS = 3, 400
 _FEWEST_WORDS = 3
 
 
-def with_answers(context: Context, examples: Sequence[Example]) -> list[Example]:
+def with_answers(context: Context, examples: Sequence[Example]) -> Iterator[Example]:
     """An answer is the base model's reply if that passes, else its least edit. Unsolved rows drop out."""
+    yield from (example for example in examples if example.answer.tokens)
     ruled = [example for example in examples if not example.answer.tokens]
-    outcomes, answered = context.base(ruled), [example for example in examples if example.answer.tokens]
-    for example, outcome, target in zip(
-        ruled, outcomes, edited_targets(ruled, outcomes, context.mend), strict=True
-    ):
+    outcomes = context.base(ruled)
+    targets = each_edited_target(ruled, outcomes, context.mend)
+    for example, outcome, target in zip(ruled, outcomes, targets, strict=True):
         if answer := outcome.said if outcome.by_text else target and target.text:
-            answered.append(with_answer(context.runner.encoder, example, answer))
-    return answered
+            yield with_answer(context.runner.encoder, example, answer)
 
 
 def rule_warnings(context: Context) -> list[str]:
