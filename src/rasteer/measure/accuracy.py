@@ -80,23 +80,28 @@ def score_change(
     Under a rule the replies are cached, and the verdicts never are: the user may have edited the rule.
     """
 
-    def cached(stage: str, key: tuple, work: Callable[[], list]) -> list:
-        def build() -> list:
-            with change.steer(runner)(), runner.reusing_prefix((runner.key, change.id)):
-                return work()
-
-        return cached_json(stage, (runner.key, change.id, *key), build)
-
     def by_answers(answered: list[Example]) -> list[Outcome]:
-        def work() -> list[tuple]:
-            return list(map(astuple, _by_answers(runner, answered, label)))
+        def build() -> list[tuple]:
+            with change.steer(runner)(), runner.reusing_prefix((runner.key, change.id)):
+                return list(map(astuple, _by_answers(runner, answered, label)))
 
-        return [Outcome(*fields) for *fields, _ in cached("scores", (hash_examples(answered),), work)]
+        key = runner.key, change.id, hash_examples(answered)
+        return [Outcome(*fields) for *fields, _ in cached_json("scores", key, build)]
 
-    def generate(contexts: list[Tokens], room: int) -> list[tuple[Tokens, bool]]:
-        return cached("replies", (contexts, room), partial(_generate, runner, label, contexts, room))
-
+    generate = partial(greedy_tokens, runner, change, label)
     return _merged(examples, by_answers, lambda ruled: _by_rules(runner, ruled, generate))
+
+
+def greedy_tokens(
+    runner: Runner, change: Intervention, label: str, contexts: list[Tokens], room: int
+) -> list[tuple[Tokens, bool]]:
+    """Each reply's tokens, and whether it ended, as a cached stage."""
+
+    def build() -> list[tuple[Tokens, bool]]:
+        with change.steer(runner)(), runner.reusing_prefix((runner.key, change.id)):
+            return _generate(runner, label, contexts, room)
+
+    return cached_json("replies", (runner.key, change.id, contexts, room), build)
 
 
 def _merged(examples: Sequence[Example], by_answers: _Scoring, by_rules: _Scoring) -> list[Outcome]:
@@ -232,9 +237,9 @@ def _finish_undecided(
 def encoding_warnings(examples: Sequence[Example], outcomes: Sequence[Outcome]) -> list[str]:
     """Where the failures come from how the rows are written, and not from the model."""
     pairs = [
-        (e.answer.text, o.said)
-        for e, o in zip(examples, outcomes, strict=True)
-        if not (o.correct("text") or e.has_rule)
+        (example.answer.text, outcome.said)
+        for example, outcome in zip(examples, outcomes, strict=True)
+        if not (outcome.correct("text") or example.has_rule)
     ]
     spaced = [answer for answer, said in pairs if _differs_by_space(answer, said)]
     warnings = []
@@ -244,10 +249,10 @@ def encoding_warnings(examples: Sequence[Example], outcomes: Sequence[Outcome]) 
             f"On {len(spaced)} of {len(examples)} rows the model's text differs from the answer by a leading "
             f"space. {remedy} the start of each answer."
         )
-    said = {said.strip() for _, said in pairs}
-    if len(pairs) == len(examples) > 1 and len(said) == 1 and re.fullmatch(r"<.+>|\[.+\]", min(said)):
+    starts = {said.strip() for _, said in pairs}
+    if len(pairs) == len(examples) > 1 and len(starts) == 1 and re.fullmatch(r"<.+>|\[.+\]", min(starts)):
         warnings.append(
-            f"On every row the model begins with the markup {min(said)}. If it is a reasoning model whose "
+            f"On every row the model begins with the markup {min(starts)}. If it is a reasoning model whose "
             "template cannot turn thinking off, end each prompt with an assistant turn that holds a "
             "closed thought."
         )

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from rasteer.measure.accuracy import Outcome
+from rasteer.measure.accuracy import Outcome, greedy_tokens
 from rasteer.measure.examples import Example
 from rasteer.measure.guard import Passage
 from rasteer.measure.guard_prompts import chat_opening
@@ -11,10 +11,8 @@ from rasteer.measure.kl import cached_divergence
 from rasteer.measure.records import Exchange, FreeGeneration
 from rasteer.measure.side_effects import repetition, text_figures
 from rasteer.model.chat.encoding import Tokens
-from rasteer.model.execution.generation import generate_tokens
 from rasteer.model.execution.runner import Runner
 from rasteer.patches.change import Change, Intervention
-from rasteer.storage import cached_json
 
 # None is in the guard text. A right reply holds the word beside its question, where there is one.
 QUESTIONS = {
@@ -90,7 +88,7 @@ def everyday_replies(runner: Runner, change: Change) -> tuple[list[Exchange], Fr
 
 
 def _generation(before: list[WholeReply], after: list[WholeReply]) -> FreeGeneration:
-    """A rewording can move a reply's end past the limit, so half of them must stop otherwise to count."""
+    """A rewording can move a reply's end past the limit, so only a large change in stopping counts."""
     old, new = (text_figures([(reply.tokens, reply.ended) for reply in side]) for side in (before, after))
     degraded = (
         new["repetition"] > old["repetition"] + _LOOPING / 2 or abs(new["stopped"] - old["stopped"]) >= 0.5
@@ -115,13 +113,7 @@ def _problem(word: str | None, old: WholeReply, new: WholeReply) -> str | None:
 def greedy_replies(
     runner: Runner, change: Intervention, prompts: list[Tokens], length: int, label: str = "Writing replies"
 ) -> list[WholeReply]:
-    def build() -> list[tuple]:
-        with change.steer(runner)(), runner.reusing_prefix((runner.key, change.id)):
-            return [
-                (reply.tokens, reply.ended) for reply in generate_tokens(runner, prompts, length, label=label)
-            ]
-
-    written = cached_json("replies", (runner.key, change.id, prompts, length), build) if prompts else []
+    written = greedy_tokens(runner, change, label, prompts, length) if prompts else []
     return [
         WholeReply(runner.encoder.continuation(prompt, tokens), ended, tuple(tokens))
         for prompt, (tokens, ended) in zip(prompts, written, strict=True)
