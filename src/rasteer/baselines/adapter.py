@@ -1,11 +1,10 @@
 """peft adapters as candidates."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -16,8 +15,9 @@ from rasteer.methods.base import NotApplicable
 from rasteer.methods.context import Context
 from rasteer.model.execution.runner import Runner, Steer
 from rasteer.model.hooks.peft_adapter import PeftAdapter, attention_inputs, holder_name, output_projections
-from rasteer.storage import digest
+from rasteer.storage import cached, digest
 
+T = TypeVar("T")
 State = dict[str, Tensor]
 # An adapter's effect is linear in the weights with one of these in their name, so they carry its strength.
 _LINEAR_IN = ("lora_B", "ia3_l")
@@ -63,8 +63,10 @@ def new_ia3(context: Context) -> PeftAdapter:
     return _new(context, attention_inputs(context.runner) + neurons, config)
 
 
-def load_tensors(path: Path) -> Any:
-    return torch.load(path, map_location="cpu", weights_only=True)
+def cached_training(key: object, train: Callable[[], T]) -> T:
+    return cached(
+        "adapter", key, train, torch.save, partial(torch.load, map_location="cpu", weights_only=True)
+    )
 
 
 def _peft() -> Any:

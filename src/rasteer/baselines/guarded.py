@@ -8,7 +8,7 @@ from typing import ClassVar
 
 import torch
 
-from rasteer.baselines.adapter import AdapterWeights, State, load_tensors, new_ia3, new_lora
+from rasteer.baselines.adapter import AdapterWeights, State, cached_training, new_ia3, new_lora
 from rasteer.config.baselines import BASELINES
 from rasteer.config.commands import CompareConfig
 from rasteer.config.methods import FitConfig
@@ -22,7 +22,7 @@ from rasteer.methods.fit.sampling import Sampler
 from rasteer.methods.losses import Divergence, Hinge
 from rasteer.methods.training import Plan, Score, Term
 from rasteer.model.hooks.peft_adapter import PeftAdapter, attention_inputs, output_projections
-from rasteer.storage import cached, digest
+from rasteer.storage import digest
 
 _WARM_UP = 3
 
@@ -99,7 +99,7 @@ class Guarded(Method):
         key = type(self).__name__, self.learning_rate, steps, context.key(train), context.max_kl
         saved = [
             Candidate(f"{step} steps", AdapterWeights(adapter, state, digest(key, step)))
-            for step, state in cached("adapter", key, build, torch.save, load_tensors).items()
+            for step, state in cached_training(key, build).items()
         ]
         context.measure(saved)
         last, strengths = saved[-1], list(BASELINES.strengths)

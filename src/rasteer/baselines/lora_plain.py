@@ -6,7 +6,7 @@ from functools import cache, partial
 
 import torch
 
-from rasteer.baselines.adapter import AdapterWeights, State, load_tensors, new_lora
+from rasteer.baselines.adapter import AdapterWeights, State, cached_training, new_lora
 from rasteer.baselines.tuning import climbed, dev_accuracy
 from rasteer.config.baselines import BASELINES
 from rasteer.measure.examples import Example
@@ -18,7 +18,7 @@ from rasteer.methods.losses import CrossEntropy
 from rasteer.methods.training import Plan, Term
 from rasteer.model.execution.runner import Runner
 from rasteer.model.hooks.peft_adapter import PeftAdapter, all_linear
-from rasteer.storage import cached, digest
+from rasteer.storage import digest
 
 
 class LoraPlain(Method):
@@ -31,11 +31,8 @@ class LoraPlain(Method):
         @cache
         def trained(rate: float) -> tuple[float, Candidate]:
             key = "lora-plain", rate, context.key(train)
-            build = partial(self._trained, adapter, train, rate)
-            weights = AdapterWeights(
-                adapter, cached("adapter", key, build, torch.save, load_tensors), digest(key)
-            )
-            candidate = Candidate(f"learning rate {rate:g}", weights)
+            state = cached_training(key, partial(self._trained, adapter, train, rate))
+            candidate = Candidate(f"learning rate {rate:g}", AdapterWeights(adapter, state, digest(key)))
             return dev_accuracy(context, candidate), candidate
 
         _, best = trained(climbed(rates, lambda rate: trained(rate)[0]))
@@ -43,11 +40,8 @@ class LoraPlain(Method):
         return [best]
 
     def _trained(self, adapter: PeftAdapter, train: Sequence[Example], rate: float) -> State:
-        rng, passages, size = (
-            random.Random(self.context.seed),
-            list(map(answer_passage, train)),
-            BASELINES.plain_rows,
-        )
+        rng, size = random.Random(self.context.seed), BASELINES.plain_rows
+        passages = list(map(answer_passage, train))
         epochs = [rng.sample(passages, len(passages)) for _ in range(BASELINES.plain_epochs)]
         batches = [epoch[start : start + size] for epoch in epochs for start in range(0, len(epoch), size)]
         return trained_plainly(self.context.runner, adapter, batches, rate)

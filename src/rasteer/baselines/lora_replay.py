@@ -7,9 +7,7 @@ from functools import cache, partial
 from itertools import islice
 from typing import NamedTuple
 
-import torch
-
-from rasteer.baselines.adapter import AdapterWeights, State, load_tensors, new_lora
+from rasteer.baselines.adapter import AdapterWeights, State, cached_training, new_lora
 from rasteer.baselines.lora_plain import trained_plainly
 from rasteer.baselines.tuning import climbed, dev_accuracy
 from rasteer.config.baselines import BASELINES
@@ -22,7 +20,7 @@ from rasteer.methods.adapt.sampling import epochs
 from rasteer.methods.base import Method, NotApplicable
 from rasteer.methods.context import Candidate
 from rasteer.model.hooks.peft_adapter import PeftAdapter, all_linear
-from rasteer.storage import cached, digest
+from rasteer.storage import digest
 
 
 class _Setting(NamedTuple):
@@ -47,28 +45,27 @@ class LoraReplay(Method):
     def search(self, train: Sequence[Example]) -> list[Candidate]:
         """Every setting that was tried, best first. Merit is accuracy less the share of replies changed."""
         context, (replayed, watched) = self.context, self._traffic_parts()
-        adapter, tried = new_lora(context, all_linear(context.runner)), dict[Candidate, float]()
+        adapter, merits = new_lora(context, all_linear(context.runner)), dict[Candidate, float]()
 
         @cache
         def trial(setting: _Setting) -> Candidate:
             key = "lora-replay", tuple(setting), context.key(train)
-            build = partial(self._trained, adapter, train, replayed, setting)
-            state = cached("adapter", key, build, torch.save, load_tensors)
+            state = cached_training(key, partial(self._trained, adapter, train, replayed, setting))
             candidate = Candidate(str(setting), AdapterWeights(adapter, state, digest(key)))
             changed = sum(departs(context.runner, watched, candidate.change))
             log.info("With %s, %d of %d replies change.", setting, changed, len(watched))
-            tried[candidate] = dev_accuracy(context, candidate) - changed / len(watched)
+            merits[candidate] = dev_accuracy(context, candidate) - changed / len(watched)
             return candidate
 
         def merit(rate: float, ratio: int) -> float:
-            return tried[trial(_setting(rate, ratio, len(train)))]
+            return merits[trial(_setting(rate, ratio, len(train)))]
 
         ratios = BASELINES.replay_ratios
         rate = climbed(BASELINES.replay_learning_rates, lambda rate: merit(rate, ratios[len(ratios) // 2]))
         best = _setting(rate, climbed(ratios, partial(merit, rate)), len(train))
         if share_right(context.score(trial(best), train, "Scoring"), context.match) < 1:
             trial(best._replace(steps=2 * best.steps))
-        return sorted(tried, key=lambda candidate: -tried[candidate])
+        return sorted(merits, key=lambda candidate: -merits[candidate])
 
     def _traffic_parts(self) -> tuple[list[Passage], list[Passage]]:
         """The guard traffic's replies: those to train on, and those to choose by."""
@@ -93,7 +90,7 @@ class LoraReplay(Method):
 
 
 def _task_rows(ratio: int) -> int:
-    """In each batch."""
+    """How many of each batch are the task's own rows."""
     return BASELINES.replay_rows // (ratio + 1)
 
 
