@@ -49,8 +49,9 @@ def check(patch: Patch | Repair | str | os.PathLike, config: CheckConfig) -> Che
         sandbox = open_sandbox(config.time_limit, config.memory_limit, config.no_sandbox)
         suites[humaneval.NAME] = humaneval.HumanEval(problems, sandbox, config.chat, config.max_new_tokens)
     from rasteer.checks.text import measure_guard, measure_text
+    from rasteer.measure.traffic.changes import Changed
     from rasteer.pipeline.regressions import run_suites, suite_examples, wrong_rows
-    from rasteer.pipeline.traffic import check_traffic
+    from rasteer.pipeline.traffic import read_traffic
 
     with opened(steering.model["name"] if config.model is None else config.model, config, steering) as runner:
         if config.chat and not runner.encoder.is_chat:
@@ -66,8 +67,9 @@ def check(patch: Patch | Repair | str | os.PathLike, config: CheckConfig) -> Che
         if sample:
             task = [row for suite in regressions if suite.can_run for row in suite_examples(runner, suite)]
             failures = wrong_rows(runner, task, "text", Change())
-            traffic = check_traffic(runner, sample, steering.change, task, failures, config.max_changed)
-            fields["traffic"] = traffic
+            traffic = read_traffic(runner, sample, task, Change())
+            changed = Changed.of(runner, traffic, steering.change, traffic.likeness(runner, failures))
+            fields["traffic"] = changed.figures(config.max_changed)
         result = Check(runner.name, steering.id, benchmarks=benchmarks, regressions=scores, **fields)
         given = caveats.missing_suites(steering, regressions)
         given += map(caveats.other_weights, patch_caveats(runner, steering))

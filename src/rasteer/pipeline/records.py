@@ -9,9 +9,12 @@ from rasteer._version import __version__
 from rasteer.measure.accuracy import Outcome
 from rasteer.measure.examples import Example
 from rasteer.measure.statistics import accuracy
+from rasteer.measure.traffic.sampling import short_hash
+from rasteer.methods.context import Context
 from rasteer.model.execution.runner import Runner
 from rasteer.patches.change import Change
 from rasteer.patches.patch import Patch, new_patch
+from rasteer.pipeline.caveats import guarded_hashes
 from rasteer.results.evaluation import Evaluation
 from rasteer.results.records import CandidateRecord, ModelRecord, PatchSize, TaskRecord
 from rasteer.results.repair import Repair
@@ -57,9 +60,12 @@ def candidate_records(selection: Selection, match: str, is_taken: bool = True) -
 
 
 def patch_of(
-    runner: Runner, task: Task, change: Change, result: Repair, repairs: int, guarded: Sequence[str]
+    context: Context, task: Task, change: Change, result: Repair, earlier: Patch | None, repairs: int
 ) -> Patch:
     assert result.after
+    # Recorded so that `check` can leave out the prompts that the patch was trained on.
+    traffic = context.traffic.guard if context.traffic else []
+    guarded = sorted(guarded_hashes(earlier) | {short_hash(row.logged) for row in traffic})
     sides = {"before": result.before, "after": result.after}
     effect = {name: {"accuracy": side.accuracy, "groups": side.groups} for name, side in sides.items()}
     details = {
@@ -74,7 +80,7 @@ def patch_of(
         "warnings": [_for_card(warning, task) for warning in result.all_warnings],
         "versions": {"rasteer": __version__, **{name: version(name) for name in ("torch", "transformers")}},
     }
-    return new_patch(runner, change, details)
+    return new_patch(context.runner, change, details)
 
 
 def _for_card(warning: str, task: Task) -> str:

@@ -34,7 +34,7 @@ from rasteer.pipeline.inputs import Sources, check_components, encode_inputs
 from rasteer.pipeline.records import candidate_records, evaluation, patch_of, size_of
 from rasteer.pipeline.regressions import new_suite, replayed_rows, run_suites, seen_before, unused_name
 from rasteer.pipeline.rules import content_of, rule_warnings, with_answers
-from rasteer.pipeline.traffic import guard_hashes, on_written_prompts, with_traffic
+from rasteer.pipeline.traffic import on_written_prompts, with_traffic
 from rasteer.progress import announce, heading
 from rasteer.results.diagnosis import Diagnosis
 from rasteer.results.regressions import Suite
@@ -92,9 +92,7 @@ def run_repair(
         warnings = [warning for warning in warnings if not warning.startswith(TOO_FEW)]
     warnings = [*map(sentences, result.reasons), *cautions(result, context.base(rows), after), *warnings]
     result = replace(result, message=summary(result), warnings=warnings, suites=[*suites, suite])
-    patch = patch_of(
-        runner, task, change, result, repairs_in(old, suites) + 1, guard_hashes(context.traffic, old)
-    )
+    patch = patch_of(context, task, change, result, old, repairs_in(old, suites) + 1)
     return replace(result, patch=patch, size=size_of(patch))
 
 

@@ -9,14 +9,12 @@ from rasteer.measure.examples import Example
 from rasteer.measure.traffic.changes import Changed
 from rasteer.measure.traffic.records import WRITTEN, TrafficChanges
 from rasteer.measure.traffic.replies import Answered, Traffic, answer_traffic
-from rasteer.measure.traffic.sampling import Sample, sample_traffic, short_hash
+from rasteer.measure.traffic.sampling import Sample, sample_traffic
 from rasteer.measure.traffic.triggers import trigger_words
 from rasteer.measure.traffic.written import written_prompts
 from rasteer.methods.context import Context
 from rasteer.model.execution.runner import Runner
 from rasteer.patches.change import Change
-from rasteer.patches.patch import Patch
-from rasteer.pipeline.caveats import guarded_hashes
 from rasteer.results.repair import Repair
 from rasteer.scoring.by_rule import ByRule, by_rule
 from rasteer.tasks import Row
@@ -73,23 +71,3 @@ def on_written_prompts(context: Context, change: Change, max_changed: float) -> 
     sample = sample_traffic(written, WRITTEN, prompts, context.seed, trained=())
     traffic = read_traffic(runner, sample, task, context.earlier)
     return Changed.of(runner, traffic, change, {}).figures(max_changed)
-
-
-def guard_hashes(traffic: Traffic | None, earlier: Patch | None) -> list[str]:
-    """A patch records them, so that `check` can leave out the prompts that it was trained on."""
-    return sorted(
-        {*guarded_hashes(earlier), *(short_hash(row.logged) for row in (traffic.guard if traffic else []))}
-    )
-
-
-def check_traffic(
-    runner: Runner,
-    sample: Sample,
-    change: Change,
-    task: Sequence[Example],
-    failures: Sequence[Example],
-    max_changed: float,
-) -> TrafficChanges:
-    """`task` is the rows of the patch's suites, and `failures` those that are wrong without it."""
-    traffic = read_traffic(runner, sample, task, Change())
-    return Changed.of(runner, traffic, change, traffic.likeness(runner, failures)).figures(max_changed)
