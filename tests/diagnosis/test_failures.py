@@ -10,12 +10,18 @@ from rasteer.diagnosis.records import Ablation, Failures, PatchParts
 from rasteer.measure.examples import Example, Option
 from rasteer.report.sections import diagnosis_findings, failures
 from rasteer.report.style.markup import render
+from rasteer.scoring.exact import Exact
 from rasteer.tasks import Prompt, Row
 
 
 def examples(*pairs):
     return [
-        Example(Row(Prompt(prompt), answer, where=f"line {n}"), (), (Option(answer, (), None),))
+        Example(
+            Row(Prompt(prompt), answer, where=f"line {n}"),
+            (),
+            (Option(answer, (), None),),
+            Exact(answer, False),
+        )
         for n, (prompt, answer) in enumerate(pairs, 1)
     ]
 

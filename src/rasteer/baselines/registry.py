@@ -23,7 +23,7 @@ _RANKED = {
     for by in ("", "-precision", "-recall")
 }
 ROWS: dict[str, Callable[[Context, Config], Method]] = {
-    **{name: method for name, method in METHODS.items() if name not in _RANKED},
+    **METHODS,
     "lora": GuardedLora,
     "lora-plain": LoraPlain,
     "lora-replay": LoraReplay,
@@ -31,7 +31,7 @@ ROWS: dict[str, Callable[[Context, Config], Method]] = {
     "instruction": Instruction,
     "prefill": Prefill,
     "ia3": GuardedIa3,
-    **_RANKED,
+    **_RANKED,  # Its `rank` replaces the method's, whose options `compare` lacks.
     "circuit": Circuit,
     "random": RandomHeads,
     "caa": ActivationAddition,

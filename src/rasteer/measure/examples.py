@@ -13,11 +13,9 @@ from rasteer.scoring.any_order import Written
 from rasteer.scoring.base import Scorer
 from rasteer.scoring.by_rule import ByRule, by_rule
 from rasteer.scoring.choosing import MATCHES, by_answers, check_match
-from rasteer.scoring.exact import Exact, kind_of
+from rasteer.scoring.exact import kind_of
 from rasteer.storage import digest
 from rasteer.tasks import Message, Prompt, Row, Rule
-
-_NO_ANSWER = Exact("", whole=False)
 
 
 class Ending(NamedTuple):
@@ -47,7 +45,7 @@ class Example:
     row: Row
     context: Tokens
     options: tuple[Option, ...]
-    scorer: Scorer = _NO_ANSWER
+    scorer: Scorer
 
     @property
     def answer(self) -> Option:

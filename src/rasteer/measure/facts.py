@@ -26,7 +26,7 @@ def short_facts(runner: Runner, change: Change) -> Facts | None:
         return None
     before = score_change(runner, examples, Change(), _LABEL)
     right = [index for index, outcome in enumerate(before) if outcome.by_tokens]
-    after = score_change(runner, [examples[index] for index in right], change, _LABEL) if right else []
+    after = score_change(runner, [examples[index] for index in right], change, _LABEL)
     flipped: list[LostFact] = [
         {
             "question": _facts()[index][0],

@@ -56,7 +56,6 @@ def divergences(
     runner: Runner,
     passages: Sequence[Passage],
     steers: Sequence[Steer],
-    label: str = "Measuring KL",
     base: dict[Passage, Tensor] | None = None,
 ) -> list[Divergence]:
     """One divergence for each steer. They share batches, and the base model runs once, unless it is given."""
@@ -70,12 +69,12 @@ def divergences(
         states.insert(
             0, torch.cat([base[p] for p in part]).to(states[0]) if base else states_under(nullcontext)
         )
-        targets = torch.tensor([token for passage in part for token in passage.tokens[passage.start :]])
+        targets = torch.tensor(guarded_tokens(part))
         chunks = zip(*(column.split(_POSITIONS_AT_ONCE) for column in (targets, *states)), strict=True)
         table = torch.cat([_compare(runner, sides, due) for due, *sides in chunks])
         return [rows.clone() for rows in table.cpu().split(list(map(len, part)))]
 
-    tables = runner.map(passages, Passage.spans, work, label)
+    tables = runner.map(passages, Passage.spans, work, "Measuring KL")
     return [
         Divergence(
             passages,

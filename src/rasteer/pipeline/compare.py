@@ -118,9 +118,7 @@ def _measured(
         text_kl=mean_kls(runner, text, [change])[0] if text else None,
         over_production=cached_json(
             "over-production", key, lambda: over_production(runner, answered, change.steer(runner))
-        )
-        if answered
-        else None,
+        ),
     )
 
 

@@ -243,7 +243,7 @@ def _with_effects(
     return replace(
         result,
         kl=kl.kl,
-        over_production=over_production(runner, answered, steer) if answered else None,
+        over_production=over_production(runner, answered, steer),
         generation=generation if generation and is_chat_task else free_generation(runner, answered, steer),
         everyday=everyday,
         facts=short_facts(runner, change),

@@ -29,8 +29,8 @@ def with_answers(context: Context, examples: Sequence[Example]) -> Iterator[Exam
 
 def rule_warnings(context: Context) -> list[str]:
     ruled = [example for example in context.train if example.has_rule]
-    pairs = zip(map(rule_scorer, ruled), (outcome.said for outcome in context.base(ruled)), strict=True)
-    return gaming_warnings(list(pairs)) if ruled else []
+    pairs = zip(ruled, context.base(ruled), strict=True)
+    return gaming_warnings([(rule_scorer(example), outcome.said) for example, outcome in pairs])
 
 
 def content_of(
