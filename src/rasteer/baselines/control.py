@@ -31,10 +31,8 @@ def _untrained(runner: Runner, seed: int) -> Any:
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         twin = type(model)._from_config(copy.deepcopy(model.config), dtype=runner.anatomy.dtype)
-    if runner.device.type == "cuda" and 1.5 * twin.get_memory_footprint() > _free_memory(runner.device):
-        return twin
+    if runner.device.type == "cuda":
+        free_bytes, _ = torch.cuda.mem_get_info(runner.device)
+        if 1.5 * twin.get_memory_footprint() > free_bytes:
+            return twin
     return twin.to(runner.device)
-
-
-def _free_memory(device: torch.device) -> int:
-    return torch.cuda.mem_get_info(device)[0]

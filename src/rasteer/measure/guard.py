@@ -91,18 +91,15 @@ class Guard:
             written += [passage for name, passage in zip(names, passages, strict=True) if name == part]
         return written
 
-    def _openings(self, part: str, is_chat: bool) -> list[Tokens]:
-        return chat_openings(self.runner.encoder, part) if is_chat else text_openings(self.runner.encoder)
-
     def _plans(self, part: str, attempt: int, is_chat: bool) -> list[tuple[Tokens, Seed]]:
         """The opening and the seed of each passage."""
         # The train part was seeded as "fit" in earlier releases, and a seed must keep its text.
         seed = int(digest(self.seed, "fit" if part == "train" else part, attempt), 16) + is_chat
-        shuffled = self._openings(part, is_chat)
-        random.Random(seed).shuffle(shuffled)
-        return [
-            (shuffled[n % len(shuffled)], (seed, n)) for n in range(self._count(part, is_chat, len(shuffled)))
-        ]
+        encoder = self.runner.encoder
+        openings = chat_openings(encoder, part) if is_chat else text_openings(encoder)
+        random.Random(seed).shuffle(openings)
+        count = self._count(part, is_chat, len(openings))
+        return [(openings[n % len(openings)], (seed, n)) for n in range(count)]
 
     def _count(self, part: str, is_chat: bool, openings: int) -> int:
         if not self.runner.encoder.is_chat:
@@ -144,8 +141,8 @@ class Guard:
             if prompt.messages and prompt.messages[-1]["role"] == "user"
             if prompt.tools or prompt.messages[0]["role"] in ("system", "developer")
         ]
-        learnt = {prompt.key for prompt in prompts}
-        usable = [prompt for prompt in bare if prompt.key not in learnt]
+        in_task = {prompt.key for prompt in prompts}
+        usable = [prompt for prompt in bare if prompt.key not in in_task]
         chosen = rng.sample(usable, min(GUARD.neighbours, len(usable)))
         openings = [self.runner.encoder.prompt_tokens(prompt) for prompt in chosen]
         return _continued(self.runner, "neighbourhood", openings, self.seed, GUARD.neighbour_tokens, True)
@@ -177,7 +174,7 @@ def _continued(
                 extra_draws=GUARD.labels,
                 label="Writing guard chats" if is_chat else "Writing guard text",
             )
-        return [(one.tokens, one.draws.tolist()) for one in continuations]
+        return [(continuation.tokens, continuation.draws.tolist()) for continuation in continuations]
 
     samples = cached_json(stage, (runner.key, openings, length, seed, GUARD.labels), build)
     passages = [

@@ -30,7 +30,7 @@ class JsonValues:
         return 3 * tokens_in(self.answer) + 8
 
     def label(self, text: str) -> str:
-        return canonical(text)
+        return json.dumps(_parts(text), sort_keys=True, default=float)
 
 
 def by_value(answer: str, whole: bool) -> Scorer:
@@ -40,11 +40,6 @@ def by_value(answer: str, whole: bool) -> Scorer:
 
 def holds_json(text: str) -> bool:
     return any(kind == "value" for kind, _ in _parts(text))
-
-
-def canonical(text: str) -> str:
-    """Equal for texts that hold equal values."""
-    return json.dumps(_parts(text), sort_keys=True, default=float)
 
 
 def same_values(answer: str, reply: str, whole: bool) -> bool:

@@ -3,7 +3,7 @@
 from rasteer.tasks.files import read_paragraphs, read_text
 from rasteer.tasks.loading import BUILT_IN, load_keep, load_task, stream_prompts
 from rasteer.tasks.records import row_to_record
-from rasteer.tasks.rows import SPLITS, Message, Prompt, Row, Task, hash_rows
+from rasteer.tasks.rows import SPLITS, Message, Prompt, Row, Task
 from rasteer.tasks.rules.base import Rule
 from rasteer.tasks.rules.choosing import load_rule
 
@@ -15,7 +15,6 @@ __all__ = [
     "Row",
     "Rule",
     "Task",
-    "hash_rows",
     "load_keep",
     "load_rule",
     "load_task",

@@ -151,7 +151,7 @@ def _passages(path: Path) -> Records:
 
 def read_passages(source: Any) -> list[str | Row]:
     """What `--keep` takes. In plain text with no blank line to part paragraphs, each line is a passage."""
-    if not isinstance(source, str | os.PathLike):
+    if not _is_path(source):
         return load_keep(source)
     passages = load_keep(Path(source))
     if len(passages) == 1 and isinstance(passages[0], str) and read_unless_plain_text(Path(source)) is None:

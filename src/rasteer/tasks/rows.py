@@ -1,7 +1,7 @@
 """A task: the rows that a model should get right."""
 
 import unicodedata
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -88,7 +88,7 @@ class Task:
     @cached_property
     def hash(self) -> str:
         """Equal for equal rows, whatever file they came from."""
-        return hash_rows(self.rows)
+        return digest([_hash_row(row) for row in self.rows])
 
     def split(self, name: str) -> list[Row]:
         return [row for row in self.rows if name in (row.split, "all")]
@@ -102,10 +102,6 @@ def gist(turn: Message) -> tuple[str, str, str]:
 
 def _loosely(text: str) -> str:
     return "".join(unicodedata.normalize("NFKC", text).casefold().split())
-
-
-def hash_rows(rows: Iterable[Row]) -> str:
-    return digest([_hash_row(row) for row in rows])
 
 
 def _hash_row(row: Row) -> str:

@@ -171,7 +171,10 @@ def _messages(role: str, keys: Keys) -> list[Message]:
         return [extras | {"role": role, "content": _result_text(content)}]
     text, calls, results = _read_parts(content)
     # LangChain repeats Anthropic's tool_use blocks under tool_calls.
-    calls = read_calls(listed_calls) if listed_calls else calls
+    if listed_calls:
+        calls = [
+            _call(Keys(call.get("tool_call", call))) for call in read_objects(listed_calls, "tool_calls")
+        ]
     message = extras | {"role": role, "content": text} | ({"tool_calls": calls} if calls else {})
     if results and not text and not calls:
         return results
@@ -247,10 +250,6 @@ def _result_text(content: object) -> str:
     if isinstance(content, Mapping | list | tuple) and content and not is_parts:
         return json.dumps(as_data(content, "tool's result"), ensure_ascii=False)
     return _read_parts(content)[0]
-
-
-def read_calls(value: object) -> list[Message]:
-    return [_call(Keys(call.get("tool_call", call))) for call in read_objects(value, "tool_calls")]
 
 
 def is_call(value: object) -> bool:

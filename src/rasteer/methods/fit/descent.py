@@ -55,7 +55,7 @@ class Descent:
         self._space: Subspace | None = None
 
     def run(self, sampler: Sampler) -> Tensor:
-        steps, late = self._schedule.steps, []
+        steps, averaged = self._schedule.steps, []
         # Components are swapped before this step, and the steps from it on are averaged.
         settled = min(0.6 * steps, 5 + steps / 4)
         for step in track(range(steps), "Fitting gains"):
@@ -63,8 +63,8 @@ class Descent:
             sampler.note(rows, (self._observe(rows) / max(self._schedule.margin, 1e-3)).tolist())
             self._move(swap=step < settled and step % 2 == 0)
             if step >= int(settled):
-                late.append(self._change)
-        return torch.stack(late).mean(0)
+                averaged.append(self._change)
+        return torch.stack(averaged).mean(0)
 
     def shrunk(self, change: Tensor, size: int) -> Tensor:
         """The best stand-in for `change` with only `size` components, by the remembered rows."""
@@ -106,13 +106,10 @@ class Descent:
             hessian_product = self._fisher.times(start)
             self._space = self._swapped(constraints, hessian_product)
             start = self._spread(self._space, self._space.nearest(hessian_product))
-        target = self._spread(
-            self._space, self._space.solve(constraints, self._config.shrinkage * start[self._space.chosen])[0]
-        )
-        self._change = self._capped(target, self._config.trust_region)
-
-    def _capped(self, change: Tensor, most: float) -> Tensor:
-        return change * min(1, (most / max(self._fisher.cost(change), 1e-30)) ** 0.5)
+        solved, _ = self._space.solve(constraints, self._config.shrinkage * start[self._space.chosen])
+        target = self._spread(self._space, solved)
+        cost = max(self._fisher.cost(target), 1e-30)
+        self._change = target * min(1, (self._config.trust_region / cost) ** 0.5)
 
     def _swapped(self, constraints: Constraints, hessian_product: Tensor) -> Subspace:
         """Add the most useful components, and drop as many of the least useful. `hessian_product` is Hd."""

@@ -149,7 +149,7 @@ class Python(_CodeRule):
         # Prose such as "Example #2: f(1" would parse, as a name and a comment.
         prompt = re.sub(r"(?<= )#(?=\d)", "_", prompt)
         fragments = ((prompt + code)[start:] for start in _code_starts(prompt, code))
-        return any(fragment.strip() and _parses(_in_context(_finished(fragment))) for fragment in fragments)
+        return any(fragment.strip() and _is_code(fragment) for fragment in fragments)
 
 
 def _code_starts(prompt: str, code: str) -> Iterator[int]:
@@ -167,8 +167,8 @@ def _code_starts(prompt: str, code: str) -> Iterator[int]:
     yield from reversed(earlier[-_LINES_OF_CONTEXT:])
 
 
-def _is_code(header: str) -> bool:
-    return _parses(_in_context(_finished(header)))
+def _is_code(fragment: str) -> bool:
+    return _parses(_in_context(_finished(fragment)))
 
 
 def _indent(line: str) -> str:
