@@ -10,7 +10,7 @@ from rasteer.config.baselines import BASELINES
 from rasteer.measure.examples import Example
 from rasteer.methods.base import Method, NotApplicable
 from rasteer.methods.context import Candidate, interleaved
-from rasteer.tasks import Message, Prompt, Row
+from rasteer.tasks import SYSTEM_ROLES, Message, Prompt, Row
 
 
 class FewShot(Method):
@@ -42,9 +42,7 @@ def with_examples(prompt: Prompt, shots: Sequence[Row]) -> Prompt:
 
 def _parted(turns: Sequence[Message]) -> tuple[Sequence[Message], Sequence[Message]]:
     """The opening instructions, and the conversation."""
-    start = next(
-        (at for at, turn in enumerate(turns) if turn["role"] not in ("system", "developer")), len(turns)
-    )
+    start = next((at for at, turn in enumerate(turns) if turn["role"] not in SYSTEM_ROLES), len(turns))
     return turns[:start], turns[start:]
 
 

@@ -15,7 +15,7 @@ from rasteer.config.commands import HarvestConfig
 from rasteer.errors import InputError, log
 from rasteer.results.generation import Harvest
 from rasteer.storage import write_text
-from rasteer.tasks import Prompt, Row, load_rule, load_task
+from rasteer.tasks import SYSTEM_ROLES, Prompt, Row, load_rule, load_task
 from rasteer.tasks.rules.choosing import RuleSpec, load_mender
 
 
@@ -79,7 +79,7 @@ def _asked(row: Row, chat: bool, system: str | None) -> Prompt:
         return as_prompt(prompt.text, chat, system)
     if not system:
         return prompt
-    if prompt.messages[0]["role"] in ("system", "developer"):
+    if prompt.messages[0]["role"] in SYSTEM_ROLES:
         raise InputError(f"{row.where} has a system turn of its own, so --system cannot add one.")
     return replace(prompt, messages=({"role": "system", "content": system}, *prompt.messages))
 

@@ -16,7 +16,7 @@ from rasteer.model.execution.batching import Span
 from rasteer.model.execution.generation import generate_tokens
 from rasteer.model.execution.runner import Runner
 from rasteer.storage import cached_json, digest
-from rasteer.tasks import Prompt
+from rasteer.tasks import SYSTEM_ROLES, Prompt
 
 Seed = tuple[int, int]
 
@@ -139,7 +139,7 @@ class Guard:
             Prompt(messages=prompt.messages[-1:])
             for prompt in prompts
             if prompt.messages and prompt.messages[-1]["role"] == "user"
-            if prompt.tools or prompt.messages[0]["role"] in ("system", "developer")
+            if prompt.tools or prompt.messages[0]["role"] in SYSTEM_ROLES
         ]
         in_task = {prompt.key for prompt in prompts}
         usable = [prompt for prompt in bare if prompt.key not in in_task]

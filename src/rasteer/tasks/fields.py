@@ -110,12 +110,13 @@ def merge_fields(pairs: Iterable[tuple[object, object]]) -> Fields:
     return fields
 
 
-def has(fields: Fields, name: str) -> bool:
-    return not is_blank(fields.get(name))
+def has(fields: Fields, *names: str) -> bool:
+    """Whether any of these fields has a value."""
+    return not all(is_blank(fields.get(name)) for name in names)
 
 
 def has_prompt(fields: Fields) -> bool:
-    return has(fields, "prompt") or has(fields, "messages")
+    return has(fields, "prompt", "messages")
 
 
 def without(fields: Fields, *names: str) -> Fields:
@@ -166,6 +167,10 @@ class Columns:
 
     def is_header(self, names: Iterable[object]) -> bool:
         return any(field_name(name) in self._prompts for name in names)
+
+    def is_wide_header(self, names: Iterable[str]) -> bool:
+        """Whether it names two known columns. A lone "Conversations" or "Prompt" may be a title."""
+        return len(self.known.intersection(names)) > 1
 
     def finds_prompt(self, record: Fields) -> bool:
         """Whether a record has a prompt as it stands, and so is one row whatever lists it holds."""

@@ -120,7 +120,7 @@ class Reader:
         fields = self._prepared(self._renamed(given, self._columns), given, needs_answer=False)
         turns, columns = fields["messages"], _other_columns(given)
         ends_with_reply = bool(turns) and turns[-1].is_reply
-        has_reply = ends_with_reply or any(has(fields, name) for name in _REPLY_FIELDS)
+        has_reply = ends_with_reply or has(fields, *_REPLY_FIELDS)
         # Beside a reply, a label is a rating or a class, and not the answer.
         if answers := read_answers(without(fields, "label") if has_reply else fields, Notes()):
             fields, columns["answer"] = without_logged_reply(fields, answers[0]), answers[0]

@@ -198,7 +198,7 @@ def _with_shared_prompt(fields: Fields) -> Fields:
     chosen, rejected = fields["chosen"], fields["rejected"]
     if isinstance(chosen, list | tuple) and len(chosen) > 1:
         return fields | _split_conversations(read_turns(chosen, "chosen"), rejected)
-    if has(fields, "prompt") or has(fields, "messages") or not rejected:
+    if has(fields, "prompt", "messages") or not rejected:
         return fields
     if not isinstance(chosen, str) or not isinstance(rejected, str):
         return fields
@@ -224,7 +224,7 @@ def needs_chat(fields: Fields) -> bool:
     answers = map(fields.get, ANSWER_FIELDS)
     replies = [reply for given in answers for reply in listed(given)]
     has_turn = any(isinstance(reply, Turn | Mapping) and "choices" not in Keys(reply) for reply in replies)
-    return has_turn or has(fields, "system") or has(fields, "tools")
+    return has_turn or has(fields, "system", "tools")
 
 
 def _chat_prompt(messages: list[Message], fields: Fields) -> Prompt:

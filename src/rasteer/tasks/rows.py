@@ -9,6 +9,7 @@ from typing import Any
 from rasteer.storage import digest
 
 SPLITS = ("train", "dev", "test")
+SYSTEM_ROLES = ("system", "developer")
 
 Message = dict[str, Any]
 

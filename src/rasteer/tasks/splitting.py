@@ -8,7 +8,7 @@ from itertools import cycle, pairwise
 from rasteer.storage import digest
 from rasteer.tasks.chat import answer_text
 from rasteer.tasks.records import UNSET
-from rasteer.tasks.rows import Row, gist
+from rasteer.tasks.rows import SYSTEM_ROLES, Row, gist
 
 MAX_ANSWER_GROUPS = 20
 # Fewer prompts than this are a bug report. Holding some out would hide failures, and prove nothing.
@@ -117,6 +117,6 @@ def _history(row: Row) -> list[int]:
     for turn in row.prompt.messages:
         if turn["role"] == "assistant" and so_far:
             history.append(so_far)
-        if turn["role"] not in ("system", "developer"):
+        if turn["role"] not in SYSTEM_ROLES:
             so_far = hash((so_far, gist(turn)))
     return [*history, so_far] if row.prompt.wants_whole_reply else history

@@ -31,16 +31,15 @@ class Targets:
         """A copy of `fields` for each reply to learn, with that reply taken out of `messages`."""
         fields = self._rated_up(fields)
         turns: list[Turn] = fields["messages"]
-        if _given_answers(fields) or has(fields, "label"):
+        if has(fields, *ANSWER_FIELDS):
             return [fields]
         # In a table of failures, bare text under `response` is as likely the wrong reply as the right one.
-        if fields.get("is_request") and has(fields, "response") and not has(fields, "validate"):
-            return [fields | {"completion": fields["response"]}]
         if fields.get("is_request") and not has(fields, "validate"):
-            raise SkippedRowError(_NO_REPLY)
+            if not has(fields, "response"):
+                raise SkippedRowError(_NO_REPLY)
+            return [fields | {"completion": fields["response"]}]
         # A blank answer after a user's turn is an omission, not a wish to learn an earlier reply.
-        is_judged = any(name in fields for name in ANSWER_FIELDS) or has(fields, "response")
-        is_judged = is_judged or has(fields, "validate")
+        is_judged = any(name in fields for name in ANSWER_FIELDS) or has(fields, "response", "validate")
         if is_judged and not (turns and turns[-1].is_reply):
             return [fields]
         places = self._replies_to_learn(turns)

@@ -7,14 +7,14 @@ from dataclasses import replace
 
 from rasteer.scoring.content import words_of
 from rasteer.storage import digest
-from rasteer.tasks import Message, Prompt
+from rasteer.tasks import SYSTEM_ROLES, Message, Prompt
 
 # Instructions are the task's own, filled in otherwise, if they have this share of its words.
 _SAME_INSTRUCTIONS = 0.85
 
 
 def _system_turns(prompt: Prompt) -> list[Message]:
-    return [turn for turn in prompt.messages if turn["role"] in ("system", "developer")]
+    return [turn for turn in prompt.messages if turn["role"] in SYSTEM_ROLES]
 
 
 def instructions(prompt: Prompt) -> str:

@@ -30,7 +30,7 @@ def promptfoo(fields: Fields) -> Fields:
     assertions = [_assertion_in(cell) for cell in cells if cell.strip()]
     for keys in map(Keys, listed if isinstance(listed, list) else ()):
         assertions.append((str(keys.get("type")), keys.get("value")))
-    if isinstance(fields.get("prompt"), str) and (has(fields, "__prefix") or has(fields, "__suffix")):
+    if isinstance(fields.get("prompt"), str) and has(fields, "__prefix", "__suffix"):
         parts = [name for name in ("__prefix", "prompt", "__suffix") if has(fields, name)]
         fields = fields | {"prompt": "".join(as_text(fields[name], name) for name in parts)}
     if not assertions:
@@ -43,7 +43,7 @@ def promptfoo(fields: Fields) -> Fields:
             return fields | {"unjudged": f"with the assertion {brief(kind)}, for which there is no rule"}
         rules += equivalents
     equal = next((rule.removeprefix("equals:") for rule in rules if rule.startswith("equals:")), None)
-    if equal is not None and not any(has(fields, name) for name in ANSWER_FIELDS):
+    if equal is not None and not has(fields, *ANSWER_FIELDS):
         return fields | {"answer": equal, "validate": rules if len(rules) > 1 else []}
     return fields | {"validate": rules}
 
@@ -112,7 +112,7 @@ def label_studio(fields: Fields) -> Fields:
         shown = Keys(task).get("prompt", "messages", *annotated, "text")
         fields = fields | {"prompt": next(iter(task.values())) if len(task) == 1 else shown}
         fields = fields if has(fields, "prompt") else without(fields, "prompt")
-    if any(has(fields, name) for name in ANSWER_FIELDS):
+    if has(fields, *ANSWER_FIELDS):
         return fields
     if any(len(result) > 1 for result in results):
         raise InputError(
@@ -128,7 +128,7 @@ def label_studio(fields: Fields) -> Fields:
 def expected_answers(fields: Fields) -> Fields:
     """These names are read only where nothing else gives the answer, since they may hold notes."""
     expected = Keys(fields).get(*EXPECTED_FIELDS)
-    if expected is None or any(has(fields, name) for name in ANSWER_FIELDS):
+    if expected is None or has(fields, *ANSWER_FIELDS):
         return fields
     is_whole_chat = has(fields, "messages") and not fields.get("is_request") and not fields.get("is_log")
     if is_whole_chat and any(turn.is_reply for turn in read_turns(fields["messages"])[-1:]):

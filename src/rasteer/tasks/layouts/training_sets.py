@@ -22,7 +22,7 @@ def sharegpt(fields: Fields) -> Fields:
     if "conversations" not in fields or has(fields, "messages"):
         return fields
     # A text prompt stays the prompt if the row has an answer for it.
-    if has(fields, "prompt") and any(has(fields, name) for name in ANSWER_FIELDS):
+    if has(fields, "prompt") and has(fields, *ANSWER_FIELDS):
         return fields
     tools = chat.read_functions(fields["tools"], "tools") if has(fields, "tools") else None
     return fields | {"messages": fields["conversations"], "tools": tools}

@@ -33,13 +33,13 @@ class Header:
         return grid.column_names(cell.strip().strip('"') for cell in self.cells)
 
     @property
-    def known(self) -> int:
-        return len(self.columns.known.intersection(self.names))
+    def is_wide(self) -> bool:
+        return self.columns.is_wide_header(self.names)
 
     @property
     def is_unmistakable(self) -> bool:
         """Whether this cannot be a line of prose, such as "Be kind, prompt, and brief"."""
-        return self.known > 1 or (self.line == 1 and not any(" " in name for name in self.names))
+        return self.is_wide or (self.line == 1 and not any(" " in name for name in self.names))
 
 
 def find_header(path: Path, columns: Columns) -> Header | None:
@@ -50,7 +50,7 @@ def find_header(path: Path, columns: Columns) -> Header | None:
             cells = next(csv.reader([line[:_LONGEST_HEADER]], delimiter=delimiter))
             header = Header(number, delimiter, cells, columns)
             if columns.is_header(header.names):
-                if header.known > 1:
+                if header.is_wide:
                     return header
                 narrow = narrow or header
     return narrow

@@ -45,7 +45,7 @@ def read_workbook(path: Path, columns: Columns) -> Records:
 def _read_book(path: Path, book: Any, formulas: Any, columns: Columns) -> Records:
     visible = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
     tables = [(sheet, header) for sheet in visible if (header := _find_header(sheet, formulas, columns))]
-    tables = [(sheet, header) for sheet, header in tables if _is_wide(header[1], columns)] or tables
+    tables = [(sheet, header) for sheet, header in tables if columns.is_wide_header(header[1])] or tables
     if not tables:
         raise InputError(f"{path}: {grid.no_header(columns, ', in any sheet.')}")
     titles = [sheet.title for sheet, _ in tables]
@@ -66,12 +66,7 @@ def _find_header(sheet: Any, formulas: Any, columns: Columns) -> tuple[int, list
     """The first row that names two known columns, or else the first that names the prompt's."""
     rows = islice(_rows(sheet, formulas), grid.HEADER_ROWS)
     headers = [(at, grid.column_names(cells)) for at, cells in rows if columns.is_header(cells)]
-    return max(headers, key=lambda header: _is_wide(header[1], columns), default=None)
-
-
-def _is_wide(names: list[str], columns: Columns) -> bool:
-    """A lone "Conversations" or "Prompt" may be a title."""
-    return len(columns.known.intersection(names)) > 1
+    return max(headers, key=lambda header: columns.is_wide_header(header[1]), default=None)
 
 
 def _rows(sheet: Any, formulas: Any) -> Iterator[tuple[int, list[object]]]:
