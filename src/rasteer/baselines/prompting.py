@@ -43,10 +43,8 @@ class Reprompted:
         ]
 
     def encoded(self, example: Example) -> Example | None:
-        encoder, row = (
-            self.context.runner.encoder,
-            replace(example.row, prompt=self.rewrite(example.row.prompt)),
-        )
+        encoder = self.context.runner.encoder
+        row = replace(example.row, prompt=self.rewrite(example.row.prompt))
         try:
             if isinstance(example.scorer, ByRule):
                 # The rule itself stays bound to the row as the user wrote it.

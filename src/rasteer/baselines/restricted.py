@@ -16,6 +16,7 @@ from rasteer.model.chat.encoding import Tokens
 from rasteer.model.execution.batching import Batch, Span
 from rasteer.patches.change import Change
 from rasteer.storage import cached_json
+from rasteer.tasks import Row
 
 
 class Restricted(Method):
@@ -26,9 +27,8 @@ class Restricted(Method):
             raise NotApplicable("Rows with distractors are already scored among the valid answers.")
         if len(self._answers) == 1:
             raise NotApplicable("Every train row has the same answer, so the model would have no choice.")
-        covered = sum(example.answer.tokens in self._answers for example in self.context.dev) / len(
-            self.context.dev
-        )
+        dev = self.context.dev
+        covered = sum(example.answer.tokens in self._answers for example in dev) / len(dev)
         if covered < BASELINES.least_covered:
             raise NotApplicable(f"The answers are no closed set: train rows have {covered:.0%} of dev's.")
         scorers = {"greedy": self.greedy}
@@ -60,17 +60,15 @@ class Restricted(Method):
     def likeliest(self, examples: Sequence[Example]) -> list[Outcome]:
         runner = self.context.runner
         valid = {example.answer.text: example.row.answer for example in self._answers.values()}
-        rows = [
-            replace(e.row, distractors=tuple(valid[text] for text in valid if text != e.answer.text))
-            for e in examples
-        ]
-        outcomes = score_change(
-            runner, encode_rows(runner.encoder, rows, self.context.match), Change(), "Scoring"
-        )
+
+        def among_valid(example: Example) -> Row:
+            others = tuple(answer for text, answer in valid.items() if text != example.answer.text)
+            return replace(example.row, distractors=others)
+
+        encoded = encode_rows(runner.encoder, list(map(among_valid, examples)), self.context.match)
+        pairs = zip(examples, score_change(runner, encoded, Change(), "Scoring"), strict=True)
         # An answer that no train row has was among the candidates only so that the row could be scored.
-        return [
-            o if e.answer.text in valid else _outcome(-1.0) for e, o in zip(examples, outcomes, strict=True)
-        ]
+        return [outcome if example.answer.text in valid else _outcome(-1.0) for example, outcome in pairs]
 
     def _least_leads(self, examples: list[Example], batch: Batch) -> list[float]:
         logits = self.context.runner.logits(batch).cpu()

@@ -78,9 +78,9 @@ def divergences(
     return [
         Divergence(
             passages,
-            [t[:, index, 0] for t in tables],
-            [t[:, 0, 1] for t in tables],
-            [t[:, index, 1] for t in tables],
+            [table[:, index, 0] for table in tables],
+            [table[:, 0, 1] for table in tables],
+            [table[:, index, 1] for table in tables],
         )
         for index in range(1, len(steers) + 1)
     ]

@@ -38,7 +38,7 @@ class Candidate:
     kl: float = math.inf
     kl_measured: bool = False
     outcomes: list[Outcome] = field(default_factory=list)
-    # The same change at another strength predicts KL well; another change does not.
+    # Made by `at_strength`, so its unmeasured KL is a close estimate. One from another change is rough.
     rescaled: bool = False
     # The method's own best. It leads whenever a round cannot tell it from its variants.
     preferred: bool = False
@@ -159,9 +159,8 @@ class Context:
     @cached_property
     def protected(self) -> list[Example]:
         """The rows outside the task that are right now, and must stay right."""
-        return [
-            row for row, outcome in zip(self.kept, self.base(self.kept), strict=True) if outcome.by_tokens
-        ] + list(self.replayed)
+        pairs = zip(self.kept, self.base(self.kept), strict=True)
+        return [row for row, outcome in pairs if outcome.by_tokens] + list(self.replayed)
 
     def base(self, examples: Sequence[Example]) -> list[Outcome]:
         return self.outcomes(self.earlier, examples, "Scoring the base model")

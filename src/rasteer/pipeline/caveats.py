@@ -70,10 +70,10 @@ def open_reasons(earlier: Patch, measured_again: Collection[str]) -> list[Reason
     lead = "From the earlier patch: "
     return [
         review(
-            f"earlier_{r['kind'].removeprefix('earlier_')}",
-            lead + r["finding"].removeprefix(lead),
-            r["remedy"],
-            r["harm"],
+            f"earlier_{reason['kind'].removeprefix('earlier_')}",
+            lead + reason["finding"].removeprefix(lead),
+            reason["remedy"],
+            reason["harm"],
         )
-        for r in recorded_reasons(earlier, measured_again)
+        for reason in recorded_reasons(earlier, measured_again)
     ]

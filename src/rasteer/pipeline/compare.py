@@ -129,17 +129,17 @@ def _traffic_changes(context: Context, chosen: Candidate, max_changed: float) ->
     likeness = context.likeness(context.wrong(context.train + context.dev))
     if isinstance(scorer, Reprompted):
         return Changed(traffic, scorer.changed_replies(traffic), likeness).figures(max_changed)
-    return (
-        None if scorer else Changed.of(context.runner, traffic, chosen.change, likeness).figures(max_changed)
-    )
+    if scorer:
+        return None
+    return Changed.of(context.runner, traffic, chosen.change, likeness).figures(max_changed)
 
 
 def _time(timings: Timings) -> RowTime:
     def total(part: str | None) -> Seconds:
         times = [spent for stage, *spent in timings.values() if part in (None, _PARTS.get(stage, "making"))]
         return {
-            "seconds": round(sum(s[0] for s in times), 2),
-            "cpu_seconds": round(sum(s[1] for s in times), 2),
+            "seconds": round(sum(seconds for seconds, _ in times), 2),
+            "cpu_seconds": round(sum(cpu_seconds for _, cpu_seconds in times), 2),
         }
 
     parts = dict.fromkeys(_PARTS.get(stage, "making") for stage, *_ in timings.values())

@@ -44,18 +44,15 @@ def new_suite(
 def replayed_rows(runner: Runner, suites: Sequence[Suite], task: Task) -> list[list[Example]]:
     """For each suite. Test rows are left out, so that they can still show whether an earlier repair holds.
 
-    The new task has the last word on a prompt that both have, and its held-out rows stay held out.
+    So are the new task's prompts: its answers override the suite's, and its held-out rows must stay unseen.
     """
     in_task = {row.prompt.loose_key for row in task.rows}
-    return [
-        [
-            e
-            for e in suite_examples(runner, suite)
-            if e.row.split != "test" and e.row.prompt.loose_key not in in_task
-        ]
-        for suite in suites
-        if suite.records and suite.can_run
-    ]
+
+    def is_replayed(example: Example) -> bool:
+        return example.row.split != "test" and example.row.prompt.loose_key not in in_task
+
+    runnable = (suite for suite in suites if suite.records and suite.can_run)
+    return [list(filter(is_replayed, suite_examples(runner, suite))) for suite in runnable]
 
 
 def seen_before(suites: Sequence[Suite], test: Sequence[Example]) -> list[Reason]:

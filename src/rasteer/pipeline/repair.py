@@ -55,15 +55,15 @@ def run_repair(
     suites: Sequence[Suite],
     config: RepairConfig,
     command: str,
-    given: Sequence[Reason] = (),
+    old_caveats: Sequence[Reason] = (),
 ) -> Repair:
-    """`old` is a repair to add to, `suites` are the rows that it gets right, and `given` its caveats."""
+    """`old` is a repair to add to, and `suites` are the rows that it gets right."""
     task = sources.task
     with _stage("scoring"):
         context, test = _prepare(runner, sources, old, suites, config)
         rows = test or context.dev or context.train
         warnings = [*task.warnings, *_first_look(context)]
-        caveats = [*given, *seen_before(suites, test)]
+        caveats = [*old_caveats, *seen_before(suites, test)]
     with _stage("repairing"):
         method, verdict = method_and_verdict(context, config, has_test=bool(test))
         config = config.replace(method=method)
@@ -88,7 +88,7 @@ def run_repair(
         if result.ship == "no":
             return _vetoed(result)
         suite = new_suite(context, unused_name(Path(task.name).name, suites), test, change, sources.rule)
-    if result.is_unproved:  # That reason says it already.
+    if result.is_unproved:  # The reason for that already says that the rows are too few.
         warnings = [warning for warning in warnings if not warning.startswith(TOO_FEW)]
     warnings = [*map(sentences, result.reasons), *cautions(result, context.base(rows), after), *warnings]
     result = replace(result, message=summary(result), warnings=warnings, suites=[*suites, suite])
@@ -167,7 +167,7 @@ def _measure(context: Context) -> str:
 
 
 def _diagnose(context: Context, task: Task, config: RepairConfig, command: str) -> Diagnosis:
-    """An update to whole replies owes nothing to the lens, so there it waits for `rasteer diagnose`."""
+    """The lens plays no part in an update to whole replies, so there only `rasteer diagnose` runs it."""
     options = DiagnoseConfig(**dict(RankingOptions.of(config)))
     is_chat_update = config.method == "adapt" and all(example.is_whole_reply for example in context.train)
     if context.has_rules:
@@ -192,12 +192,8 @@ def _summarise(
     context: Context, rows: list[Example], diagnosis: Diagnosis, verdict: Verdict, config: RepairConfig
 ) -> Repair:
     """All that is known whether or not there is a repair."""
-    finding, before, split, encoder = (
-        verdict.finding,
-        context.base(rows),
-        rows[0].row.split,
-        context.runner.encoder,
-    )
+    finding, encoder = verdict.finding, context.runner.encoder
+    before, split = context.base(rows), rows[0].row.split
     return Repair(
         repaired=finding.reason is None,
         reason=finding.reason,

@@ -33,6 +33,11 @@ def rule_warnings(context: Context) -> list[str]:
     return gaming_warnings([(rule_scorer(example), outcome.said) for example, outcome in pairs])
 
 
+def _shown(outcome: Outcome) -> str:
+    is_cut = not outcome.ended or len(outcome.said) > _SHOWN_CHARACTERS
+    return outcome.said[:_SHOWN_CHARACTERS] + "…" * is_cut
+
+
 def content_of(
     rows: Sequence[Example], before: Sequence[Outcome], after: Sequence[Outcome]
 ) -> Content | None:
@@ -43,24 +48,21 @@ def content_of(
     rewordings: list[Rewording] = [
         {
             "prompt": request(example.row.prompt)[-_SHOWN_CHARACTERS:],
-            "before": old.said[:_SHOWN_CHARACTERS]
-            + "…" * (not old.ended or len(old.said) > _SHOWN_CHARACTERS),
-            "after": new.said[:_SHOWN_CHARACTERS]
-            + "…" * (not new.ended or len(new.said) > _SHOWN_CHARACTERS),
+            "before": _shown(old),
+            "after": _shown(new),
             "kept": content_kept(old.said, new.said),
         }
         for example, old, new in triples
     ]
     # A label or a number that is put right keeps no word, and loses nothing.
     pairs = zip(rewordings, triples, strict=True)
-    wordy = [one["kept"] for one, (_, old, _) in pairs if len(words_of(old.said)) >= _FEWEST_WORDS]
-    changed = sorted(
-        (one for one in rewordings if one["before"] != one["after"]), key=lambda one: one["kept"]
-    )
+    kept = [rewording["kept"] for rewording, (_, old, _) in pairs if len(words_of(old.said)) >= _FEWEST_WORDS]
+    changed = [rewording for rewording in rewordings if rewording["before"] != rewording["after"]]
+    changed.sort(key=lambda rewording: rewording["kept"])
     places = dict.fromkeys(index * (len(changed) - 1) // (_SHOWN - 1) for index in range(_SHOWN) if changed)
     return {
         "rows": len(triples),
-        "kept": mean(wordy) if wordy else 1.0,
+        "kept": mean(kept) if kept else 1.0,
         "passed": sum(old.by_text for _, old, _ in triples),
         "same": sum(old.by_text and old.said == new.said for _, old, new in triples),
         "variety_before": variety([old.said for _, old, _ in triples]),

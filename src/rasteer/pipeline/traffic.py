@@ -40,8 +40,9 @@ def read_traffic(runner: Runner, sample: Sample, task: Sequence[Example], before
     return traffic.without(breaking)
 
 
-def _passes(like: ByRule, row: Answered) -> bool:
-    scorer = by_rule(Row(row.logged.prompt, "", where=row.logged.where), like.rule, like.max_new_tokens)
+def _passes(task_scorer: ByRule, row: Answered) -> bool:
+    as_row = Row(row.logged.prompt, "", where=row.logged.where)
+    scorer = by_rule(as_row, task_scorer.rule, task_scorer.max_new_tokens)
     assert scorer
     return bool(scorer.judge(row.reply.text, row.reply.ended))
 

@@ -52,10 +52,12 @@ class Traffic:
     _likeness: dict[tuple, dict[Answered, float]] = field(default_factory=dict, init=False)
 
     def without(self, breaking: Sequence[Answered]) -> "Traffic":
-        parts = (
-            [row for row in part if row not in breaking] for part in (self.rows, self.drawn, self.nearest)
+        def kept(rows: list[Answered]) -> list[Answered]:
+            return [row for row in rows if row not in breaking]
+
+        return Traffic(
+            self.sample, kept(self.rows), kept(self.drawn), kept(self.nearest), self.length, breaking
         )
-        return Traffic(self.sample, next(parts), next(parts), next(parts), self.length, breaking)
 
     @property
     def guard(self) -> list[Answered]:
@@ -115,8 +117,9 @@ def answer_traffic(runner: Runner, sample: Sample, task: Sequence[Example], chan
 
 
 def _reply_length(task: Sequence[Example]) -> int:
-    """Raw text never ends, so it is followed as far as the task's answers go. It is a power of two, so
-    that a few more rows seldom change it.
+    """Raw text never ends, so it is followed as far as the task's longest answer.
+
+    That is rounded up to a power of two, so that a few more rows seldom change it and miss the cache.
     """
     if rooms := [example.scorer.max_new_tokens for example in task if isinstance(example.scorer, ByRule)]:
         return max(rooms)

@@ -17,23 +17,22 @@ def written_prompts(runner: Runner, task: Sequence[Prompt], seed: int) -> list[t
     chats = [prompt for prompt in task if prompt.wants_whole_reply and request(prompt).strip()]
     if not chats:
         return []
-    encoder, models = runner.encoder, [chats[index % len(chats)] for index in range(_PROMPTS)]
-    starts = [request(prompt).split()[0][:20] for prompt in models]
+    encoder, asked = runner.encoder, [chats[index % len(chats)] for index in range(_PROMPTS)]
+    starts = [request(prompt).split()[0][:20] for prompt in asked]
     openings = [
         encoder.encode(encoder.render(with_request(prompt, MARK)).partition(MARK)[0] + start, templated=True)
-        for prompt, start in zip(models, starts, strict=True)
+        for prompt, start in zip(asked, starts, strict=True)
     ]
 
     def build() -> list[str]:
         written = generate_tokens(
             runner, openings, _TOKENS, temperature=1.0, seed=seed, label="Writing prompts"
         )
-        return [
-            encoder.continuation(opening, one.tokens) for opening, one in zip(openings, written, strict=True)
-        ]
+        pairs = zip(openings, written, strict=True)
+        return [encoder.continuation(opening, rest.tokens) for opening, rest in pairs]
 
     rests = cached_json("written prompts", (runner.key, openings, seed), build)
     return [
         (with_request(prompt, start + rest.partition("\n")[0]), f"written prompt {number}")
-        for number, (prompt, start, rest) in enumerate(zip(models, starts, rests, strict=True), 1)
+        for number, (prompt, start, rest) in enumerate(zip(asked, starts, rests, strict=True), 1)
     ]

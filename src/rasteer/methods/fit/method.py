@@ -27,22 +27,22 @@ class Fit(Method):
         # A tight budget does not narrow the first trust region, so that we can say what a repair needs.
         config = config.replace(trust_region=max(config.trust_region, 2 * self.context.max_kl))
         fitted = self._fitted(train, config)
-        free = self._variants(fitted, config, varied)
-        main = free[0]
+        first_fit = self._variants(fitted, config, varied)
+        main = first_fit[0]
         if main.kl <= allowance:
-            return free
+            return first_fit
         # An earlier patch's share of the KL does not shrink with this one.
         floor = self.context.earlier_kl
         if (room := allowance - floor) <= 0:
             return [main]
         # Refitting in a narrower region spends the budget better than weakening does.
         narrow = config.replace(trust_region=fitted[0][1] * min(1, room / (main.kl - floor)))
-        bound = self._variants(self._fitted(train, narrow), config, varied)
-        if bound[0].kl > allowance:
-            strength = 0.95 * (room / (bound[0].kl - floor)) ** 0.5
-            bound[0] = bound[0].at_strength(strength)
-            bound[0].kl += floor * (1 - strength**2)
-        return [*bound, main]
+        refit = self._variants(self._fitted(train, narrow), config, varied)
+        if refit[0].kl > allowance:
+            strength = 0.95 * (room / (refit[0].kl - floor)) ** 0.5
+            refit[0] = refit[0].at_strength(strength)
+            refit[0].kl += floor * (1 - strength**2)
+        return [*refit, main]
 
     def _variants(self, fitted: list[Fitted], config: FitConfig, varied: bool) -> list[Candidate]:
         """The fitted patch first, with its KL measured; then other strengths and sizes."""
