@@ -91,12 +91,12 @@ def test_review_lists_the_hidden_cases_first_as_a_task_file(model, result):
 
 
 def test_a_second_run_with_reviewed_rows_does_not_answer_the_traffic_again(model, result, monkeypatch):
-    from rasteer.measure import replies as written
+    from rasteer.measure import accuracy
     from rasteer.methods.adapt import whitening
 
-    sizes, generate = [], written.generate_tokens
+    sizes, generate = [], accuracy.generate_tokens
     monkeypatch.setattr(
-        written, "generate_tokens", lambda r, p, *a, **k: sizes.append(len(p)) or generate(r, p, *a, **k)
+        accuracy, "generate_tokens", lambda r, p, *a, **k: sizes.append(len(p)) or generate(r, p, *a, **k)
     )
     monkeypatch.setattr(whitening, "_estimate", lambda *_: pytest.fail("The whitening was not reused."))
     reviewed = [json.loads(line) for line in result.review.splitlines()[:20]]
