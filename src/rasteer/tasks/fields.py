@@ -112,7 +112,10 @@ def merge_fields(pairs: Iterable[tuple[object, object]]) -> Fields:
 
 def has(fields: Fields, *names: str) -> bool:
     """Whether any of these fields has a value."""
-    return not all(is_blank(fields.get(name)) for name in names)
+    for name in names:  # noqa: SIM110 (every row calls this dozens of times, and a generator is slower)
+        if not is_blank(fields.get(name)):
+            return True
+    return False
 
 
 def has_prompt(fields: Fields) -> bool:
