@@ -56,7 +56,6 @@ def divergences(
     runner: Runner,
     passages: Sequence[Passage],
     steers: Sequence[Steer],
-    label: str = "Measuring KL",
     base: dict[Passage, Tensor] | None = None,
 ) -> list[Divergence]:
     """One divergence for each steer. They share batches, and the base model runs once, unless it is given."""
@@ -70,18 +69,18 @@ def divergences(
         states.insert(
             0, torch.cat([base[p] for p in part]).to(states[0]) if base else states_under(nullcontext)
         )
-        targets = torch.tensor([token for passage in part for token in passage.tokens[passage.start :]])
+        targets = torch.tensor(guarded_tokens(part))
         chunks = zip(*(column.split(_POSITIONS_AT_ONCE) for column in (targets, *states)), strict=True)
         table = torch.cat([_compare(runner, sides, due) for due, *sides in chunks])
         return [rows.clone() for rows in table.cpu().split(list(map(len, part)))]
 
-    tables = runner.map(passages, Passage.spans, work, label)
+    tables = runner.map(passages, Passage.spans, work, "Measuring KL")
     return [
         Divergence(
             passages,
-            [t[:, index, 0] for t in tables],
-            [t[:, 0, 1] for t in tables],
-            [t[:, index, 1] for t in tables],
+            [table[:, index, 0] for table in tables],
+            [table[:, 0, 1] for table in tables],
+            [table[:, index, 1] for table in tables],
         )
         for index in range(1, len(steers) + 1)
     ]

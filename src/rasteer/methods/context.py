@@ -18,6 +18,7 @@ from rasteer.measure.accuracy import Outcome, score_change
 from rasteer.measure.examples import Example, hash_examples
 from rasteer.measure.guard import Guard, hash_passages
 from rasteer.measure.kl import mean_kls
+from rasteer.measure.statistics import share_right
 from rasteer.measure.traffic.replies import Answered, Traffic
 from rasteer.model.execution.runner import Runner
 from rasteer.patches.change import Change, Intervention
@@ -37,7 +38,7 @@ class Candidate:
     kl: float = math.inf
     kl_measured: bool = False
     outcomes: list[Outcome] = field(default_factory=list)
-    # The same change at another strength predicts KL well; another change does not.
+    # Made by `at_strength`, so its unmeasured KL is a close estimate. One from another change is rough.
     rescaled: bool = False
     # The method's own best. It leads whenever a round cannot tell it from its variants.
     preferred: bool = False
@@ -49,7 +50,7 @@ class Candidate:
         return bool(self.change or self.scorer)
 
     def accuracy(self, match: str) -> float:
-        return sum(outcome.correct(match) for outcome in self.outcomes) / len(self.outcomes)
+        return share_right(self.outcomes, match)
 
     def at_strength(self, strength: float, **limits: Any) -> "Candidate":
         """KL grows as the square of the strength."""
@@ -109,9 +110,9 @@ class Context:
     def diagnosis(self) -> Scores:
         return self.diagnose(self.train)
 
-    def diagnose(self, rows: Sequence[Example]) -> Scores:
+    def diagnose(self, rows: Sequence[Example], components: str = "both") -> Scores:
         with self.base_model() as runner:
-            return diagnose_components(runner, rows, "both", self.promotion_threshold)
+            return diagnose_components(runner, rows, components, self.promotion_threshold)
 
     @contextmanager
     def base_model(self) -> Iterator[Runner]:
@@ -133,16 +134,13 @@ class Context:
 
     @cached_property
     def failing(self) -> list[Example]:
-        """The train rows that the base model gets wrong."""
+        """The train rows that the base model fails on the answer's own tokens. `wrong` goes by `match`."""
         return [row for row, failed in zip(self.train, self.margins.failed, strict=True) if failed]
 
     @cached_property
     def margins(self) -> Scores:
         """The part of the diagnosis that needs no lens: which rows fail, and how their margins spread."""
-        if "diagnosis" in vars(self):
-            return self.diagnosis
-        with self.base_model() as runner:
-            return diagnose_components(runner, self.train, "none", self.promotion_threshold)
+        return self.diagnosis if "diagnosis" in vars(self) else self.diagnose(self.train, "none")
 
     @property
     def has_rules(self) -> bool:
@@ -161,9 +159,8 @@ class Context:
     @cached_property
     def protected(self) -> list[Example]:
         """The rows outside the task that are right now, and must stay right."""
-        return [
-            row for row, outcome in zip(self.kept, self.base(self.kept), strict=True) if outcome.by_tokens
-        ] + list(self.replayed)
+        pairs = zip(self.kept, self.base(self.kept), strict=True)
+        return [row for row, outcome in pairs if outcome.by_tokens] + list(self.replayed)
 
     def base(self, examples: Sequence[Example]) -> list[Outcome]:
         return self.outcomes(self.earlier, examples, "Scoring the base model")

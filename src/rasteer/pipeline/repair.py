@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 
 from rasteer.config.commands import DiagnoseConfig, RepairConfig
 from rasteer.config.shared import RankingOptions
 from rasteer.diagnosis.causal.patch_parts import find_patch_parts
-from rasteer.diagnosis.lens.scan import diagnose_components
 from rasteer.errors import log
 from rasteer.measure.accuracy import encoding_warnings
 from rasteer.measure.examples import Example, encode_rows
@@ -34,7 +34,7 @@ from rasteer.pipeline.inputs import Sources, check_components, encode_inputs
 from rasteer.pipeline.records import candidate_records, evaluation, patch_of, size_of
 from rasteer.pipeline.regressions import new_suite, replayed_rows, run_suites, seen_before, unused_name
 from rasteer.pipeline.rules import content_of, rule_warnings, with_answers
-from rasteer.pipeline.traffic import guard_hashes, on_written_prompts, with_traffic
+from rasteer.pipeline.traffic import on_written_prompts, with_traffic
 from rasteer.progress import announce, heading
 from rasteer.results.diagnosis import Diagnosis
 from rasteer.results.regressions import Suite
@@ -55,15 +55,15 @@ def run_repair(
     suites: Sequence[Suite],
     config: RepairConfig,
     command: str,
-    given: Sequence[Reason] = (),
+    old_caveats: Sequence[Reason] = (),
 ) -> Repair:
-    """`old` is a repair to add to, `suites` are the rows that it gets right, and `given` its caveats."""
+    """`old` is a repair to add to, and `suites` are the rows that it gets right."""
     task = sources.task
     with _stage("scoring"):
         context, test = _prepare(runner, sources, old, suites, config)
         rows = test or context.dev or context.train
         warnings = [*task.warnings, *_first_look(context)]
-        caveats = [*given, *seen_before(suites, test)]
+        caveats = [*old_caveats, *seen_before(suites, test)]
     with _stage("repairing"):
         method, verdict = method_and_verdict(context, config, has_test=bool(test))
         config = config.replace(method=method)
@@ -88,13 +88,11 @@ def run_repair(
         if result.ship == "no":
             return _vetoed(result)
         suite = new_suite(context, unused_name(Path(task.name).name, suites), test, change, sources.rule)
-    if result.is_unproved:  # That reason says it already.
+    if result.is_unproved:  # The reason for that already says that the rows are too few.
         warnings = [warning for warning in warnings if not warning.startswith(TOO_FEW)]
     warnings = [*map(sentences, result.reasons), *cautions(result, context.base(rows), after), *warnings]
     result = replace(result, message=summary(result), warnings=warnings, suites=[*suites, suite])
-    patch = patch_of(
-        runner, task, change, result, repairs_in(old, suites) + 1, guard_hashes(context.traffic, old)
-    )
+    patch = patch_of(context, task, change, result, old, repairs_in(old, suites) + 1)
     return replace(result, patch=patch, size=size_of(patch))
 
 
@@ -145,7 +143,7 @@ def _prepare(
         ("choose", "verdict") if config.method == "rank" else PARTS, old.change if old else None
     )
     if old:
-        tasks = [with_answers(context, rows) for rows in replayed_rows(runner, suites, sources.task)]
+        tasks = [list(with_answers(context, rows)) for rows in replayed_rows(runner, suites, sources.task)]
         has_all = all(tasks) and len(suites) == repairs_in(old, suites)
         replayed = [row for rows in tasks for row in rows]
         context = replace(context, replayed=replayed, earlier_tasks=tasks if has_all else ())
@@ -157,10 +155,9 @@ def _first_look(context: Context) -> list[str]:
     if not context.has_rules:
         log.info("%s", sample_note(context.runner.encoder, context.train[0]))
     split, rows = ("dev", context.dev) if context.dev else ("train", context.train)
-    outcomes = context.base(rows)
-    failing = sum(not outcome.correct(context.match) for outcome in outcomes)
+    failing = len(context.wrong(rows))
     log.info("The model now fails %d of %d %s rows, by %s.", failing, len(rows), split, _measure(context))
-    for warning in (warnings := [*encoding_warnings(rows, outcomes), *rule_warnings(context)]):
+    for warning in (warnings := [*encoding_warnings(rows, context.base(rows)), *rule_warnings(context)]):
         log.warning("%s", warning)
     return warnings
 
@@ -170,13 +167,13 @@ def _measure(context: Context) -> str:
 
 
 def _diagnose(context: Context, task: Task, config: RepairConfig, command: str) -> Diagnosis:
-    """An update to whole replies owes nothing to the lens, so there it waits for `rasteer diagnose`."""
+    """The lens plays no part in an update to whole replies, so there only `rasteer diagnose` runs it."""
     options = DiagnoseConfig(**dict(RankingOptions.of(config)))
     is_chat_update = config.method == "adapt" and all(example.is_whole_reply for example in context.train)
     if context.has_rules:
-        rows = with_answers(context, context.train)[:_DIAGNOSED_REPLIES] or [_with_any_answer(context)]
-        with context.base_model() as runner:
-            scores = diagnose_components(runner, rows, "none", config.promotion_threshold)
+        answered = with_answers(context, context.train)
+        rows = list(islice(answered, _DIAGNOSED_REPLIES)) or [_with_any_answer(context)]
+        scores = context.diagnose(rows, "none")
     else:
         rows = context.train
         scores = (
@@ -195,12 +192,8 @@ def _summarise(
     context: Context, rows: list[Example], diagnosis: Diagnosis, verdict: Verdict, config: RepairConfig
 ) -> Repair:
     """All that is known whether or not there is a repair."""
-    finding, before, split, encoder = (
-        verdict.finding,
-        context.base(rows),
-        rows[0].row.split,
-        context.runner.encoder,
-    )
+    finding, encoder = verdict.finding, context.runner.encoder
+    before, split = context.base(rows), rows[0].row.split
     return Repair(
         repaired=finding.reason is None,
         reason=finding.reason,
@@ -246,7 +239,7 @@ def _with_effects(
     return replace(
         result,
         kl=kl.kl,
-        over_production=over_production(runner, answered, steer) if answered else None,
+        over_production=over_production(runner, answered, steer),
         generation=generation if generation and is_chat_task else free_generation(runner, answered, steer),
         everyday=everyday,
         facts=short_facts(runner, change),

@@ -1,9 +1,9 @@
 """What a repair needs for rows that a rule judges, and that so have no answers."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from statistics import mean
 
-from rasteer.harvesting.targets import edited_targets, rule_scorer, with_answer
+from rasteer.harvesting.targets import each_edited_target, rule_scorer, with_answer
 from rasteer.measure.accuracy import Outcome
 from rasteer.measure.examples import Example
 from rasteer.measure.records import Content, Rewording
@@ -16,22 +16,26 @@ _SHOWN, _SHOWN_CHARACTERS = 3, 400
 _FEWEST_WORDS = 3
 
 
-def with_answers(context: Context, examples: Sequence[Example]) -> list[Example]:
+def with_answers(context: Context, examples: Sequence[Example]) -> Iterator[Example]:
     """An answer is the base model's reply if that passes, else its least edit. Unsolved rows drop out."""
+    yield from (example for example in examples if example.answer.tokens)
     ruled = [example for example in examples if not example.answer.tokens]
-    outcomes, answered = context.base(ruled), [example for example in examples if example.answer.tokens]
-    for example, outcome, target in zip(
-        ruled, outcomes, edited_targets(ruled, outcomes, context.mend), strict=True
-    ):
+    outcomes = context.base(ruled)
+    targets = each_edited_target(ruled, outcomes, context.mend)
+    for example, outcome, target in zip(ruled, outcomes, targets, strict=True):
         if answer := outcome.said if outcome.by_text else target and target.text:
-            answered.append(with_answer(context.runner.encoder, example, answer))
-    return answered
+            yield with_answer(context.runner.encoder, example, answer)
 
 
 def rule_warnings(context: Context) -> list[str]:
     ruled = [example for example in context.train if example.has_rule]
-    pairs = zip(map(rule_scorer, ruled), (outcome.said for outcome in context.base(ruled)), strict=True)
-    return gaming_warnings(list(pairs)) if ruled else []
+    pairs = zip(ruled, context.base(ruled), strict=True)
+    return gaming_warnings([(rule_scorer(example), outcome.said) for example, outcome in pairs])
+
+
+def _shown(outcome: Outcome) -> str:
+    is_cut = not outcome.ended or len(outcome.said) > _SHOWN_CHARACTERS
+    return outcome.said[:_SHOWN_CHARACTERS] + "…" * is_cut
 
 
 def content_of(
@@ -44,24 +48,21 @@ def content_of(
     rewordings: list[Rewording] = [
         {
             "prompt": request(example.row.prompt)[-_SHOWN_CHARACTERS:],
-            "before": old.said[:_SHOWN_CHARACTERS]
-            + "…" * (not old.ended or len(old.said) > _SHOWN_CHARACTERS),
-            "after": new.said[:_SHOWN_CHARACTERS]
-            + "…" * (not new.ended or len(new.said) > _SHOWN_CHARACTERS),
+            "before": _shown(old),
+            "after": _shown(new),
             "kept": content_kept(old.said, new.said),
         }
         for example, old, new in triples
     ]
     # A label or a number that is put right keeps no word, and loses nothing.
     pairs = zip(rewordings, triples, strict=True)
-    wordy = [one["kept"] for one, (_, old, _) in pairs if len(words_of(old.said)) >= _FEWEST_WORDS]
-    changed = sorted(
-        (one for one in rewordings if one["before"] != one["after"]), key=lambda one: one["kept"]
-    )
+    kept = [rewording["kept"] for rewording, (_, old, _) in pairs if len(words_of(old.said)) >= _FEWEST_WORDS]
+    changed = [rewording for rewording in rewordings if rewording["before"] != rewording["after"]]
+    changed.sort(key=lambda rewording: rewording["kept"])
     places = dict.fromkeys(index * (len(changed) - 1) // (_SHOWN - 1) for index in range(_SHOWN) if changed)
     return {
         "rows": len(triples),
-        "kept": mean(wordy) if wordy else 1.0,
+        "kept": mean(kept) if kept else 1.0,
         "passed": sum(old.by_text for _, old, _ in triples),
         "same": sum(old.by_text and old.said == new.said for _, old, new in triples),
         "variety_before": variety([old.said for _, old, _ in triples]),
