@@ -145,6 +145,13 @@ def test_restriction_says_why_it_does_not_apply(method_of, rows, change, reason)
         proposed(method_of(Restricted, task=[row | change(row) for row in rows]))
 
 
+def test_restriction_needs_dev_rows(method_of):
+    method = method_of(Restricted)
+    method.context.dev.clear()
+    with pytest.raises(NotApplicable, match="needs dev rows"):
+        proposed(method)
+
+
 @pytest.mark.parametrize(("kind", "in_mlp"), [(GuardedLora, 48 + 32), (LoraPlain, 2 * (48 + 32))])
 def test_each_lora_covers_the_stated_modules(method_of, kind, in_mlp):
     in_attention = (32 + 3 * 32) + (32 + 32)

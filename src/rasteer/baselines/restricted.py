@@ -27,7 +27,8 @@ class Restricted(Method):
             raise NotApplicable("Rows with distractors are already scored among the valid answers.")
         if len(self._answers) == 1:
             raise NotApplicable("Every train row has the same answer, so the model would have no choice.")
-        dev = self.context.dev
+        if not (dev := self.context.dev):
+            raise NotApplicable("It needs dev rows, to tell whether the answers are a closed set.")
         covered = sum(example.answer.tokens in self._answers for example in dev) / len(dev)
         if covered < BASELINES.least_covered:
             raise NotApplicable(f"The answers are no closed set: train rows have {covered:.0%} of dev's.")
