@@ -136,6 +136,7 @@ class CorrectingConfig(Config):
     # The rows of one step.
     failures: int = 6
     guard_rows: int = 10
+    # Under other system prompts. If a failure has one of those, it takes as many as `guard_rows`.
     other_rows: int = 1
     everyday_passages: int = 2
     everyday_penalty: float = 3.0
@@ -153,6 +154,11 @@ class CorrectingConfig(Config):
     # The share of a failure's words that a variation drops, and of the variations that are made from traffic.
     dropped_words: float = 0.12
     moved_share: float = 0.4
+    # A failure was distracted if the model is this sure of the answer, given only an end of the request ...
+    sure_odds: float = 2.0
+    # ... that is at least this share of it. A request among such words is lifted to `distracted_odds`.
+    least_request_share: float = 0.3
+    distracted_odds: float = 3.0
 
     # Under a rule, a later round's share of the steps and of the learning rate.
     later_share: float = 0.6

@@ -9,7 +9,8 @@ from rasteer.config.methods import AdaptConfig, CorrectingConfig
 from rasteer.measure.examples import Example
 from rasteer.measure.guard import Passage, answer_passage, guarded_tokens
 from rasteer.measure.kl import base_states
-from rasteer.measure.traffic.replies import is_suspect
+from rasteer.measure.traffic.prompts import instructions
+from rasteer.measure.traffic.replies import Answered, is_suspect
 from rasteer.methods.adapt.correcting import Correcting, Failure, Lesson, Marked
 from rasteer.methods.adapt.rounds import Rounds
 from rasteer.methods.adapt.update import Update
@@ -90,12 +91,17 @@ class Correction:
     def _train(self, failures: list[Failure], config: CorrectingConfig, seed: int) -> None:
         if not failures:
             return
-        context, guard = self._context, self._guard()
-        unlabelled = {row.passage for row in context.traffic.guard} if context.traffic else set()
-        others = [passage for passage in self._other_systems() if passage in unlabelled]
-        others += map(answer_passage, context.protected)
+        context, usual = self._context, self._usual()
+        guard = self._labelled_right() + [row.passage for row in usual]
+        elsewhere = (
+            [row for row in context.traffic.guard if not row.logged.in_task] if context.traffic else []
+        )
+        others = [row.passage for row in elsewhere] + list(map(answer_passage, context.protected))
+        failing_jobs = {instructions(example.row.prompt) for example in self._wrong}
+        if any(instructions(row.logged.prompt) in failing_jobs for row in elsewhere):
+            config = config.replace(other_rows=config.guard_rows)
         mended = [failure.passage for failure in failures if isinstance(failure, Marked)]
-        varied = None if self._rounds.ruled else Variations(context, self._wrong, config)
+        varied = None if self._rounds.ruled else Variations(context, self._wrong, usual, config)
         lesson = Lesson(
             failures, guard, others, self._base_states([*guard, *others, *mended]), self._everyday, varied
         )
@@ -113,17 +119,16 @@ class Correction:
         logged = traffic.drawn if traffic else []
         return [row.passage for row in logged if not (row.logged.in_task or row.logged.held_out)]
 
-    def _guard(self) -> list[Passage]:
-        """The rows that the user marked as right come first. Likely cases of the bug are left out."""
-        context, wrong = self._context, set(map(id, self._wrong))
-        guard = [answer_passage(example) for example in self._answered if id(example) not in wrong]
-        passing = self._rounds.passing()
-        guard += random.Random(context.seed).sample(passing, len(passing))
-        if context.traffic:
-            likeness = context.likeness(self._wrong)
-            rows = [row for row in likeness if not row.logged.held_out and not is_suspect(likeness[row])]
-            guard += [row.passage for row in sorted(rows, key=lambda row: -likeness[row])]
-        return guard
+    def _labelled_right(self) -> list[Passage]:
+        wrong, passing = set(map(id, self._wrong)), self._rounds.passing()
+        answers = [answer_passage(example) for example in self._answered if id(example) not in wrong]
+        return answers + random.Random(self._context.seed).sample(passing, len(passing))
+
+    def _usual(self) -> list[Answered]:
+        """The task's guard traffic, most like the failures first. Likely cases of the bug are left out."""
+        likeness = self._context.likeness(self._wrong)
+        rows = [row for row in likeness if not (row.logged.held_out or is_suspect(likeness[row]))]
+        return sorted(rows, key=lambda row: -likeness[row])
 
     def _base_states(self, passages: Sequence[Passage]) -> Mapping[Passage, Tensor]:
         with self._context.base_model() as runner:
