@@ -21,6 +21,7 @@ from chats import SMOL, rows_of
 import rasteer
 import rasteer.pipeline.repair  # Imported here, so that no timing includes it.
 import rasteer.report.repair
+from rasteer.model.execution.products import has_bf16_instructions
 from rasteer.tasks import load_task
 
 CASES = ("route-clinc", "route-clinc-40", "route-clinc-long", "tools-snips")
@@ -50,9 +51,9 @@ def lengthened(rows: list[dict], tokenizer) -> list[dict]:
     return [row | {"messages": [system, *row["messages"][1:]]} for row in rows]
 
 
-def lora_seconds(name: str, tokenizer, rows: list[dict], most_steps: int) -> float:
+def lora_seconds(name: str, tokenizer, rows: list[dict], most_steps: int, dtype=torch.float32) -> float:
     """Rank 8 on every linear layer, with the loss on the reply. Past `most_steps`, the time is scaled up."""
-    base = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    base = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
     model = peft.get_peft_model(
         base, peft.LoraConfig(r=8, lora_alpha=16, target_modules="all-linear")
     ).train()
@@ -118,6 +119,9 @@ def main() -> None:
                 f"{case}: {seconds[case]:.0f} s, {seconds[case] / theirs:.2f} times {rival}'s {theirs:.0f} s",
                 flush=True,
             )
+            if case == short and has_bf16_instructions():
+                theirs = lora_seconds(arguments.model, tokenizer, rows, arguments.lora_steps, torch.bfloat16)
+                print(f"  {seconds[case] / theirs:.2f} times its {theirs:.0f} s in bf16", flush=True)
 
 
 if __name__ == "__main__":
