@@ -1,4 +1,4 @@
-"""The chat tables of docs/results.md: `repair` with default options, beside plain LoRA and few-shot prompts.
+"""The chat tables of docs/results.md: `repair` with default options, beside LoRAs and few-shot prompts.
 
 Accuracy is on test rows: the exact reply, and then the end of turn. KL is on the replies of chats.jsonl
 and on wikitext.txt, on which nothing is fitted or tuned.
@@ -26,7 +26,7 @@ from rasteer.tasks import load_task
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TASKS = ("route-clinc", "route-clinc-50", "route-clinc-40", "tools-snips", "rewrite-disfl")
-ROWS = ("repair", "lora-plain", "few-shot")
+ROWS = ("repair", "lora", "lora-plain", "few-shot")
 
 
 def rows_of(data: Path, task: str) -> list[dict]:

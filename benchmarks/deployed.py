@@ -178,7 +178,7 @@ def run_rival(model, arguments, run: dict, rows: list[dict]) -> None:
         record(
             arguments, run | {"row": "lora-replay", "setting": best.label} | figures | {"seconds": seconds}
         )
-        for other in others:
+        for other in others if arguments.all_settings else ():
             figures = effects(runner, arguments, run["bug"], other.change, with_kl=False)
             record(arguments, run | {"row": f"not chosen: {other.label}"} | figures)
 
@@ -230,7 +230,8 @@ def main() -> None:
     parser.add_argument("--seeds", nargs="+", type=int, default=(0, 1, 2))
     parser.add_argument("--failures", type=int, help="use only the first so many")
     parser.add_argument("--reviewed", type=int, help="correct so many rows of review.jsonl, and repair again")
-    parser.add_argument("--rival", action="store_true", help="also lora-replay, with each setting it tries")
+    parser.add_argument("--rival", action="store_true", help="also lora-replay")
+    parser.add_argument("--all-settings", action="store_true", help="score each setting that the rival tries")
     parser.add_argument("--only-rival", action="store_true", help="lora-replay, without the repair")
     parser.add_argument("--speed", action="store_true", help="time the repair beside transformers' generate")
     parser.add_argument("--timed-batches", type=int, help="time so many batches of generate, and scale")
