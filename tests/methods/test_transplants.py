@@ -1,6 +1,8 @@
 """New failures that are made from traffic, on a model that answers by a message's last word."""
 
+import json
 import random
+from dataclasses import replace
 
 import pytest
 from deployed import OTHER_SYSTEM, chat, deployed_model, failures, messages, traffic
@@ -8,10 +10,13 @@ from deployed import OTHER_SYSTEM, chat, deployed_model, failures, messages, tra
 from rasteer.commands.preparing import read_sample
 from rasteer.config.commands import CompareConfig
 from rasteer.config.methods import CorrectingConfig
+from rasteer.measure.guard import answer_passage
+from rasteer.measure.replies import WholeReply
 from rasteer.measure.traffic.prompts import request
+from rasteer.measure.traffic.replies import Answered
 from rasteer.methods.adapt import Adapt
 from rasteer.methods.adapt.correcting import Correcting
-from rasteer.methods.adapt.transplants import distraction, find_transplant
+from rasteer.methods.adapt.transplants import distraction, field_of, find_transplant
 from rasteer.model.execution.runner import Runner
 from rasteer.pipeline.inputs import Sources, encode_inputs
 from rasteer.tasks import load_task
@@ -71,6 +76,53 @@ def test_a_distraction_is_an_end_of_the_request_without_which_the_model_is_right
     for text, (before, after) in cut:
         assert text.startswith(before) and text.endswith(after) and bool(before) != bool(after)
         assert len(text.removeprefix(before).removesuffix(after).split()) >= 3
+
+
+def call(arguments):
+    return json.dumps({"name": "play", "arguments": arguments})
+
+
+@pytest.mark.parametrize(
+    ("asked", "arguments", "expected"),
+    [
+        ("play Al Green on Last Fm.", {"artist": "Al Green", "app": "Last Fm"}, "on Last Fm"),
+        ("Vimeo, play Al", {"artist": "Al", "app": "Vimeo"}, "Vimeo"),
+        ("play Al in the app (beta) x.y", {"artist": "Al", "app": "x.y"}, "(beta) x.y"),
+        ("play on Vimeo", {"app": "Vimeo"}, None),
+        ("play Al from 1990", {"artist": "Al", "year": "1990"}, None),
+        ("play Al on my phone", {"artist": "Al", "app": "Vimeo"}, None),
+    ],
+)
+def test_a_field_is_what_follows_one_copied_value_up_to_the_end_of_the_next(asked, arguments, expected):
+    context = context_of([chat(asked, call(arguments))])
+    encoder = context.runner.encoder
+    field = field_of(encoder, context.train[0], {"app"}, {"name", "play", "arguments", "artist"})
+    assert (field and field.phrase) == expected
+    if expected:
+        assert encoder.decode(field.tokens) == f'", "app": "{arguments["app"]}'
+        assert encoder.decode(field.end) == '"}}<|end|>'
+
+
+def test_a_field_that_the_model_never_writes_is_added_to_a_like_prompt_and_its_reply():
+    apps = ("Vimeo", "Deezer", "Spotify", "Netflix")
+    rows = [
+        chat(f"play {a} on {b}", call({"artist": a, "app": b})) for a, b in zip("WXYZ", apps, strict=True)
+    ]
+    context = context_of(rows)
+    encoder, logged = context.runner.encoder, context.traffic.guard[0].logged
+
+    def answered(asked, reply):
+        example = context_of([chat(asked, reply)]).train[0]
+        whole = WholeReply(reply, True, example.answer.tokens[:-1])
+        return Answered(replace(logged, prompt=example.row.prompt), answer_passage(example), whole)
+
+    usual = [answered("play Bo!", call({"artist": "Bo"})), answered("rain", '{"name": "weather"}')] * 50
+    transplant, rng = find_transplant(context, context.train, usual, CONFIG), random.Random(0)
+    passages = {transplant(usual, rng).passage for _ in range(40)}
+    expected = [chat(f"play Bo on {app}!", call({"artist": "Bo", "app": app})) for app in apps]
+    assert {encoder.decode(one.tokens) for one in passages} == {
+        encoder.decode(answer_passage(example).tokens) for example in context_of(expected).train
+    }
 
 
 def test_answers_that_no_part_of_the_request_gets_are_not_transplanted():

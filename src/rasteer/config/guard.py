@@ -13,6 +13,8 @@ class GuardConfig(Config):
 
     # A patch moves the first tokens of a reply most, so many short chats guard better than a few long ones.
     reply_tokens: int = 16
+    # A rule's edits come later in a reply, so it gets as many tokens again in replies of this length.
+    long_reply_tokens: int = 64
     # The share of chats in what a chat model is fitted on. Its prose and code need guarding too.
     chat_share: float = 0.625
     # Few, since chats move more than prose, and a mean over much prose would understate that.

@@ -126,6 +126,8 @@ class CorrectingConfig(Config):
     lifted_odds: float = 6.0
     # A made-up failure has the strongest rivals that the traffic offers, and need only be right.
     moved_odds: float = 1.0
+    # One that keeps the traffic row's own reply has no such rival.
+    copied_odds: float = 3.0
     # A right token's log-odds are held where they are, unless both old and new are above this.
     held_odds: float = 8.0
     # That loss is linear beyond this many logits. So small drifts count, which flip close calls, and a hidden
@@ -156,9 +158,8 @@ class CorrectingConfig(Config):
     moved_share: float = 0.4
     # A failure was distracted if the model is this sure of the answer, given only an end of the request ...
     sure_odds: float = 2.0
-    # ... that is at least this share of it. A request among such words is lifted to `distracted_odds`.
+    # ... that is at least this share of it.
     least_request_share: float = 0.3
-    distracted_odds: float = 3.0
 
     # Under a rule, a later round's share of the steps and of the learning rate.
     later_share: float = 0.6

@@ -109,6 +109,14 @@ class Guard:
             return max(1, int(share * self.tokens / _length(is_chat)))
         return openings if is_chat else GUARD.passages_beside_chats[part]
 
+    def long_replies(self) -> list[Passage]:
+        """To the train part's requests, whose usual replies are too short to show how a sentence ends."""
+        if not self.runner.encoder.is_chat:
+            return []
+        plans = self._plans("train", 1, True)[: max(1, self.tokens // GUARD.long_reply_tokens)]
+        openings, seeds = zip(*plans, strict=True)
+        return _continued(self.runner, "guard", openings, seeds, GUARD.long_reply_tokens, True)
+
     def kept(self, part: str) -> list[Passage]:
         return [*self.kept_text(part), *(self.traffic if part == "train" else ())]
 

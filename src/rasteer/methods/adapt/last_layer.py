@@ -49,9 +49,8 @@ class LastLayer:
         guard = self._context.guard
         self._mended += mended
         replies = self._sample(self._mended) + self._sample([Marked(passage, ()) for passage in held])
-        everyday = self._sample(
-            [Marked(one, ()) for one in guard.samples("train") + guard.kept_text("train")]
-        )
+        texts = guard.samples("train") + guard.long_replies() + guard.kept_text("train")
+        everyday = self._sample([Marked(passage, ()) for passage in texts])
         positions = self._positions([marked.passage for marked in replies + everyday])
         if edits := recurring_edits(replies, positions.top[:, 0].tolist(), self._config):
             choices = Choices(self._anatomy, self._site, positions, edits, self._config)

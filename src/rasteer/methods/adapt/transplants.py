@@ -6,8 +6,10 @@ tells the new failure from a right row.
 
 import random
 import re
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable, Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 from scipy import stats
@@ -16,7 +18,6 @@ from rasteer.config.methods import CorrectingConfig
 from rasteer.measure.examples import Example
 from rasteer.measure.guard import Passage, guarded_tokens
 from rasteer.measure.kl import base_states
-from rasteer.measure.replies import whole_replies
 from rasteer.measure.traffic.prompts import request, with_request, words_in
 from rasteer.measure.traffic.replies import Answered
 from rasteer.methods.adapt.correcting import Marked
@@ -61,14 +62,17 @@ def find_transplant(
     if count >= 0.75 * len(failures):
         alike = [example for example in failures if example.label == label]
         return _with_telling_word(context.runner.encoder, alike, usual, config)
-    return _with_omission(context, failures, usual, config) or _with_distraction(context, failures, config)
+    with_field = _with_field(context.runner.encoder, failures, usual, config)
+    return with_field or _with_distraction(context, failures, config)
 
 
 def _with_telling_word(
     encoder: Encoder, failures: Sequence[Example], usual: Sequence[Answered], config: CorrectingConfig
 ) -> Transplant | None:
     """Where the failures share an answer, any prompt with one of their words is due that answer."""
-    words = telling_words([example.row.prompt for example in failures], [row.logged.prompt for row in usual])
+    words = _telling_words(
+        [request(example.row.prompt) for example in failures], [request(row.logged.prompt) for row in usual]
+    )
 
     def transplant(hosts: Sequence[Answered], rng: random.Random) -> Marked:
         prompt = rng.choice(hosts).logged.prompt
@@ -81,11 +85,10 @@ def _with_telling_word(
     return transplant if words else None
 
 
-def telling_words(failures: Sequence[Prompt], usual: Sequence[Prompt]) -> list[str]:
-    """Those that recur in the failures, and hardly in the traffic."""
+def _telling_words(failures: Sequence[str], usual: Sequence[str]) -> list[str]:
+    """Those that recur in the failures' texts, and hardly in the traffic's."""
     in_failures, in_traffic = (
-        Counter(word for prompt in prompts for word in words_in(request(prompt)))
-        for prompts in (failures, usual)
+        Counter(word for text in texts for word in words_in(text)) for texts in (failures, usual)
     )
 
     def is_telling(word: str) -> bool:
@@ -106,7 +109,7 @@ def _with_distraction(
         (before, after), host = rng.choice(distractions), rng.choice(hosts)
         text = f"{before} {request(host.logged.prompt)}{after}"
         passage = passage_of(context.runner.encoder, host.logged.prompt, text, _reply(host))
-        return _lifted(passage, config.distracted_odds)
+        return _lifted(passage, config.copied_odds)
 
     return transplant if 2 * len(distractions) >= len(cut) else None
 
@@ -130,57 +133,58 @@ def distraction(context: Context, failure: Example, config: CorrectingConfig) ->
     return None
 
 
-class _Omission(NamedTuple):
-    """The model left `tokens` out between `start` and `end`. They repeat the prompt's `phrase`."""
+class Field(NamedTuple):
+    """An answer's `tokens` that name a field and copy its value from the prompt's `phrase`. `end` follows."""
 
-    start: Tokens
     tokens: Tokens
     end: Tokens
     phrase: str
 
-    def fits(self, row: Answered) -> bool:
-        """Whether a reply begins much as the failure's did, and ends as it did."""
-        reply = _reply(row)
-        begins_alike = 2 * shared_length(reply, self.start) >= len(self.start) > 0
-        return begins_alike and reply[-len(self.end) :] == self.end
 
-
-def _with_omission(
-    context: Context, failures: Sequence[Example], usual: Sequence[Answered], config: CorrectingConfig
+def _with_field(
+    encoder: Encoder, failures: Sequence[Example], usual: Sequence[Answered], config: CorrectingConfig
 ) -> Transplant | None:
-    """Where the model left a phrase out of its reply, a like prompt and its reply both get it."""
-    omissions = _omissions(context, failures)
+    """Where the answers have a field that the model never writes, a like prompt and its reply both get it."""
+    answers = [example.answer.text for example in failures]
+    names = set(_telling_words(answers, [encoder.decode(_reply(row)) for row in usual]))
+    counts = Counter(word for answer in answers for word in words_in(answer))
+    template = {word for word, count in counts.items() if 2 * count > len(answers)}
+    fields = [field for example in failures if (field := field_of(encoder, example, names, template))]
+    first = failures[0].answer.tokens
+    opening = first[: shared_length(*(example.answer.tokens for example in failures))]
 
     def transplant(hosts: Sequence[Answered], rng: random.Random) -> Marked | None:
-        omission = rng.choice(omissions)
-        if not (like := list(filter(omission.fits, hosts)) or list(filter(omission.fits, usual))):
+        tokens, end, phrase = rng.choice(fields)
+
+        def fits(row: Answered) -> bool:
+            return _reply(row)[: len(opening)] == opening and _reply(row)[-len(end) :] == end
+
+        if not (like := list(filter(fits, usual))):
             return None
         host = rng.choice(like)
-        prompt, reply = (
-            host.logged.prompt,
-            _reply(host)[: -len(omission.end)] + omission.tokens + omission.end,
-        )
-        text = re.sub(r"\W*$", lambda ending: f" {omission.phrase}{ending[0]}", request(prompt), count=1)
-        return _lifted(passage_of(context.runner.encoder, prompt, text, reply), config.moved_odds)
+        prompt, reply = host.logged.prompt, _reply(host)[: -len(end)] + tokens + end
+        text = re.sub(r"\W*$", lambda ending: f" {phrase}{ending[0]}", request(prompt), count=1)
+        return _lifted(passage_of(encoder, prompt, text, reply), config.copied_odds)
 
-    # One alone may be an accident.
-    return transplant if len(omissions) > 1 else None
+    return transplant if fields and opening else None
 
 
-def _omissions(context: Context, failures: Sequence[Example]) -> list[_Omission]:
-    """Of the failures whose reply is the answer with one stretch missing."""
-    scored = list(zip(failures, context.base(failures), strict=True))
-    omissions = []
-    for example, reply in zip(failures, whole_replies(context.runner, context.earlier, scored), strict=True):
-        answer, written = example.answer.tokens, reply.tokens + example.answer.tokens[-1:]
-        start = shared_length(answer, written)
-        stop = start + len(answer) - len(written)
-        if not (reply.ended and start < stop and answer[stop:] == written[start:]):
-            continue
-        missing = words_in(context.runner.encoder.decode(answer[start:stop]))
-        pieces = pieces_of(example.row.prompt)
-        if places := [index for index, piece in enumerate(pieces) if words_in(piece) & missing]:
-            # With the word that leads up to it, such as a preposition.
-            phrase = "".join(pieces[max(places[0] - 1, 0) : places[-1] + 1]).strip(" .,!?")
-            omissions.append(_Omission(answer[:start], answer[start:stop], answer[stop:], phrase))
-    return omissions
+def field_of(encoder: Encoder, failure: Example, names: set[str], template: set[str]) -> Field | None:
+    """From the end of one copied value to the end of the next, if one of `names` lies between the two.
+
+    A value is a run of the request's words. Those of the answers' `template` are there anyway.
+    """
+    asked, tokens = request(failure.row.prompt), failure.answer.tokens
+    ends = [len(encoder.decode(tokens[:count])) for count in range(len(tokens) + 1)]
+    text, copied = encoder.decode(tokens[:-1]), words_in(asked) - template - names
+    words = [word for word in re.finditer(r"[^\W_]+", text) if words_in(word[0]) <= copied]
+    for before, first in pairwise(words):
+        if words_in(text[before.end() : first.start()]) & names:
+            stop = max(
+                word.end() for word in words if text[first.start() : word.end()] in asked or word is first
+            )
+            # With the word that leads up to the value, such as a preposition.
+            phrase = re.search(rf"(\S+\s+)?{re.escape(text[first.start() : stop])}", asked, re.IGNORECASE)
+            start, stop = bisect_left(ends, before.end()), bisect_left(ends, stop)
+            return Field(tokens[start:stop], tokens[stop:], phrase[0]) if phrase else None
+    return None
