@@ -25,14 +25,18 @@ def estimated_seconds(
     shared = shared_length(*(example.context for example in rows)) if len(rows) > 1 else 0
     length = mean(len(example.context) - shared + _reply_tokens(example) for example in rows)
     learnt = len(splits["train"]) + len(splits["dev"])
-    if sample or rows[0].has_rule:
-        correcting = adapt.under_a_rule if rows[0].has_rule else adapt.correcting
-        steps = correcting.least_steps * (2 if rows[0].has_rule else 1)
+    if rows[0].has_rule:
+        # The last layer's steps run no model. Its cost is the failures' replies, again in each round.
+        steps, step_rows = 1, learnt
+    elif sample:
+        correcting = adapt.correcting
+        steps = correcting.least_steps
         step_rows = correcting.failures + correcting.guard_rows + correcting.everyday_passages
     else:
         steps, step_rows = 4 * adapt.least_steps_for(learnt) // 3, adapt.rows + adapt.guard_passages
     trainings = 2 if SELECTION.fewest_errors_with_traffic <= learnt < config.cross_validate_below else 1
-    tokens = _TRAINED * trainings * (config.steps or steps) * (2 * shared + step_rows * length)
+    steps = steps if rows[0].has_rule else config.steps or steps
+    tokens = _TRAINED * trainings * steps * (2 * shared + step_rows * length)
     tokens += _PER_GUARD_TOKEN * config.guard_tokens + 3 * _WRITTEN * len(rows) * length
     tokens += (_WRITTEN + _TRAINED) * len(sample.rows) * length if sample else 0
     return tokens * runner.seconds_per_token()
