@@ -79,7 +79,10 @@ def test_fit_repairs_distilgpt2_as_plain_generate_confirms():
 
 
 @pytest.mark.real
-def test_adapt_updates_only_the_upper_layers_of_distilgpt2_and_fixes_new_rows():
+def test_adapt_updates_only_the_upper_layers_of_distilgpt2_and_fixes_new_rows(monkeypatch):
+    # A run this short ends near its budget, where the seed or bf16 rounding can decide a few rows.
+    monkeypatch.setattr("rasteer.model.execution.products.has_bf16_instructions", lambda: False)
+
     def rows(numbers, split):
         return [
             {"prompt": f"Order {number}: {word} ->", "answer": answer, "group": word, "split": split}
