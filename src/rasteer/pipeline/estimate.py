@@ -30,12 +30,12 @@ def estimated_seconds(
         steps, step_rows = 1, learnt
     elif sample:
         correcting = adapt.correcting
-        steps = correcting.least_steps
+        steps = config.steps or correcting.least_steps
         step_rows = correcting.failures + correcting.guard_rows + correcting.everyday_passages
     else:
-        steps, step_rows = 4 * adapt.least_steps_for(learnt) // 3, adapt.rows + adapt.guard_passages
+        steps = config.steps or 4 * adapt.least_steps_for(learnt) // 3
+        step_rows = adapt.rows + adapt.guard_passages
     trainings = 2 if SELECTION.fewest_errors_with_traffic <= learnt < config.cross_validate_below else 1
-    steps = steps if rows[0].has_rule else config.steps or steps
     tokens = _TRAINED * trainings * steps * (2 * shared + step_rows * length)
     tokens += _PER_GUARD_TOKEN * config.guard_tokens + 3 * _WRITTEN * len(rows) * length
     tokens += (_WRITTEN + _TRAINED) * len(sample.rows) * length if sample else 0

@@ -1,7 +1,7 @@
 """What sets the failures off, moved into a traffic prompt. Each kind applies only where the failures show it.
 
-A transplant takes traffic rows that are guarded in the same step, so what it adds to a prompt is all that
-tells the new failure from a right row.
+The plain prompt is guarded too, so what a transplant adds is all that tells the new failure from a right row.
+It is one of the same step's `hosts`, except for a field, which may fit none of those.
 """
 
 import random
@@ -45,7 +45,7 @@ def passage_of(encoder: Encoder, prompt: Prompt, text: str, answer: Tokens) -> P
 
 
 def _lifted(passage: Passage, odds: float) -> Marked:
-    return Marked(passage, range(len(passage)), odds)
+    return Marked.whole(passage)._replace(odds=odds)
 
 
 def _reply(row: Answered) -> Tokens:
