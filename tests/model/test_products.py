@@ -1,9 +1,10 @@
 import pytest
 import torch
 from plain import logits_of, running, state_of
-from tiny import tiny_model
+from tiny import FAMILIES, tiny_model
 
-from rasteer.model.execution import kernels, products
+from rasteer.model.execution import attention, kernels, products
+from rasteer.model.execution.batching import Span, lay_out
 from rasteer.model.execution.kernels import fast_cpu_kernels
 from rasteer.model.execution.products import FrozenLinear, rounded_products
 
@@ -58,3 +59,29 @@ def test_an_error_while_rounding_leaves_the_products_exact():
             assert not torch.equal(logits_of(runner.model, TOKENS), plain)
             raise KeyboardInterrupt
         assert torch.equal(logits_of(runner.model, TOKENS), plain)
+
+
+@pytest.mark.parametrize("prefix", [0, 4])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_rounded_passes_over_a_tree_stay_near_the_exact_ones(family, prefix):
+    spans = [Span((3, 4, 5, 6, *range(start, start + 6)), 4) for start in (7, 11, 20)]
+    with running(tiny_model(family)) as runner:
+        batch = lay_out(spans, runner.widest, prefix if runner.caches_prefix else 0)
+        exact = runner.hidden(batch)
+        with runner.rounded():
+            assert (runner.hidden(batch) - exact).norm() < 0.05 * exact.norm()
+        assert torch.equal(runner.hidden(batch), exact)
+
+
+def test_rounded_attention_and_its_gradients_agree_with_pytorchs():
+    rng = torch.Generator().manual_seed(0)
+    shapes = (2, 6, 5, 8), (2, 2, 9, 8), (2, 2, 9, 8)
+    inputs = [torch.randn(shape, generator=rng, requires_grad=True) for shape in shapes]
+    mask = torch.full((2, 1, 5, 9), torch.finfo(torch.float32).min).triu(5)
+    ours, _ = attention.attend_rounded(None, *inputs, attention_mask=mask, scaling=0.3)
+    theirs = torch.nn.functional.scaled_dot_product_attention(*inputs, mask, scale=0.3, enable_gqa=True)
+    sides = [
+        (out, *torch.autograd.grad(out.square().sum(), inputs)) for out in (ours.transpose(1, 2), theirs)
+    ]
+    for rounded, exact in zip(*sides, strict=True):
+        assert 1e-4 < (rounded - exact).norm() / exact.norm() < 0.02

@@ -1,14 +1,18 @@
 """Which attention function a model runs while rasteer works on it."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AttentionInterface, PreTrainedConfig, PreTrainedModel
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig, PreTrainedModel
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.masking_utils import sdpa_mask
 
-_AFTER_PREFIX = "rasteer_after_prefix"
+_AFTER_PREFIX, _ROUNDED = "rasteer_after_prefix", "rasteer_rounded"
+# Rounded attention keeps every score for the backward pass. Longer lines have too many.
+_MOST_ROUNDED_KEYS = 768
 
 
 @contextmanager
@@ -44,6 +48,33 @@ def maskable_attention(model: nn.Module) -> Iterator[None]:
                     can_fuse = part._supports_sdpa and not is_capped
                     undo.enter_context(_running(part.config, "sdpa" if can_fuse else "eager"))
         yield
+
+
+def rounded_attention(config: PreTrainedConfig) -> AbstractContextManager[None]:
+    """In place of PyTorch's fused attention, which gains nothing from a CPU's bf16 instructions."""
+    AttentionInterface.register(_ROUNDED, attend_rounded)
+    AttentionMaskInterface.register(_ROUNDED, sdpa_mask)
+    return _running(config, _ROUNDED) if config._attn_implementation == "sdpa" else nullcontext()
+
+
+def attend_rounded(
+    module: nn.Module,
+    query: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    attention_mask: Tensor | None,
+    **keywords: Any,
+) -> tuple[Tensor, None]:
+    """`query` is [lines, heads, tokens, width]. Only passes under an additive mask of ours are rounded."""
+    (lines, heads, tokens, width), (_, key_heads, length, _) = query.shape, keys.shape
+    is_worth_it = tokens > 1 and length <= _MOST_ROUNDED_KEYS
+    if attention_mask is None or not (attention_mask.is_floating_point() and is_worth_it):
+        return sdpa_attention_forward(module, query, keys, values, attention_mask, **keywords)
+    queries = (query * (keywords.get("scaling") or width**-0.5)).bfloat16()
+    scores = queries.reshape(lines, key_heads, -1, width) @ keys.bfloat16().mT
+    weights = (scores.view(lines, heads, tokens, length) + attention_mask.bfloat16()).softmax(-1)
+    output = weights.view_as(scores) @ values.bfloat16()
+    return output.view(lines, heads, tokens, -1).transpose(1, 2).to(query.dtype).contiguous(), None
 
 
 def attending_after_prefix(config: PreTrainedConfig) -> AbstractContextManager[None]:

@@ -1,7 +1,7 @@
 """One forward pass over one batch. Nothing here makes the host wait for the device."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from rasteer.model.anatomy.parts import device_of
 from rasteer.model.anatomy.sites import discover
-from rasteer.model.execution.attention import configured
+from rasteer.model.execution.attention import configured, rounded_attention
 from rasteer.model.execution.batching import Batch
 from rasteer.model.execution.kv_cache import LastPrefix, Past, PrefixCache, RecordingCache
 from rasteer.model.execution.memory import checkpointed, free_bytes, kept_bytes
@@ -47,11 +47,12 @@ class Passes:
     def rounded(self) -> Iterator[None]:
         """Multiply in bf16 where that is faster. No cached prefix crosses into or out of this block."""
         self._last_prefix.forget()
-        try:
-            with rounded_products(self.model):
-                yield
-        finally:
-            self._last_prefix.forget()
+        with ExitStack() as stack:
+            stack.callback(self._last_prefix.forget)
+            # The probe for `attends_after_prefix` has shown that our attention functions suit the model.
+            if stack.enter_context(rounded_products(self.model)) and self.attends_after_prefix:
+                stack.enter_context(rounded_attention(self.config))
+            yield
 
     def prefix_of(self, batch: Batch) -> Past:
         """Under the model as it is now steered. Gradients flow through it."""

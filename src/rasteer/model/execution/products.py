@@ -14,7 +14,7 @@ from torch.nn import functional
 from transformers.pytorch_utils import Conv1D
 
 # For a smaller matrix, calling oneDNN costs more than it saves.
-_LEAST_WEIGHTS = 2**17
+_LEAST_WEIGHTS = 2**16
 
 
 @cache
@@ -82,14 +82,14 @@ class _Product(torch.autograd.Function):
 
 
 @contextmanager
-def rounded_products(model: nn.Module) -> Iterator[None]:
-    """For work that only shapes a patch. Nothing that judges one may run in this block."""
+def rounded_products(model: nn.Module) -> Iterator[bool]:
+    """For work that only shapes a patch, and never for what judges one. Yields whether it rounds any."""
     forwards = (vars(module).get("forward") for module in model.modules())
     layers = [layer for layer in forwards if isinstance(layer, FrozenLinear) and not layer.is_rounded]
     try:
         for layer in layers:
             layer.is_rounded = has_bf16_instructions()
-        yield
+        yield any(layer.is_rounded for layer in layers)
     finally:
         for layer in layers:
             layer.is_rounded = False
