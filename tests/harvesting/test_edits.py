@@ -34,9 +34,8 @@ def scorer(rule, question="What is the capital of Peru?"):
 
 def edited(rule, reply, passing=(), mend=None, **asked):
     """A reply that ends with … was cut off."""
-    judge, editor = scorer(rule, **asked), Editor.learning_from(passing, load_mender(mend))
-    target = editor.least_change(judge.row, judge.rule, judge.passes, reply.rstrip("…"), "…" not in reply)
-    return target and target.text
+    judge, editor = scorer(rule, **asked), Editor(passing, load_mender(mend))
+    return editor.least_change(judge.row, judge.rule, judge.passes, reply.rstrip("…"), "…" not in reply)
 
 
 def opaque(spec):

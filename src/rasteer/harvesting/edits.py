@@ -3,8 +3,6 @@
 import json
 import re
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
 
 from rasteer.harvesting.json_edits import (
     Schema,
@@ -19,8 +17,6 @@ from rasteer.tasks import Row, Rule
 from rasteer.tasks.rules.base import RuleError, RuleTimeoutError
 from rasteer.tasks.rules.custom import Mender, question_of
 from rasteer.tasks.rules.prose import loop_start, sentence_ends, sentences, without_markdown
-
-How = Literal["cut", "unwrapped", "mended", "user", "sampled"]
 
 _FENCED = re.compile(r"```[\w+#-]*[ \t]*\n(.*?)\n?[ \t]*```", re.DOTALL)
 _EMOJI = re.compile(r" ?[\U0001f000-\U0001faff\u2600-\u27bf\u2b50][\ufe0f\u200d]*")
@@ -43,67 +39,51 @@ _CONTENT_LETTERS = 4
 _CLAUSE_WORDS = 4
 
 
-class Target(NamedTuple):
-    """A whole reply that passes, and how it was found."""
-
-    text: str
-    how: How
-
-
-@dataclass(frozen=True)
 class Editor:
-    """`shapes` are those of the JSON replies that pass, each with one such reply."""
+    """`shapes` are those of the JSON replies among the `passing` ones, each with one such reply."""
 
-    mend: Mender | None = None
-    shapes: list[tuple[Schema, str]] = field(default_factory=list)
-
-    @classmethod
-    def learning_from(cls, passing: Sequence[str], mend: Mender | None) -> "Editor":
-        return cls(mend, usual_shapes(passing))
+    def __init__(self, passing: Sequence[str], mend: Mender | None) -> None:
+        self.mend, self.shapes = mend, usual_shapes(passing)
 
     def least_change(
         self, row: Row, rule: Rule, passes: Callable[[str], bool], reply: str, ended: bool
-    ) -> Target | None:
+    ) -> str | None:
         """`passes` is the verdict on a whole reply. `rule` is asked only for its schema and its own mend."""
         return self.by_user(row, passes, reply) or self.edited(row, rule, passes, reply, ended)
 
     def edited(
         self, row: Row, rule: Rule, passes: Callable[[str], bool], reply: str, ended: bool
-    ) -> Target | None:
+    ) -> str | None:
         lead, body = reply[: len(reply) - len(reply.lstrip(" "))], reply.lstrip(" ")
         tried = {""}
-        for text, how in self._candidates(row, rule, lambda text: _accepts(passes, lead + text), body, ended):
+        for text in self._candidates(row, rule, lambda text: _accepts(passes, lead + text), body, ended):
             if text.strip() not in tried and _accepts(passes, lead + text):
-                return Target(lead + text, how)
+                return lead + text
             tried.add(text.strip())
         return None
 
-    def by_user(self, row: Row, passes: Callable[[str], bool], reply: str) -> Target | None:
+    def by_user(self, row: Row, passes: Callable[[str], bool], reply: str) -> str | None:
         text = self.mend(row, row.prompt.opening, reply) if self.mend else None
-        return Target(text, "user") if text and passes(text) else None
+        return text if text and passes(text) else None
 
     def _candidates(
         self, row: Row, rule: Rule, passes: Callable[[str], bool], reply: str, ended: bool
-    ) -> Iterator[Target]:
+    ) -> Iterator[str]:
         start = json_start(reply)
         closed = [] if start is None else closed_early(reply[start:])
         finished = reply if ended else reply[: max(sentence_ends(reply), default=0)]
         yield from (cuts := _cuts(reply, ended))
-        yield from (Target(text, "unwrapped") for text in _FENCED.findall(reply))
-        yield from (Target(text, "unwrapped" if text in reply else "mended") for text in closed)
-        beginnings = [*([reply] if ended else ()), *(cut.text for cut in cuts)]
-        yield from (Target(_by_rule(rule, row, text), "mended") for text in beginnings)
+        yield from _FENCED.findall(reply)
+        yield from closed
+        beginnings = [*([reply] if ended else ()), *cuts]
+        yield from (_by_rule(rule, row, text) for text in beginnings)
         # Broken JSON is no prose, and would make a poor value.
         prose = beginnings if start is None else []
         values = [json.loads(text) for text in closed[:1]] or [text.strip() for text in prose if text.strip()]
-        yield from (Target(text, "mended") for text in self._reshaped(row, rule, values, "".join(closed[:1])))
+        yield from self._reshaped(row, rule, values, "".join(closed[:1]))
         if start is None:
-            yield from (
-                Target(text, "unwrapped") for text in _telling_spans(finished, question_of(row), passes)
-            )
-            yield from (
-                Target(text, "mended") for text in _rewordings(reply, finished, question_of(row), passes)
-            )
+            yield from _telling_spans(finished, question_of(row), passes)
+            yield from _rewordings(reply, finished, question_of(row), passes)
 
     def _reshaped(self, row: Row, rule: Rule, values: list[object], layout: str) -> Iterator[str]:
         """Towards the rule's schema, the shape of replies that pass, or the keys that the prompt names."""
@@ -147,13 +127,12 @@ def is_pleasantry(text: str) -> bool:
     return not words_of(text)
 
 
-def _cuts(reply: str, ended: bool) -> list[Target]:
+def _cuts(reply: str, ended: bool) -> list[str]:
     """Beginnings of the reply, as it is and as plain text. Those that keep the most words come first."""
     plain = _EMOJI.sub("", without_markdown(reply))
     texts = [reply, _EMOJI.sub("", reply), plain, _on_one_line(plain, ended)]
     cuts = [cut for text in texts for cut in _beginnings(text, ended)]
-    cuts.sort(key=lambda cut: -len(words_of(without_markdown(cut))))
-    return [Target(cut, "cut" if reply.startswith(cut) else "mended") for cut in cuts]
+    return sorted(cuts, key=lambda cut: -len(words_of(without_markdown(cut))))
 
 
 def _beginnings(text: str, ended: bool) -> list[str]:
@@ -197,13 +176,13 @@ def _rewordings(reply: str, finished: str, question: str, passes: Callable[[str]
     first, _, rest = finished.partition(", ")
     rest = rest.removeprefix("but ")
     without_lead_in = [rest[:1].upper() + rest[1:]] if is_pleasantry(first) else []
-    yield from (cut.text for text in without_lead_in for cut in _cuts(text, True))
+    yield from (cut for text in without_lead_in for cut in _cuts(text, True))
     parts = sentences(finished)
     for at, dropped in enumerate(parts):
         for cut in _cuts("".join(parts[:at] + parts[at + 1 :]).strip(), True)[: 1 if at else None]:
-            is_on_topic = set(content_words(cut.text)) & set(content_words(question))
-            if is_on_topic or is_pleasantry(dropped) or 2 * len(cut.text) >= len(finished):
-                yield cut.text
+            is_on_topic = set(content_words(cut)) & set(content_words(question))
+            if is_on_topic or is_pleasantry(dropped) or 2 * len(cut) >= len(finished):
+                yield cut
     for text in (reply, *without_lead_in):
         yield from _to_a_clause(_on_one_line(without_markdown(text[: loop_start(text)]), False))
     for recased in (finished.lower(), finished.upper()):

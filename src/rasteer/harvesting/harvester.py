@@ -30,7 +30,7 @@ def gather(
     replies = [(ByRule(case.rule, case.start.row, writer.max_new_tokens), case.output.text) for case in cases]
     for warning in gaming_warnings(replies):
         log.warning("%s", warning)
-    editor = Editor.learning_from([case.output.text for case in passing], mender)
+    editor = Editor([case.output.text for case in passing], mender)
     mended, unmended, cut_off = _mend_all(writer, editor, failing)
     sampled = zip(unmended, sample(writer, unmended, samples, temperature), strict=True)
     failures = cut_failures(writer, mended + [(case, output) for case, output in sampled if output])

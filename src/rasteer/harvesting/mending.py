@@ -29,8 +29,8 @@ def mend(writer: Writer, editor: Editor, case: Case) -> Output | None:
     target = target or editor.edited(row, rule, passes, failed.text, not failed.cut_off)
     if target is None:
         return None
-    ending = _ending(writer, case, target.text) or (writer.end_of(case.prompt) if failed.cut_off else "")
-    return Output(target.text, ending, True)
+    ending = _ending(writer, case, target) or (writer.end_of(case.prompt) if failed.cut_off else "")
+    return Output(target, ending, True)
 
 
 def knows_code(rule: Rule) -> bool:

@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
-from rasteer.harvesting.edits import Editor, Target, content_words, is_pleasantry
+from rasteer.harvesting.edits import Editor, content_words, is_pleasantry
 from rasteer.measure.accuracy import Outcome
 from rasteer.measure.examples import Example, encode_rows, reply_context
 from rasteer.model.chat.encoding import Encoder
@@ -14,16 +15,22 @@ from rasteer.scoring.content import content_kept, words_of
 from rasteer.tasks.rules.custom import Mender, question_of
 
 
+class Target(NamedTuple):
+    """A whole reply that passes."""
+
+    text: str
+
+
 def edited_targets(
     examples: Sequence[Example], outcomes: Sequence[Outcome], mend: Mender | None = None
 ) -> list[Target | None]:
     """The least change to each failing reply that passes. None where the reply passes, or no edit does."""
-    return list(each_edited_target(examples, outcomes, mend))
+    return [Target(text) if text else None for text in each_edited_target(examples, outcomes, mend)]
 
 
 def each_edited_target(
     examples: Sequence[Example], outcomes: Sequence[Outcome], mend: Mender | None
-) -> Iterator[Target | None]:
+) -> Iterator[str | None]:
     """One at a time, for a caller that may stop early. Each edit runs the rule many times."""
     editor = _editor(outcomes, mend)
     for example, outcome in zip(examples, outcomes, strict=True):
@@ -58,10 +65,9 @@ def sampled_targets(
             scorer, text = rule_scorer(examples[index]), runner.encoder.continuation(context, sample.tokens)
             passing: str | None = scorer.clipped(text)
             if not scorer.judge(text, sample.ended):
-                edit = _edited(editor, scorer, text, sample.ended)
-                passing = edit.text if edit else None
+                passing = _edited(editor, scorer, text, sample.ended)
             if passing and still_answers(question_of(scorer.row), outcomes[index].said, passing):
-                targets[index] = Target(passing, "sampled")
+                targets[index] = Target(passing)
     return targets
 
 
@@ -84,9 +90,9 @@ def with_answer(encoder: Encoder, example: Example, answer: str) -> Example:
 
 
 def _editor(outcomes: Sequence[Outcome], mend: Mender | None) -> Editor:
-    return Editor.learning_from([outcome.said for outcome in outcomes if outcome.by_text], mend)
+    return Editor([outcome.said for outcome in outcomes if outcome.by_text], mend)
 
 
-def _edited(editor: Editor, scorer: ByRule, reply: str, ended: bool) -> Target | None:
+def _edited(editor: Editor, scorer: ByRule, reply: str, ended: bool) -> str | None:
     clipped = scorer.clipped(reply)
     return editor.least_change(scorer.row, scorer.rule, scorer.passes, clipped, ended or clipped != reply)

@@ -23,7 +23,7 @@ def with_answers(context: Context, examples: Sequence[Example]) -> Iterator[Exam
     outcomes = context.base(ruled)
     targets = each_edited_target(ruled, outcomes, context.mend)
     for example, outcome, target in zip(ruled, outcomes, targets, strict=True):
-        if answer := outcome.said if outcome.by_text else target and target.text:
+        if answer := outcome.said if outcome.by_text else target:
             yield with_answer(context.runner.encoder, example, answer)
 
 
