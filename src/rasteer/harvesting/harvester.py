@@ -7,9 +7,8 @@ from typing import Any
 from rasteer.errors import log
 from rasteer.harvesting.cutting import cut_failures, cut_passes, near_misses
 from rasteer.harvesting.edits import Editor
-from rasteer.harvesting.mending import mend, only_unfinished
+from rasteer.harvesting.mending import mend, only_unfinished, sample
 from rasteer.harvesting.rows import as_record, confirmed
-from rasteer.harvesting.sampling import sample
 from rasteer.harvesting.writing import Case, Output, Writer
 from rasteer.scoring.by_rule import ByRule
 from rasteer.scoring.gaming import gaming_warnings
@@ -63,7 +62,7 @@ def _mend_all(writer: Writer, editor: Editor, failing: list[Case]) -> tuple[Solv
         output = mend(writer, editor, case)
         if output is None:
             unmended.append(case)
-        elif only_unfinished(case.rule, case, output):
+        elif only_unfinished(case, output):
             cut_off += 1
         else:
             mended.append((case, output))
