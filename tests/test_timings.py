@@ -18,10 +18,9 @@ def spend(monkeypatch, tmp_path):
 
 
 def charged(*stages):
-    with timings.recording() as found:
-        for stage in stages:
-            stage()
-    return sorted(map(tuple, found.values()))
+    _, by_entry = timings.timed("row", "making", lambda: [stage() for stage in stages])
+    del by_entry["row"]
+    return sorted(map(tuple, by_entry.values()))
 
 
 def test_a_shared_stage_runs_once_and_is_charged_once_to_each_user(spend):

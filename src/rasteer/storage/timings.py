@@ -26,16 +26,6 @@ def _now() -> tuple[float, float]:
 
 
 @contextmanager
-def recording() -> Iterator[Timings]:
-    """Yield the timings of every stage that the block uses, each once, whether it is built or reused."""
-    token = _recording.set(inner := _Recording())
-    try:
-        yield inner.timings
-    finally:
-        _recording.reset(token)
-
-
-@contextmanager
 def stage_in_use() -> Iterator[Timings]:
     """Put a stage's timings into what this yields. The block's own time is charged to nothing else."""
     outer, (wall, cpu) = _recording.get() or _Recording(), _now()
