@@ -50,7 +50,7 @@ def export(
             tokenizer = adapter_tokenizer(source, options.trust_remote_code)
         plan = make_plan(publishable(patch), source, options, scratch, tokenizer)
         draft = scratch / "draft"
-        written = writer.write(plan, draft)
+        written = getattr(writer, FORMATS[format].function)(plan, draft)
         for caution in written.cautions:
             plan.warn(caution)
         if draft.is_dir():

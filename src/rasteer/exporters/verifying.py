@@ -186,6 +186,6 @@ def _before_and_after(plan: Plan, model: Any, prompts: list[list[int]]) -> tuple
 def _logits_elsewhere(plan: Plan, model: dict[str, Any], tokens: list[int]) -> np.ndarray:
     file = plan.scratch / "logits.npy"
     request = json.dumps({"model": model, "tokens": tokens, "logits": str(file)})
-    # -P keeps the script's own folder off the path, where gguf/ and peft/ would hide those packages.
+    # -P keeps the script's own folder off the path, where gguf/ would hide that package.
     run([sys.executable, "-P", reload.__file__], "Reloading the export to verify it", request)
     return np.load(file)

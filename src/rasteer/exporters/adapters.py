@@ -1,13 +1,17 @@
-"""What the two peft formats share: the folder, the choice of modules, and the way to load them."""
+"""Adapters that peft loads: IA3 and LoRA."""
 
+import re
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
+from rasteer.exporters import vllm
 from rasteer.exporters.chat import save_stops, save_tokenizer
 from rasteer.exporters.checkpoint.shards import write_shard
 from rasteer.exporters.checkpoint.source import write_json
+from rasteer.exporters.factors import lora_dtype, lora_factors
 from rasteer.exporters.formats import Written
 from rasteer.exporters.plan import Plan, dtype_name, narrowed
 from rasteer.exporters.verifying import verify_in_transformers
@@ -22,7 +26,35 @@ _BOTH_CLASSES = (
 )
 
 
-def write_adapter(
+def write_ia3(plan: Plan, draft: Path) -> Written:
+    """The gains themselves, one for each input of a projection."""
+    # peft scales the input only of the modules that it takes for feed-forward ones, and else the output.
+    targets = [_target_name(plan, edit.path) for edit in plan.edits]
+    settings = {"peft_type": "IA3", "feedforward_modules": targets}
+    tensors = {f"{edit.path}.ia3_l": edit.gains[None] for edit in plan.edits}
+    return _write_adapter(plan, draft, "an IA3 adapter", settings, tensors, plan.asked_dtype or torch.float32)
+
+
+def write_lora(plan: Plan, draft: Path) -> Written:
+    """An exact LoRA, in which each projection has the rank that it needs."""
+    factors = lora_factors(plan)
+    by_path = {path: len(lora.a) for path, lora in factors.items()}
+    rank = max(by_path.values())
+    lower = {re.escape(_target_name(plan, path)): size for path, size in by_path.items() if size < rank}
+    # Alpha equals the rank everywhere, so the scale is 1 even in a server that ignores the patterns.
+    ranks = {"r": rank, "lora_alpha": rank, "rank_pattern": lower, "alpha_pattern": lower}
+    settings = {"peft_type": "LORA", **ranks, "lora_dropout": 0.0, "bias": "none"}
+    tensors = {}
+    for path, lora in factors.items():
+        tensors[f"{path}.lora_A.weight"], tensors[f"{path}.lora_B.weight"] = lora
+    title = f"a LoRA adapter of rank {'up to ' if lower else ''}{rank}"
+    written = _write_adapter(plan, draft, title, settings, tensors, lora_dtype(plan))
+    cautions = written.cautions + vllm.on_lora(plan, rank) + vllm.on_chat(plan) + vllm.on_penalty(plan)
+    needs_patch = bool(plan.source.adapter) or any(edit.has_gains for edit in plan.edits)
+    return replace(written, rank=rank, cautions=cautions, needs_patch=needs_patch)
+
+
+def _write_adapter(
     plan: Plan, folder: Path, title: str, settings: JsonObject, tensors: dict[str, Tensor], dtype: torch.dtype
 ) -> Written:
     """`settings` go into adapter_config.json; `tensors` are named from the root of the base model."""
@@ -48,7 +80,7 @@ def write_adapter(
     )
 
 
-def target_name(plan: Plan, path: str) -> str:
+def _target_name(plan: Plan, path: str) -> str:
     """What adapter_config.json calls the module at `path`. peft matches names by their ends."""
     return path.removeprefix(_MULTIMODAL) if _fits_both_classes(plan) else path
 
@@ -66,7 +98,7 @@ def _carries_tokenizer(plan: Plan) -> bool:
 
 def _shared_settings(plan: Plan) -> JsonObject:
     paths = [edit.path for edit in plan.edits]
-    targets = [target_name(plan, path) for path in paths]
+    targets = [_target_name(plan, path) for path in paths]
     ends = tuple(f".{target}" for target in targets)
     namesakes = [path for path in plan.modules if path.endswith(ends) and path not in paths]
     return {
