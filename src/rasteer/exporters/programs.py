@@ -8,11 +8,8 @@ from rasteer.errors import RasteerError, log
 _LINES_SHOWN = 6
 
 
-class ProgramError(RasteerError):
-    """Another program failed; the message ends with its last words."""
-
-
 def run(command: Sequence[object], purpose: str, stdin: str = "") -> None:
+    """If it fails, the error's message ends with its last words."""
     words = [str(word) for word in command]
     log.debug("Running %s", words)
     done = subprocess.run(
@@ -20,4 +17,4 @@ def run(command: Sequence[object], purpose: str, stdin: str = "") -> None:
     )
     if done.returncode:
         last_words = "\n".join(f"    {line}" for line in done.stdout.strip().splitlines()[-_LINES_SHOWN:])
-        raise ProgramError(f"{purpose} failed with status {done.returncode}:\n{last_words}")
+        raise RasteerError(f"{purpose} failed with status {done.returncode}:\n{last_words}")

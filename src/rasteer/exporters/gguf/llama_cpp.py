@@ -11,9 +11,9 @@ from tempfile import TemporaryDirectory
 
 import numpy as np
 
-from rasteer.errors import InputError
+from rasteer.errors import InputError, RasteerError
 from rasteer.exporters.formats import Format
-from rasteer.exporters.programs import ProgramError, run
+from rasteer.exporters.programs import run
 
 VARIABLE = "RASTEER_LLAMA_CPP"
 _FLOAT_TYPES = ("F32", "BF16", "F16")
@@ -56,7 +56,7 @@ class LlamaCpp:
         options = ["--outfile", file, "--outtype", kind.lower(), f"--model-name={name}"]
         try:
             run([sys.executable, self.converter, folder, *options], "llama.cpp's converter")
-        except ProgramError as error:
+        except RasteerError as error:
             if "ModuleNotFoundError" in str(error):
                 raise InputError(f'{error}\nIn the rasteer checkout, run: pip install ".[gguf]"') from error
             if re.search("not supported|not recognized|Can not map tensor", str(error)):
