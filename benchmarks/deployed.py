@@ -21,7 +21,7 @@ import torch
 from chats import chat_kl
 
 import rasteer
-from rasteer.baselines.lora_replay import LoraReplay
+from rasteer.baselines.unguarded import LoraReplay
 from rasteer.commands.opening import opened
 from rasteer.commands.preparing import read_sample
 from rasteer.config.commands import CompareConfig

@@ -11,9 +11,9 @@ from rasteer.baselines.caa import ActivationAddition, AddedVector
 from rasteer.baselines.circuit import Circuit, Pair, circuit_heads, patching_effects
 from rasteer.baselines.few_shot import FewShot, with_examples
 from rasteer.baselines.guarded import GuardedIa3, GuardedLora
-from rasteer.baselines.lora_plain import LoraPlain
 from rasteer.baselines.restricted import Restricted
 from rasteer.baselines.scaling import RandomHeads
+from rasteer.baselines.unguarded import LoraPlain
 from rasteer.measure.accuracy import score_change
 from rasteer.measure.kl import mean_kls
 from rasteer.methods.base import NotApplicable

@@ -5,7 +5,7 @@ from deployed import SYSTEM, chat, deployed_model, failures, messages, traffic
 from plain import greedy
 
 import rasteer
-from rasteer.baselines import lora_replay
+from rasteer.baselines import unguarded
 from rasteer.baselines.prompting import with_instruction
 from rasteer.baselines.tuning import climbed
 from rasteer.config.baselines import BASELINES
@@ -25,15 +25,15 @@ def model():
 
 
 def test_a_handful_of_failures_is_compared_beside_traffic(model, monkeypatch, tmp_path):
-    trained, train = set(), lora_replay.trained_plainly
+    trained, train = set(), unguarded.trained_plainly
 
     def watched(runner, adapter, batches, rate):
         trained.update(model[1].decode(passage.tokens) for batch in batches for passage in batch)
         return train(runner, adapter, batches, rate)
 
-    monkeypatch.setattr(lora_replay, "trained_plainly", watched)
+    monkeypatch.setattr(unguarded, "trained_plainly", watched)
     quick = BASELINES.replace(replay_steps=20, replay_learning_rates=(1e-2,), replay_ratios=(1, 3))
-    monkeypatch.setattr(lora_replay, "BASELINES", quick)
+    monkeypatch.setattr(unguarded, "BASELINES", quick)
     result = rasteer.compare(model, TASK, traffic=traffic(0), output=tmp_path, **QUICK)
     assert [(row.name, row.status) for row in result.rows] == [(name, "done") for name in TRAFFIC_ROWS]
     for row in result.rows[1:]:

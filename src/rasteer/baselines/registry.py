@@ -7,11 +7,10 @@ from rasteer.baselines.caa import ActivationAddition
 from rasteer.baselines.circuit import Circuit
 from rasteer.baselines.few_shot import FewShot
 from rasteer.baselines.guarded import GuardedIa3, GuardedLora
-from rasteer.baselines.lora_plain import LoraPlain
-from rasteer.baselines.lora_replay import LoraReplay
 from rasteer.baselines.prompting import Instruction, Prefill
 from rasteer.baselines.restricted import Restricted
 from rasteer.baselines.scaling import RandomHeads, Ranked
+from rasteer.baselines.unguarded import LoraPlain, LoraReplay
 from rasteer.config.base import Config
 from rasteer.methods.base import Method
 from rasteer.methods.context import Context
