@@ -9,8 +9,8 @@ from plain import greedy
 from rasteer.baselines.adapter import new_lora
 from rasteer.baselines.caa import ActivationAddition, AddedVector
 from rasteer.baselines.circuit import Circuit, Pair, circuit_heads, patching_effects
-from rasteer.baselines.few_shot import FewShot, with_examples
 from rasteer.baselines.guarded import GuardedIa3, GuardedLora
+from rasteer.baselines.prompting import FewShot, with_examples
 from rasteer.baselines.restricted import Restricted
 from rasteer.baselines.scaling import RandomHeads
 from rasteer.baselines.unguarded import LoraPlain
