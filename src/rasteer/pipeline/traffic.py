@@ -7,18 +7,23 @@ from dataclasses import replace
 from rasteer.errors import log
 from rasteer.measure.examples import Example
 from rasteer.measure.traffic.changes import Changed
+from rasteer.measure.traffic.prompts import request, with_request
 from rasteer.measure.traffic.records import WRITTEN, TrafficChanges
 from rasteer.measure.traffic.replies import Answered, Traffic, answer_traffic
 from rasteer.measure.traffic.sampling import Sample, sample_traffic
 from rasteer.measure.traffic.triggers import trigger_words
-from rasteer.measure.traffic.written import written_prompts
 from rasteer.methods.context import Context
+from rasteer.model.chat.template import MARK
+from rasteer.model.execution.generation import generate_tokens
 from rasteer.model.execution.runner import Runner
 from rasteer.patches.change import Change
 from rasteer.results.repair import Repair
 from rasteer.scoring.by_rule import ByRule, by_rule
-from rasteer.tasks import Row
+from rasteer.storage import cached_json
+from rasteer.tasks import Prompt, Row
 from rasteer.tasks.rules.base import RuleError
+
+_WRITTEN_PROMPTS, _WRITTEN_TOKENS = 32, 16
 
 
 def read_traffic(runner: Runner, sample: Sample, task: Sequence[Example], before: Change) -> Traffic:
@@ -67,8 +72,34 @@ def on_written_prompts(context: Context, change: Change, max_changed: float) -> 
     """All that can be measured under the task's system prompt when there is no log."""
     task, runner = context.train + context.dev, context.runner
     prompts = [example.row.prompt for example in task]
-    if not (written := written_prompts(runner, prompts, context.seed)):
+    if not (written := _written_prompts(runner, prompts, context.seed)):
         return None
     sample = sample_traffic(written, WRITTEN, prompts, context.seed, trained=())
     traffic = read_traffic(runner, sample, task, context.earlier)
     return Changed.of(runner, traffic, change, {}).figures(max_changed)
+
+
+def _written_prompts(runner: Runner, task: Sequence[Prompt], seed: int) -> list[tuple[Prompt, str]]:
+    """Each continues the first word of a task's request, so that the model writes as its users do."""
+    chats = [prompt for prompt in task if prompt.wants_whole_reply and request(prompt).strip()]
+    if not chats:
+        return []
+    encoder, asked = runner.encoder, [chats[index % len(chats)] for index in range(_WRITTEN_PROMPTS)]
+    starts = [request(prompt).split()[0][:20] for prompt in asked]
+    openings = [
+        encoder.encode(encoder.render(with_request(prompt, MARK)).partition(MARK)[0] + start, templated=True)
+        for prompt, start in zip(asked, starts, strict=True)
+    ]
+
+    def build() -> list[str]:
+        written = generate_tokens(
+            runner, openings, _WRITTEN_TOKENS, temperature=1.0, seed=seed, label="Writing prompts"
+        )
+        pairs = zip(openings, written, strict=True)
+        return [encoder.continuation(opening, rest.tokens) for opening, rest in pairs]
+
+    rests = cached_json("written prompts", (runner.key, openings, seed), build)
+    return [
+        (with_request(prompt, start + rest.partition("\n")[0]), f"written prompt {number}")
+        for number, (prompt, start, rest) in enumerate(zip(asked, starts, rests, strict=True), 1)
+    ]
