@@ -49,7 +49,7 @@ def _served(url: str, task: Any, config: EvaluateConfig) -> Evaluation:
         for one in served.marked
         if (rule or one.row.rules) and not one.by_text
     ]
-    scores = accuracy(served.marked, served.marked, config.match)
+    scores = accuracy(served.marked, [one.row.group for one in served.marked], config.match)
     return replace(
         _evaluation(scores, failing, rule, split, config.match),
         respelled=0,
@@ -88,7 +88,7 @@ def _local(model: Any, task: Any, config: EvaluateConfig) -> Evaluation:
         for example, outcome in zip(examples, outcomes, strict=True)
         if example.has_rule and not outcome.by_text
     ]
-    scores = accuracy(examples, outcomes, config.match)
+    scores = accuracy(outcomes, [row.group for row in rows], config.match)
     return replace(_evaluation(scores, failing, rule, split, config.match), warnings=caveats)
 
 

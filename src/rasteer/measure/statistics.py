@@ -7,15 +7,6 @@ from typing import Any, Protocol, TypeVar
 
 from scipy import stats
 
-from rasteer.tasks import Row
-
-
-class Example(Protocol):
-    """A row, as encoded for a local model or as sent to a server."""
-
-    @property
-    def row(self) -> Row: ...
-
 
 class Outcome(Protocol):
     @property
@@ -51,16 +42,16 @@ def changes(before: Sequence[Outcome], after: Sequence[Outcome], match: str) -> 
     return pairs.count((False, True)), pairs.count((True, False))
 
 
-def by_group(examples: Sequence[Example], outcomes: Sequence[T]) -> dict[str, list[T]]:
-    groups: dict[str, list[T]] = {}
-    for example, outcome in zip(examples, outcomes, strict=True):
-        groups.setdefault(example.row.group, []).append(outcome)
-    return groups
+def _by_group(values: Sequence[T], groups: Sequence[str]) -> dict[str, list[T]]:
+    members: dict[str, list[T]] = {}
+    for value, group in zip(values, groups, strict=True):
+        members.setdefault(group, []).append(value)
+    return members
 
 
-def accuracy(examples: Sequence[Example], outcomes: Sequence[Outcome], match: str) -> dict[str, Any]:
+def accuracy(outcomes: Sequence[Outcome], row_groups: Sequence[str], match: str) -> dict[str, Any]:
     """The accuracy object of results.json and of `evaluate`."""
-    groups = by_group(examples, outcomes)
+    groups = _by_group(outcomes, row_groups)
 
     def shares(is_right: Callable[[Outcome], bool]) -> dict[str, Any]:
         return {
@@ -89,11 +80,8 @@ def accuracy(examples: Sequence[Example], outcomes: Sequence[Outcome], match: st
 
 def spread_within(values: Sequence[float], groups: Sequence[str]) -> float:
     """A standard deviation within groups that outliers do not move, over the finite values."""
-    by_group: dict[str, list[float]] = {}
-    for value, group in zip(values, groups, strict=True):
-        if math.isfinite(value):
-            by_group.setdefault(group, []).append(value)
+    finite = (list(filter(math.isfinite, members)) for members in _by_group(values, groups).values())
     # A group of one value has no spread, and is left out.
-    centred = [(members, median(members)) for members in by_group.values() if len(members) > 1]
+    centred = [(members, median(members)) for members in finite if len(members) > 1]
     distances = [abs(value - middle) for members, middle in centred for value in members]
     return round(1.4826 * median(distances), 2) if distances else 0.0

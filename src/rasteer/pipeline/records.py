@@ -26,7 +26,8 @@ from rasteer.tasks.review import without_quotes
 def evaluation(
     examples: Sequence[Example], outcomes: Sequence[Outcome], split: str, match: str
 ) -> Evaluation:
-    return Evaluation(split=split, match=match, **accuracy(examples, outcomes, match))
+    groups = [example.row.group for example in examples]
+    return Evaluation(split=split, match=match, **accuracy(outcomes, groups, match))
 
 
 def model_record(runner: Runner) -> ModelRecord:
