@@ -98,7 +98,7 @@ def test_replies_that_lose_their_variety_or_content_are_no_repair(new, ship):
         [Outcome(True, True, 1, text.format(n=n)) for n in range(10)]
         for text in ("Cats {n} purr. They nap.", new)
     )
-    assert decide(Measurements(content=content_of(rows, before, after))).ship == ship
+    assert decide(Measurements(content=content_of(rows, before, after)))[0] == ship
 
 
 def test_a_rule_that_cannot_judge_the_traffic_leaves_it_guarded(model, rules, caplog):

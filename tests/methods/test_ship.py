@@ -85,9 +85,9 @@ FROM_ZERO = {"verdict": evidence(40, 40, 39, 0), "test": scored(40, 40, 38, 0)}
     ],
 )
 def test_each_kind_of_evidence_has_its_say(changes, ship, kind):
-    decision = decide(replace(SOUND, **changes))
-    assert (decision.ship, decision.reasons[0]["kind"] if decision.reasons else None) == (ship, kind)
-    assert all(reason["finding"] and reason["remedy"] for reason in decision.reasons)
+    decision, reasons = decide(replace(SOUND, **changes))
+    assert (decision, reasons[0]["kind"] if reasons else None) == (ship, kind)
+    assert all(reason["finding"] and reason["remedy"] for reason in reasons)
 
 
 def clusters(rows):

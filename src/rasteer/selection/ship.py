@@ -108,19 +108,13 @@ class Measurements:
         return min(counts, default=0) if len(counts) >= self.traffic["task_systems"] else 0
 
 
-class Decision(NamedTuple):
+def decide(measurements: Measurements) -> tuple[Ship, list[Reason]]:
     """The reasons for `no` come first."""
-
-    ship: Ship
-    reasons: list[Reason]
-
-
-def decide(measurements: Measurements) -> Decision:
     reasons = [*measurements.given, *(reason for evidence in EVIDENCE for reason in evidence(measurements))]
     # `check` may measure again what a patch has recorded.
     reasons = list({reason["finding"]: reason for reason in reasons}.values())
     reasons.sort(key=lambda reason: (reason["ship"] != "no", reason["harm"] != "severe"))
-    return Decision(reasons[0]["ship"] if reasons else "yes", reasons)
+    return reasons[0]["ship"] if reasons else "yes", reasons
 
 
 def review(kind: str, finding: str, remedy: str, harm: Harm | None = None) -> Reason:
