@@ -135,14 +135,6 @@ class _Buffer:
         self._values, self._notes = [], []
 
 
-def _add_decisions(tally: Tally, values: Tensor, notes: list[tuple[Decision, int]]) -> None:
-    tally.add(values, *zip(*notes, strict=True))
-
-
-def _add_mistakes(tally: Tally, values: Tensor, contrasts: list[Tensor]) -> None:
-    tally.add_mistakes(values, torch.stack(contrasts))
-
-
 class _Scan:
     def __init__(
         self, runner: Runner, lens: Lens, examples: Sequence[Example], components: str, promotion: float
@@ -165,8 +157,8 @@ class _Scan:
     def run(self, room: int) -> dict[str, np.ndarray]:
         """`room` is the bytes of activations to buffer."""
         by_kind = [[t for t in self.tallies if t.site.kind == kind] for kind in ("heads", "neurons")]
-        decided = [_Buffer(by_kind[0], room, _add_decisions), _Buffer(by_kind[1], room // 4, _add_decisions)]
-        mistaken = _Buffer(self.tallies, room // 4, _add_mistakes)
+        decided = [_Buffer(by_kind[0], room, Tally.add), _Buffer(by_kind[1], room // 4, Tally.add)]
+        mistaken = _Buffer(self.tallies, room // 4, Tally.add_mistakes)
         voted = _Buffer(self.votes, room // 4, Votes.add)
         column = {token: index for index, token in enumerate(self.answers)}
         mine, numbers = workers.share(self.examples), workers.share(range(len(self.examples)))

@@ -30,8 +30,9 @@ class Tally:
     def _directions(self) -> Tensor:
         return self.site.directions().to(self._lens.device)
 
-    def add(self, values: Tensor, decisions: Sequence[Decision], groups: Sequence[int]) -> None:
-        """`values` is [rows, inputs]."""
+    def add(self, values: Tensor, notes: Sequence[tuple[Decision, int]]) -> None:
+        """`values` is [rows, inputs], and `notes` holds each row's decision and group."""
+        decisions, groups = zip(*notes, strict=True)
         right, promoted = self._judge(values.to(self._lens.device), decisions)
         recalled = promoted.cpu()
         self.right.index_add_(0, torch.tensor(groups), right.cpu().float())
@@ -41,9 +42,9 @@ class Tally:
         ones = np.ones(len(rows), dtype=np.float32)
         self._deserved += sparse.csr_array((ones, (columns, components)), shape=self._deserved.shape)
 
-    def add_mistakes(self, values: Tensor, contrasts: Tensor) -> None:
-        """`contrasts` [rows, hidden] turns a write into its effect on (right logit - wrong logit)."""
-        effects = values.to(contrasts.device) * (contrasts @ self._directions().T)
+    def add_mistakes(self, values: Tensor, contrasts: list[Tensor]) -> None:
+        """Each row's contrast [hidden] turns a write into its effect on (right logit - wrong logit)."""
+        effects = values.to(contrasts[0].device) * (torch.stack(contrasts) @ self._directions().T)
         self.contribution += effects.sum(0).view(self.site.count, -1).sum(1).cpu()
 
     def false_alarms(self, weights: Tensor) -> Tensor:
