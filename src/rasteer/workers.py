@@ -8,6 +8,7 @@ import atexit
 import os
 from collections.abc import Sequence
 from datetime import timedelta
+from functools import cache
 from typing import Any, TypeVar
 
 from rasteer.errors import RasteerError
@@ -57,24 +58,19 @@ def summed(tensor: T) -> T:
     return tensor
 
 
-_group: Any = None
-
-
 def _exchange(operation: str, *arguments: Any) -> None:
     import torch.distributed as distributed
 
-    global _group
     try:
-        if _group is None:
-            _group = _connect(distributed)
-        getattr(distributed, operation)(*arguments, group=_group)
+        getattr(distributed, operation)(*arguments, group=_group(distributed))
     except (RuntimeError, ValueError) as error:
         raise RasteerError(
             f"Another process of this run stopped answering, or never started: {error}"
         ) from error
 
 
-def _connect(distributed: Any) -> Any:
+@cache
+def _group(distributed: Any) -> Any:
     # Only small CPU values travel, so gloo serves GPU runs too. It fails at once when a peer dies.
     timeout = timedelta(seconds=float(os.environ.get("RASTEER_WORKER_TIMEOUT", "1800")))
     if distributed.is_initialized():
