@@ -108,13 +108,13 @@ def test_force_takes_over_a_folder_whose_run_was_killed_between_renames(
 
 @pytest.mark.parametrize("force", [False, True])
 def test_two_runs_that_save_at_once_lose_no_patch_unnoticed(tmp_path, monkeypatch, force):
-    both_checked, locked = threading.Barrier(2), folder_module._locked
+    both_checked, locked = threading.Barrier(2), folder_module.locked
 
-    def after_both_checked(folder):
+    def after_both_checked(lock):
         both_checked.wait(60)
-        return locked(folder)
+        return locked(lock)
 
-    monkeypatch.setattr(folder_module, "_locked", after_both_checked)
+    monkeypatch.setattr(folder_module, "locked", after_both_checked)
     with ThreadPoolExecutor(2) as pool:
         runs = {patch.id: pool.submit(save, tmp_path, patch, force) for patch in (GAINS, UPDATE)}
     succeeded = {patch_id for patch_id, run in runs.items() if not run.exception()}

@@ -11,10 +11,11 @@ from rasteer.commands.preparing import need_rows, read_rule, read_sample, read_t
 from rasteer.config.commands import RepairConfig
 from rasteer.errors import log
 from rasteer.pipeline.caveats import missing_suites, open_reasons, other_weights, patch_and_suites
-from rasteer.results.folder import FolderTaken, check_free, unused_subfolder
+from rasteer.results.folder import FolderTaken, check_free
 from rasteer.results.regressions import without_rows
 from rasteer.results.repair import Repair
 from rasteer.selection.ship import sentences
+from rasteer.storage.files import unused_path
 from rasteer.tasks import load_keep
 from rasteer.tasks.rules.choosing import load_mender
 
@@ -63,5 +64,5 @@ def _saved(result: Repair, folder: Path, force: bool) -> Repair:
     try:
         return result.save(folder, force=force)
     except FolderTaken:
-        aside = _saved(result, unused_subfolder(folder, "other-run"), force=False).folder
+        aside = _saved(result, unused_path(folder, "other-run"), force=False).folder
         raise FolderTaken(f"Another run saved to {folder} meanwhile, so this result is in {aside}.") from None

@@ -11,14 +11,12 @@ import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from glob import escape
-from itertools import count
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock
-
 from rasteer.errors import InputError, RasteerError
 from rasteer.storage import parse_json
+from rasteer.storage.files import locked, unused_path
 
 _UNWRITABLE = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EEXIST, errno.ENAMETOOLONG)
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
@@ -91,15 +89,12 @@ def scratch_beside(output: Path) -> Iterator[Path]:
 
 @contextmanager
 def _owning(scratch: Path) -> Iterator[None]:
-    """Lock a scratch folder, and delete it afterwards. The system frees the lock of a killed process."""
-    lock = scratch.with_suffix(".lock")
-    with FileLock(lock, timeout=0):
+    """Lock a scratch folder, and delete it afterwards."""
+    with locked(scratch.with_suffix(".lock"), timeout=0):
         try:
             yield
         finally:
             shutil.rmtree(scratch, ignore_errors=True)
-            with suppress(OSError):  # Windows deletes it on release instead.
-                lock.unlink()
 
 
 def _clear_abandoned(target: Path) -> None:
@@ -140,17 +135,12 @@ def _merge(draft: Path, output: Path) -> dict[Path, Path]:
             move(output / name, draft.with_name("replaced") / name)
         for name in names:
             if (output / name).exists() or (output / name).is_symlink():
-                renamed[output / name] = _unused_name(output / name)
+                # The suffix changes, so that no server takes the file for weights.
+                renamed[output / name] = unused_path(output, f"{name}.kept")
                 move(output / name, renamed[output / name])
             move(draft / name, output / name)
         undo.pop_all()
     return renamed
-
-
-def _unused_name(file: Path) -> Path:
-    """The suffix changes, so that no server takes the file for weights."""
-    names = (file.with_name(f"{file.name}.kept-{number}") for number in count(1))
-    return next(name for name in names if not name.exists())
 
 
 def size_of(path: Path) -> int:

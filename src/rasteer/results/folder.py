@@ -3,14 +3,12 @@
 import json
 import os
 import re
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import count
 from pathlib import Path
 from typing import Self
-
-from filelock import FileLock
 
 from rasteer import workers
 from rasteer.errors import InputError, log
@@ -19,6 +17,7 @@ from rasteer.patches.patch import TENSOR_FILE
 from rasteer.results.base import Result
 from rasteer.results.regressions import REGRESSIONS
 from rasteer.storage import JsonObject, parse_json, write_files
+from rasteer.storage.files import locked, unused_path
 from rasteer.tasks import read_text
 
 FORMAT = 1
@@ -97,7 +96,7 @@ def folder_for(folder: str | os.PathLike, force: bool, *, has_patch: bool) -> Pa
     folder = Path(folder)
     if has_patch or not force or not (folder / PATCH).exists():
         return folder
-    aside = unused_subfolder(folder, "no-patch")
+    aside = unused_path(folder, "no-patch")
     message = "%s keeps its earlier patch and report. This result has no patch, and goes to %s."
     log.warning(message, folder, aside)
     return aside
@@ -114,24 +113,14 @@ def write_folder(folder: Path, results: JsonObject, files: dict[str, str | bytes
     # if the run is killed, and results.json, the mark of a finished result, comes last.
     names = sorted(files, key=lambda name: name == REPORT)
     contents = {RESULTS: json.dumps(fields, indent=1) + "\n", **{name: files[name] for name in names}}
-    with _locked(folder):
+    folder.mkdir(parents=True, exist_ok=True)
+    with locked(folder / ".rasteer.lock"):
         # Another run may have saved here since the check above.
         check_free(folder, force, makes_patch=PATCH in files)
         _refuse_foreign(folder, files)
         write_files(folder, contents | _earlier_repair(folder, contents))
         for name in set(_NAMES) - set(contents):
             (folder / name).unlink(missing_ok=True)
-
-
-@contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    folder.mkdir(parents=True, exist_ok=True)
-    with FileLock(lock := folder / ".rasteer.lock"):
-        try:
-            yield
-        finally:
-            with suppress(OSError):  # Windows deletes it on release instead.
-                lock.unlink()
 
 
 def _earlier_repair(folder: Path, contents: dict[str, str | bytes]) -> dict[str, str | bytes]:
@@ -142,14 +131,10 @@ def _earlier_repair(folder: Path, contents: dict[str, str | bytes]) -> dict[str,
     has_review = (folder / REVIEW).exists() and (folder / REVIEW).read_bytes() != review
     if not (has_patch or has_review):
         return {}
-    aside = unused_subfolder(folder, "earlier").name
+    aside = unused_path(folder, "earlier").name
     log.info("The earlier result is kept in %s.", folder / aside)
     names = (name for name in sorted({*_NAMES, *contents}) if (folder / name).exists())
     return {f"{aside}/{name}": (folder / name).read_bytes() for name in names}
-
-
-def unused_subfolder(folder: Path, stem: str) -> Path:
-    return next(path for number in count(1) if not (path := folder / f"{stem}-{number}").exists())
 
 
 def _refuse_foreign(folder: Path, names: Iterable[str]) -> None:

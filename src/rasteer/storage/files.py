@@ -5,9 +5,12 @@ import json
 import uuid
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from itertools import count
 from pathlib import Path
 from typing import Any
+
+from filelock import FileLock
 
 from rasteer.errors import InputError
 
@@ -45,8 +48,8 @@ def parse_json(text: str, where: str) -> Any:
     """Parse a stored file. A repeated key is refused, since one of its values would be lost."""
 
     def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        for key, count in Counter(key for key, _ in pairs).items():
-            if count > 1:
+        for key, times in Counter(key for key, _ in pairs).items():
+            if times > 1:
                 raise InputError(f'{where} gives "{key}" more than once.')
         return dict(pairs)
 
@@ -61,3 +64,18 @@ def parse_json(text: str, where: str) -> Any:
 def digest(*parts: object) -> str:
     """A short stable hash of JSON-like values."""
     return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()[:24]
+
+
+@contextmanager
+def locked(lock: Path, timeout: float = -1) -> Iterator[None]:
+    """Hold the file `lock`, and delete it afterwards. The system frees the lock of a killed process."""
+    with FileLock(lock, timeout=timeout):
+        try:
+            yield
+        finally:
+            with suppress(OSError):  # Windows deletes it on release instead.
+                lock.unlink()
+
+
+def unused_path(folder: Path, stem: str) -> Path:
+    return next(path for number in count(1) if not (path := folder / f"{stem}-{number}").exists())
