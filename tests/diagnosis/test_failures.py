@@ -120,7 +120,7 @@ def test_failures_display_before_and_after_and_text_stays_text():
     before = find_failures(rows, [ScoredReply(HOSTILE, False, False)] * 4)
     after = find_failures(rows, [ScoredReply(label, True, n % 2 == 0) for n in range(4)])
     said = printed(failures.terminal(before, after))
-    html = render("sections/failures.html", failures=failures.overview(before, after))
+    html = render("sections/failures.html", failures=failures.Overview(before, after))
     assert all(part in said for part in ("wrong format 4 0", "wrong label 0 2", "b → [red]", "looks wrong"))
     assert html.count('class="confusion"') == 2
     assert "<script" not in html

@@ -38,7 +38,7 @@ def _repair(result: Repair) -> str:
         findings=findings,
         summary=_first_screen(result),
         replies=replies.of_repair(result),
-        failures=result.failures_before and failures.overview(result.failures_before, result.failures_after),
+        failures=result.failures_before and failures.Overview(result.failures_before, result.failures_after),
         patch_parts=result.parts,
         patch_finding=result.parts and diagnosis_findings.carrying_parts(result.parts),
         **_why(result.diagnosis),
@@ -47,7 +47,7 @@ def _repair(result: Repair) -> str:
 
 def _diagnosis(result: Diagnosis) -> str:
     commands = [next_steps.again(result), *next_steps.after_diagnosis(result)]
-    overview = result.failures and failures.overview(result.failures)
+    overview = result.failures and failures.Overview(result.failures)
     return render("diagnosis.html", commands=commands, failures=overview, **_why(result))
 
 

@@ -48,33 +48,24 @@ class ModelFailures:
         return sorted(cells, key=lambda cell: -cell[2])[:_CONFUSIONS]
 
 
-@dataclass(frozen=True)
 class Overview:
     """What the terminal and templates/sections/failures.html show. `counts` has a number for each side."""
 
-    sides: list[ModelFailures]
-    counts: dict[str, list[int]]
-    suspects: list[Suspect]
-
-    @property
-    def title(self) -> str:
-        return f"Kinds of failure, on {count(self.sides[0].failures.rows, 'row')}"
+    def __init__(self, before: Failures, after: Failures | None = None) -> None:
+        self.title = f"Kinds of failure, on {count(before.rows, 'row')}"
+        self.sides = [ModelFailures("Before" if after else "Base model", before)]
+        self.sides += [ModelFailures("After", after)] if after else []
+        rows = [{kind.kind: kind.rows for kind in side.failures.kinds} for side in self.sides]
+        self.counts = {kind: [by_kind.get(kind, 0) for by_kind in rows] for side in rows for kind in side}
+        # The patched model is the better witness against a label.
+        self.suspects = self.sides[-1].failures.suspects
 
     def meaning(self, kind: str) -> str:
         return MEANINGS.get(kind, "")
 
 
-def overview(before: Failures, after: Failures | None = None) -> Overview:
-    sides = [ModelFailures("Before" if after else "Base model", before)]
-    sides += [ModelFailures("After", after)] if after else []
-    rows = [{kind.kind: kind.rows for kind in side.failures.kinds} for side in sides]
-    counts = {kind: [by_kind.get(kind, 0) for by_kind in rows] for side in rows for kind in side}
-    # The patched model is the better witness against a label.
-    return Overview(sides, counts, sides[-1].failures.suspects)
-
-
 def terminal(before: Failures, after: Failures | None = None) -> RenderableType | None:
-    shown = overview(before, after)
+    shown = Overview(before, after)
     if not shown.counts:
         return _suspects(shown.suspects)
     rows = [[kind, *(f"{n:,}" for n in counts), shown.meaning(kind)] for kind, counts in shown.counts.items()]
