@@ -8,8 +8,8 @@ from rich.console import Console
 from rasteer.diagnosis.failures.kinds import ScoredReply, find_failures
 from rasteer.diagnosis.records import Ablation, Failures, PatchParts
 from rasteer.measure.examples import Example, Option
+from rasteer.report.pages import render
 from rasteer.report.sections import diagnosis_findings, failures
-from rasteer.report.style.markup import render
 from rasteer.scoring.exact import Exact
 from rasteer.tasks import Prompt, Row
 

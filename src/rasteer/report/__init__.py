@@ -70,8 +70,7 @@ def page(result: Any) -> str:
 def _framed(result: Any, frame: str, **values: str) -> str:
     from markupsafe import Markup
 
-    from rasteer.report.pages import FRAGMENTS
-    from rasteer.report.style.markup import render
+    from rasteer.report.pages import FRAGMENTS, render
 
     if result.kind in FRAGMENTS:
         fragment = FRAGMENTS[result.kind](result)

@@ -1,17 +1,21 @@
-"""What the HTML templates are given, for each kind of result that has one of its own."""
+"""Results as HTML: filling the templates, and what each kind of result gives its own."""
 
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from markupsafe import Markup
+
+from rasteer._version import __version__
 from rasteer.model.anatomy.shape import parse_name
 from rasteer.report import comparison, explanation
 from rasteer.report.evaluation import interval
 from rasteer.report.plots import CHARTS, accuracy, components, gains
 from rasteer.report.sections import diagnosis_findings, failures, findings, next_steps, replies, waterfall
 from rasteer.report.sections.head_maps import head_maps
-from rasteer.report.style.markup import render
-from rasteer.report.style.safety import shortened
-from rasteer.report.style.words import count, percent, small
+from rasteer.report.style.safety import WHITESPACE_MARKS, printable, shortened, visible
+from rasteer.report.style.words import count, decimal, file_size, kl_in_words, percent, signed, small
 from rasteer.results.comparison import Comparison
 from rasteer.results.diagnosis import Diagnosis
 from rasteer.results.evaluation import Evaluation
@@ -22,6 +26,41 @@ from rasteer.results.repair import Repair
 _MOST_GROUPS = 100
 _MOST_GAINS = 2048
 _MOST_RANKED = 100
+_SPACE_CLASSES = {" ": "space", "\n": "newline", "\t": "tab"}
+
+
+def spelled(text: str) -> Markup:
+    """Whitespace is marked by the style sheet, so that copying the text gives the text."""
+    return Markup().join(
+        Markup('<i class="{}">{}</i>').format(_SPACE_CLASSES[c], c) if c in WHITESPACE_MARKS else visible(c)
+        for c in text
+    )
+
+
+def _shown(value: Any) -> Any:
+    return printable(value, keep="\n") if isinstance(value, str) and not isinstance(value, Markup) else value
+
+
+@cache
+def _environment() -> Environment:
+    environment = Environment(
+        loader=PackageLoader("rasteer.report"),
+        autoescape=True,
+        undefined=StrictUndefined,
+        finalize=_shown,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    formats = (percent, signed, decimal, small, file_size, kl_in_words)
+    environment.filters |= {function.__name__: function for function in (*formats, spelled)}
+    environment.filters |= {"counted": count, "svg": lambda chart: Markup(chart.svg())}
+    environment.globals["version"] = __version__
+    return environment
+
+
+def render(template: str, **values: Any) -> str:
+    """Fill a file of templates/. Every value is escaped; `chart | svg` and `text | spelled` give markup."""
+    return _environment().get_template(template).render(values)
 
 
 def _repair(result: Repair) -> str:

@@ -1,1 +1,1 @@
-"""The pieces that every display is built from: words, escaping, terminal tables and templates."""
+"""The pieces that every display is built from: words, escaping and terminal tables."""
