@@ -8,7 +8,6 @@ from rasteer.report.sections import diagnosis_findings as findings
 from rasteer.report.sections import failures, next_steps
 from rasteer.report.style.printing import QUIET, RIGHT, WRONG, bullets, section, stacked, table, tokens
 from rasteer.report.style.safety import literal, shortened, visible
-from rasteer.report.style.shell import to_try
 from rasteer.report.style.words import decimal, percent, signed
 from rasteer.results.diagnosis import Diagnosis
 from rasteer.results.folder import REPORT, RESULTS, SCORES
@@ -45,7 +44,7 @@ def terminal(result: Diagnosis) -> RenderableType:
         section("Faulty components", findings.tug_of_war(result), _faulty(listed)),
         literal(limit, QUIET) if is_cut else None,
         section("Files", f"{result.folder}: {REPORT}, {RESULTS}, {SCORES}") if result.folder else None,
-        to_try(next_steps.after_diagnosis(result)),
+        next_steps.to_try(next_steps.after_diagnosis(result)),
     )
 
 

@@ -7,7 +7,6 @@ from rasteer.report.sections import failures, findings, next_steps, replies
 from rasteer.report.sections.diagnosis_findings import carrying_parts
 from rasteer.report.style.printing import QUIET, RIGHT, WRONG, bullets, facts, section, stacked
 from rasteer.report.style.safety import literal
-from rasteer.report.style.shell import to_try
 from rasteer.report.style.words import count
 from rasteer.results.folder import REPORT, RESULTS, REVIEW, SCORES
 from rasteer.results.repair import Repair
@@ -32,7 +31,7 @@ def terminal(result: Repair) -> RenderableType:
         section("What carries the repair", carrying_parts(result.parts)) if result.parts else None,
         bullets("What to try", result.advice),
         _files(result),
-        to_try(next_steps.after_repair(result)),
+        next_steps.to_try(next_steps.after_repair(result)),
     )
 
 
