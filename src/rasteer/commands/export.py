@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Collection
+from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -43,7 +44,7 @@ def export(
     from rasteer.exporters.checkpoint.unpacking import adapter_tokenizer, source_for
     from rasteer.exporters.plan import make_plan
 
-    writer = FORMATS[format].writer()
+    writer = import_module(f"rasteer.exporters.{FORMATS[format].module}")
     with destination.scratch_beside(target) as scratch:
         source = source_for(model, patch, format, options, scratch)
         if tokenizer is None:

@@ -6,9 +6,7 @@ files that go next to the finished export.
 """
 
 from dataclasses import dataclass
-from importlib import import_module
 from pathlib import Path
-from types import ModuleType
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -27,9 +25,6 @@ class Format:
     is_gguf: bool = False
     holds_updates: bool = True
     needs_llama_cpp: bool = False
-
-    def writer(self) -> ModuleType:
-        return import_module(f"rasteer.exporters.{self.module}")
 
 
 FORMATS = {

@@ -1,7 +1,6 @@
 """Making a regression suite, and running one."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from itertools import count
 
 from rasteer.harvesting.targets import rule_scorer
@@ -13,7 +12,7 @@ from rasteer.model.execution.runner import Runner
 from rasteer.patches.change import Change
 from rasteer.results.regressions import Suite
 from rasteer.selection.ship import review
-from rasteer.tasks import Rule, Task
+from rasteer.tasks import Rule, Task, row_to_record
 
 # Beside the test rows, a suite has at most this many train and dev rows, for a later repair to train on.
 _TRAINING_ROWS = 256
@@ -32,13 +31,13 @@ def new_suite(
     dev, train = (interleaved(split, context.seed) for split in (context.dev, context.train))
     rows = [*(dev[: _TRAINING_ROWS // 2] + train)[: _RULED_ROWS if rule else _TRAINING_ROWS], *test]
     right = [
-        row.row
+        row_to_record(row.row)
         for row, outcome in zip(rows, context.outcomes(change, rows, _LABEL), strict=True)
         if outcome.correct(context.match) and not abs(outcome.margin) < _CLEAR
     ]
     room = next((rule_scorer(row).max_new_tokens for row in rows if row.has_rule), None)
     specs = tuple(rule.specs) if rule else ()
-    return replace(Suite.of(task, context.match, right), rule=specs, max_new_tokens=room, named=rule)
+    return Suite(task, context.match, right, rule=specs, max_new_tokens=room, named=rule)
 
 
 def replayed_rows(runner: Runner, suites: Sequence[Suite], task: Task) -> list[list[Example]]:

@@ -6,7 +6,7 @@ from rich.console import RenderableType
 
 from rasteer.checks.findings import Benchmark, MetricChange
 from rasteer.measure.records import FreeGeneration
-from rasteer.report.sections.findings import recommendation
+from rasteer.report.sections.findings import RECOMMENDATIONS
 from rasteer.report.sections.replies import of_traffic
 from rasteer.report.style.printing import RIGHT, WRONG, bullets, section, stacked, table
 from rasteer.report.style.safety import literal
@@ -21,7 +21,7 @@ _STYLES = {"better": RIGHT, "worse": WRONG}
 def terminal(result: Check) -> RenderableType:
     return stacked(
         literal(f"Side effects of the patch on {result.model}", "bold"),
-        literal(f"Ship: {recommendation(result.ship)}", "bold"),
+        literal(f"Ship: {RECOMMENDATIONS[result.ship]}", "bold"),
         bullets("Reasons", list(map(sentences, result.reasons)), "!", WRONG),
         of_traffic(result.traffic) if result.traffic else None,
         _regressions(result) if result.regressions else None,

@@ -155,7 +155,7 @@ def _gain_rows(result: Repair) -> list[dict[str, Any]]:
 
 def _first_screen(result: Repair) -> list[tuple[str, str]]:
     """All that someone needs to decide whether to ship."""
-    ship = "Whether to ship", findings.recommendation(result.ship)
+    ship = "Whether to ship", findings.RECOMMENDATIONS[result.ship]
     if not result.repaired:
         return [ship, ("The model now", _wrong(result))]
     return [

@@ -17,7 +17,7 @@ def terminal(result: Repair) -> RenderableType:
     explains = result.diagnosis.has_components and result.reason != "nothing_to_repair"
     return stacked(
         Group(literal(title(result), f"bold {style}"), literal(result.message)),
-        literal(f"Ship: {findings.recommendation(result.ship)}", "bold"),
+        literal(f"Ship: {findings.RECOMMENDATIONS[result.ship]}", "bold"),
         bullets("To review", findings.to_review(result), "!", WRONG),
         bullets("Warnings", result.other_warnings, "!", WRONG),
         *replies.of_repair(result),

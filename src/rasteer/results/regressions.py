@@ -14,7 +14,7 @@ from rasteer.errors import InputError
 from rasteer.patches.patch import PATCH_FILE
 from rasteer.results.base import Unlisted
 from rasteer.storage import JsonObject, parse_json
-from rasteer.tasks import SPLITS, Row, Rule, load_task, read_text, row_to_record
+from rasteer.tasks import SPLITS, Row, Rule, load_task, read_text
 from rasteer.tasks.rules.choosing import restore_rule
 
 REGRESSIONS = "regressions.json"
@@ -42,10 +42,6 @@ class Suite:
 
     def restored_rule(self) -> Rule | None:
         return restore_rule(self.rule, self.named if isinstance(self.named, Rule) else None)
-
-    @classmethod
-    def of(cls, task: str, match: Match, rows: list[Row]) -> "Suite":
-        return cls(task, match, list(map(row_to_record, rows)))
 
     def rows(self) -> list[Row]:
         if not self.records:

@@ -110,13 +110,10 @@ def _unless_forgotten(context: Context, verdict: Verdict) -> Verdict:
 def choose_on_dev(method: Method) -> tuple[SuccessiveHalving, Selection]:
     """The one way in which `repair` and `compare` choose among a method's candidates."""
     context = method.context
-    halving = SuccessiveHalving(context, _fresh_dev(context) or context.dev)
+    fresh_dev = Copies().unseen(context.dev, context.train)
+    halving = SuccessiveHalving(context, fresh_dev or context.dev)
     varied = _errors(context, context.dev) >= SELECTION.errors_to_choose_by
     return halving, select(halving, method.propose(context.train, varied))
-
-
-def _fresh_dev(context: Context) -> list[Example]:
-    return Copies().unseen(context.dev, context.train)
 
 
 def _errors(context: Context, rows: Sequence[Example], copies: Copies | None = None) -> int:

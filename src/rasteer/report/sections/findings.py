@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from rasteer.config.selection import SELECTION
-from rasteer.measure.records import Evidence, Facts, FreeGeneration, Kept, OverProduction, Ship, SuiteScore
+from rasteer.measure.records import Evidence, Facts, FreeGeneration, Kept, OverProduction, SuiteScore
 from rasteer.report.style.words import count, file_size, kl_in_words, percent, small
 from rasteer.results.evaluation import Evaluation
 from rasteer.results.records import PatchSize
@@ -25,7 +25,7 @@ _REASONS = {
     "collapse": "No repair: the replies would pass the rule, and stop answering",
     "facts": "No repair: the model would forget plain facts",
 }
-_SHIP = {
+RECOMMENDATIONS = {
     "yes": "Yes. New rows get fixed, and no measure shows harm.",
     "review": "Review first, for the reasons listed.",
     "no": "No.",
@@ -46,10 +46,6 @@ def headline(result: Repair) -> str:
     if result.repaired:
         return "Repaired" if result.ship == "yes" else "Repaired, but review before shipping"
     return _REASONS.get(result.reason or "", "No repair")
-
-
-def recommendation(ship: Ship) -> str:
-    return _SHIP[ship]
 
 
 def to_review(result: Repair) -> list[str]:
