@@ -8,8 +8,8 @@ from rich.console import Console
 from rasteer.diagnosis.failures.kinds import ScoredReply, find_failures
 from rasteer.diagnosis.records import Ablation, Failures, PatchParts
 from rasteer.measure.examples import Example, Option
+from rasteer.report.pages import render
 from rasteer.report.sections import diagnosis_findings, failures
-from rasteer.report.style.markup import render
 from rasteer.scoring.exact import Exact
 from rasteer.tasks import Prompt, Row
 
@@ -120,7 +120,7 @@ def test_failures_display_before_and_after_and_text_stays_text():
     before = find_failures(rows, [ScoredReply(HOSTILE, False, False)] * 4)
     after = find_failures(rows, [ScoredReply(label, True, n % 2 == 0) for n in range(4)])
     said = printed(failures.terminal(before, after))
-    html = render("sections/failures.html", failures=failures.overview(before, after))
+    html = render("sections/failures.html", failures=failures.Overview(before, after))
     assert all(part in said for part in ("wrong format 4 0", "wrong label 0 2", "b → [red]", "looks wrong"))
     assert html.count('class="confusion"') == 2
     assert "<script" not in html

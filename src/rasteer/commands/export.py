@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Collection
+from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -43,14 +44,14 @@ def export(
     from rasteer.exporters.checkpoint.unpacking import adapter_tokenizer, source_for
     from rasteer.exporters.plan import make_plan
 
-    writer = FORMATS[format].writer()
+    writer = import_module(f"rasteer.exporters.{FORMATS[format].module}")
     with destination.scratch_beside(target) as scratch:
         source = source_for(model, patch, format, options, scratch)
         if tokenizer is None:
             tokenizer = adapter_tokenizer(source, options.trust_remote_code)
         plan = make_plan(publishable(patch), source, options, scratch, tokenizer)
         draft = scratch / "draft"
-        written = writer.write(plan, draft)
+        written = getattr(writer, FORMATS[format].function)(plan, draft)
         for caution in written.cautions:
             plan.warn(caution)
         if draft.is_dir():

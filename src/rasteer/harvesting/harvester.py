@@ -7,9 +7,8 @@ from typing import Any
 from rasteer.errors import log
 from rasteer.harvesting.cutting import cut_failures, cut_passes, near_misses
 from rasteer.harvesting.edits import Editor
-from rasteer.harvesting.mending import mend, only_unfinished
+from rasteer.harvesting.mending import mend, only_unfinished, sample
 from rasteer.harvesting.rows import as_record, confirmed
-from rasteer.harvesting.sampling import sample
 from rasteer.harvesting.writing import Case, Output, Writer
 from rasteer.scoring.by_rule import ByRule
 from rasteer.scoring.gaming import gaming_warnings
@@ -30,7 +29,7 @@ def gather(
     replies = [(ByRule(case.rule, case.start.row, writer.max_new_tokens), case.output.text) for case in cases]
     for warning in gaming_warnings(replies):
         log.warning("%s", warning)
-    editor = Editor.learning_from([case.output.text for case in passing], mender)
+    editor = Editor([case.output.text for case in passing], mender)
     mended, unmended, cut_off = _mend_all(writer, editor, failing)
     sampled = zip(unmended, sample(writer, unmended, samples, temperature), strict=True)
     failures = cut_failures(writer, mended + [(case, output) for case, output in sampled if output])
@@ -63,7 +62,7 @@ def _mend_all(writer: Writer, editor: Editor, failing: list[Case]) -> tuple[Solv
         output = mend(writer, editor, case)
         if output is None:
             unmended.append(case)
-        elif only_unfinished(case.rule, case, output):
+        elif only_unfinished(case, output):
             cut_off += 1
         else:
             mended.append((case, output))
