@@ -13,7 +13,6 @@ from tiny import save_tiny, tiny_model, tiny_tokenizer
 import rasteer
 from rasteer.baselines import registry
 from rasteer.baselines.guarded import GuardedPlan
-from rasteer.commands import compare as command
 from rasteer.config.commands import ALL_ROWS
 from rasteer.config.commands import COMPARE_ROWS as ROWS
 from rasteer.methods.losses import Hinge
@@ -147,16 +146,6 @@ def test_rows_with_distractors_and_a_model_in_sixteen_bits(rows):
         task, tiny_model("llama").bfloat16(), rows=["lora", "caa", "circuit", "control", "restricted"]
     )
     assert [row.status for row in result.rows] == ["done"] * 5 + ["not_applicable"]
-
-
-def test_without_peft_the_default_skips_its_rows_and_a_request_is_refused(rows, monkeypatch, caplog):
-    monkeypatch.setitem(sys.modules, "peft", None)
-    monkeypatch.setattr(command, "COMPARE_ROWS", ("base", "lora", "ia3", "restricted"))
-    result = compare(rows)
-    assert [row.status for row in result.rows] == ["done", "skipped", "skipped", "done"]
-    assert "Skipping the rows lora, ia3" in caplog.text
-    with pytest.raises(rasteer.InputError, match=r"\.\[peft\]"):
-        rasteer.compare("/no/such/model", rows, rows=["lora"])
 
 
 def test_group_names_stay_text(rows):

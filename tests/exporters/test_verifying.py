@@ -7,7 +7,6 @@ from tiny import CHAT_TEMPLATE, tiny_model, tiny_tokenizer
 
 from rasteer.commands.export import export
 from rasteer.errors import RasteerError
-from rasteer.exporters import verifying
 from rasteer.exporters.checkpoint import folding
 from rasteer.exporters.plan import Edit
 
@@ -85,11 +84,7 @@ def test_a_patch_without_effect_is_not_called_verified(tmp_path, same_process):
     assert "too little to tell" in result.notes[0]
 
 
-def test_the_summary_says_why_an_export_is_not_verified(source, tmp_path, monkeypatch):
+def test_the_summary_says_why_an_export_is_not_verified(source, tmp_path):
     skipped = export(typed_patch(source), "ia3", tmp_path / "skipped", verify=False)
     assert "Not verified: verification was turned off" in skipped.summary()
-    monkeypatch.setattr(verifying, "find_spec", lambda name: None)
-    result = export(typed_patch(source), "ia3", tmp_path / "out")
-    assert not result.verified
-    assert result.largest_logit_difference is None
-    assert "pip install" in result.summary()
+    assert (skipped.verified, skipped.largest_logit_difference) == (False, None)

@@ -9,7 +9,7 @@ from tiny import tiny_model, tiny_tokenizer
 
 from rasteer import InputError, evaluate, harvest, workers
 from rasteer.harvesting import targets, writing
-from rasteer.harvesting.targets import Target, edited_targets, sampled_targets
+from rasteer.harvesting.targets import edited_targets, sampled_targets
 from rasteer.measure.accuracy import score_change
 from rasteer.measure.examples import encode_rows
 from rasteer.model.execution.runner import Runner
@@ -245,11 +245,11 @@ def test_targets_come_from_edits_and_then_from_samples(creature_of_habit, monkey
         runner.encoder, rows, rule=load_rule(["json-only", "not-contains:3"]), max_new_tokens=16
     )
     outcomes = score_change(runner, examples, Change(), "Scoring")
-    assert edited_targets(examples, outcomes) == [None, Target('{"k": [2]}'), None]
+    assert list(edited_targets(examples, outcomes)) == [None, '{"k": [2]}', None]
     samples = iter(["I'm here to help.", '{"other": "subject"}', '{"k": [3]}', '{"k": [4]} yes'])
 
     def sample(*arguments, **options):
         return [SimpleNamespace(tokens=runner.encoder.after_break(next(samples)), ended=True)]
 
     monkeypatch.setattr(targets, "generate_tokens", sample)
-    assert sampled_targets(runner, examples[2:], outcomes[2:]) == [Target('{"k": [4]}')]
+    assert sampled_targets(runner, examples[2:], outcomes[2:]) == ['{"k": [4]}']

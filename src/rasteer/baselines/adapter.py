@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeVar
 
+import peft
 import torch
 from torch import Tensor
 
 from rasteer.config.baselines import BASELINES
-from rasteer.errors import require
 from rasteer.methods.base import NotApplicable
 from rasteer.methods.context import Context
 from rasteer.model.execution.runner import Runner, Steer
@@ -54,12 +54,12 @@ class AdapterWeights:
 
 def new_lora(context: Context, paths: Sequence[str]) -> PeftAdapter:
     rank = BASELINES.lora_rank
-    return _new(context, paths, partial(_peft().LoraConfig, r=rank, lora_alpha=2 * rank))
+    return _new(context, paths, partial(peft.LoraConfig, r=rank, lora_alpha=2 * rank))
 
 
 def new_ia3(context: Context) -> PeftAdapter:
     neurons = output_projections(context.runner, "neurons")
-    config = partial(_peft().IA3Config, feedforward_modules=list(map(holder_name, neurons)))
+    config = partial(peft.IA3Config, feedforward_modules=list(map(holder_name, neurons)))
     return _new(context, attention_inputs(context.runner) + neurons, config)
 
 
@@ -67,10 +67,6 @@ def cached_training(key: object, train: Callable[[], T]) -> T:
     return cached(
         "adapter", key, train, torch.save, partial(torch.load, map_location="cpu", weights_only=True)
     )
-
-
-def _peft() -> Any:
-    return require("peft", "peft", "Comparing with LoRA and IA3")
 
 
 def _new(context: Context, paths: Sequence[str], config: Any) -> PeftAdapter:

@@ -107,7 +107,7 @@ class Prefill(Method):
         """The commonest first token of passing and mended replies, and the longest starts that many share."""
         encoder, outcomes = self.context.runner.encoder, self.context.base(train)
         texts = [outcome.said for outcome in outcomes if outcome.by_text]
-        texts += [target.text for target in edited_targets(train, outcomes, self.context.mend) if target]
+        texts += filter(None, edited_targets(train, outcomes, self.context.mend))
         replies = [tokens for text in texts if (tokens := encoder.after_break(text))]
         if not replies:
             raise NotApplicable("No train reply passes or can be mended. Give a start with --prefill.")

@@ -4,7 +4,6 @@ import json
 import sys
 from dataclasses import replace
 from functools import partial
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -39,8 +38,6 @@ def verify_in_transformers(plan: Plan, export: dict[str, str], dtype: torch.dtyp
     if not plan.options.verify:
         return NOT_ASKED
     is_adapter = "adapter" in export
-    if is_adapter and not find_spec("peft"):
-        return unverified(plan, 'peft, which loads adapters, is not installed. Run: pip install "peft>=0.22"')
     log.info("Verifying the export in a fresh process.")
     (folder,) = map(Path, export.values())
     has_turns = not is_adapter or (folder / "tokenizer_config.json").is_file()

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import NamedTuple
 
 from rasteer.harvesting.edits import Editor, content_words, is_pleasantry
 from rasteer.measure.accuracy import Outcome
@@ -15,23 +14,13 @@ from rasteer.scoring.content import content_kept, words_of
 from rasteer.tasks.rules.custom import Mender, question_of
 
 
-class Target(NamedTuple):
-    """A whole reply that passes."""
-
-    text: str
-
-
 def edited_targets(
     examples: Sequence[Example], outcomes: Sequence[Outcome], mend: Mender | None = None
-) -> list[Target | None]:
-    """The least change to each failing reply that passes. None where the reply passes, or no edit does."""
-    return [Target(text) if text else None for text in each_edited_target(examples, outcomes, mend)]
-
-
-def each_edited_target(
-    examples: Sequence[Example], outcomes: Sequence[Outcome], mend: Mender | None
 ) -> Iterator[str | None]:
-    """One at a time, for a caller that may stop early. Each edit runs the rule many times."""
+    """The least change to each failing reply that passes. None where the reply passes, or no edit does.
+
+    They come one at a time, since each edit runs the rule many times and a caller may stop early.
+    """
     editor = _editor(outcomes, mend)
     for example, outcome in zip(examples, outcomes, strict=True):
         yield None if outcome.by_text else _edited(editor, rule_scorer(example), outcome.said, outcome.ended)
@@ -44,12 +33,12 @@ def sampled_targets(
     samples: int = 4,
     temperature: float = 0.8,
     seed: int = 0,
-) -> list[Target | None]:
+) -> list[str | None]:
     """For rows that no edit solves: a passing sample that still answers, from the model as now steered.
 
     A sample that fails is edited too. The rows that one round of samples solves are left out of the next.
     """
-    targets: list[Target | None] = [None] * len(examples)
+    targets: list[str | None] = [None] * len(examples)
     editor = _editor(outcomes, None)
     for turn in range(samples):
         unsolved = [index for index, target in enumerate(targets) if not (target or outcomes[index].by_text)]
@@ -67,7 +56,7 @@ def sampled_targets(
             if not scorer.judge(text, sample.ended):
                 passing = _edited(editor, scorer, text, sample.ended)
             if passing and still_answers(question_of(scorer.row), outcomes[index].said, passing):
-                targets[index] = Target(passing)
+                targets[index] = passing
     return targets
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from statistics import mean
 
-from rasteer.harvesting.targets import each_edited_target, rule_scorer, with_answer
+from rasteer.harvesting.targets import edited_targets, rule_scorer, with_answer
 from rasteer.measure.accuracy import Outcome
 from rasteer.measure.examples import Example
 from rasteer.measure.records import Content, Rewording
@@ -21,7 +21,7 @@ def with_answers(context: Context, examples: Sequence[Example]) -> Iterator[Exam
     yield from (example for example in examples if example.answer.tokens)
     ruled = [example for example in examples if not example.answer.tokens]
     outcomes = context.base(ruled)
-    targets = each_edited_target(ruled, outcomes, context.mend)
+    targets = edited_targets(ruled, outcomes, context.mend)
     for example, outcome, target in zip(ruled, outcomes, targets, strict=True):
         if answer := outcome.said if outcome.by_text else target:
             yield with_answer(context.runner.encoder, example, answer)

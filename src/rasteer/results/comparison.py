@@ -16,7 +16,7 @@ from rasteer.results.records import CandidateRecord, ModelRecord, RowTime, RunOp
 class ComparisonRow:
     """docs/compare.md describes each field. A figure that a row does not have is None.
 
-    status: "done", "over_budget", "not_applicable" or "skipped"; `note` says why.
+    status: "done", "over_budget", "not_applicable" or, in a stored result, "skipped". `note` says why.
     fixed, broken: how many test rows become right, and wrong.
     kl: on the verdict's guard text. `text_kl` is on the user's text.
     size: how many numbers must be shipped.

@@ -55,7 +55,7 @@ class Rounds:
     ) -> list[Marked]:
         """Each failing reply's least change that passes, with the tokens that make the change marked."""
         context = self._context
-        targets = edited_targets(examples, outcomes, context.mend)
+        targets = list(edited_targets(examples, outcomes, context.mend))
         unsolved = [at for at, target in enumerate(targets) if not (target or outcomes[at].by_text)]
         if unsolved and (may_sample or not any(targets)):
             rows, replies = [examples[at] for at in unsolved], [outcomes[at] for at in unsolved]
@@ -68,7 +68,7 @@ class Rounds:
         marked = []
         for example, outcome, target in zip(examples, outcomes, targets, strict=True):
             if target:
-                passage = answer_passage(with_answer(context.runner.encoder, example, target.text))
+                passage = answer_passage(with_answer(context.runner.encoder, example, target))
                 marked.append(Marked(passage, edited_places(self._reply(example, outcome), passage)))
         return marked
 

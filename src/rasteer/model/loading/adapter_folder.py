@@ -8,7 +8,7 @@ from pathlib import Path
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from rasteer.errors import InputError, require
+from rasteer.errors import InputError
 from rasteer.model.loading.identity import adapter_digest
 from rasteer.storage import JsonObject, parse_json
 from rasteer.tasks import read_text
@@ -69,7 +69,8 @@ class AdapterFolder:
         return adapter_digest(self.tensors().values())
 
     def tensors(self) -> dict[str, Tensor]:
-        peft = require("peft", "peft", "An adapter as the model")
+        import peft
+
         try:
             return peft.load_peft_weights(str(self.folder), device="cpu")
         except (SafetensorError, pickle.UnpicklingError, RuntimeError, EOFError) as error:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rasteer.errors import InputError, require
+from rasteer.errors import InputError
 from rasteer.model.anatomy.tracing import probe_tokens
 from rasteer.model.loading.adapter_folder import AdapterFolder
 from rasteer.model.loading.identity import ADAPTER_ATTRIBUTE, is_wrapper
@@ -29,7 +29,8 @@ def with_adapter(model: Any, adapter: AdapterFolder) -> Any:
 
 def attached(model: Any, adapter: AdapterFolder) -> Any:
     """peft's wrapper of `model`, whose modules are changed in place."""
-    peft = require("peft", "peft", "An adapter as the model")
+    import peft  # It takes a second, which only an adapter should cost.
+
     _resize_vocabulary(model, adapter)
     with _explained(f"The adapter {adapter.folder} is damaged, or does not fit its base, {adapter.base}"):
         renamings = _duplicate_keys(model, adapter) | getattr(model, "_checkpoint_conversion_mapping", {})
