@@ -22,8 +22,7 @@ from rasteer.diagnosis.lens.tokens import describe
 from rasteer.measure import guard
 from rasteer.measure.accuracy import score
 from rasteer.methods.adapt import Adapt
-from rasteer.model.anatomy import parts
-from rasteer.model.execution import memory, passes
+from rasteer.model.execution import memory, passes, products
 from rasteer.model.execution import runner as running
 from rasteer.model.execution.generation import generate_tokens
 from rasteer.pipeline.inputs import Sources, encode_inputs
@@ -85,7 +84,7 @@ def measure(kind: str, card: float, rows: list[dict]) -> None:
         FakeTensors() as counter,
         mock.patch.object(running, "free_bytes", free_bytes),
         mock.patch.object(passes, "free_bytes", free_bytes),
-        mock.patch.object(parts, "_CPU_SLICE", parts._GPU_SLICE),
+        mock.patch.object(products, "_CPU_SLICE", products._GPU_SLICE),
         # Short guard passages are written in fewer steps, and still fill a batch.
         mock.patch.object(guard, "_length", return_value=3),
     ):

@@ -3,8 +3,7 @@ import torch
 from plain import logits_of, state_of
 from tiny import tiny_model
 
-from rasteer.model.anatomy import parts
-from rasteer.model.execution import kernels
+from rasteer.model.execution import kernels, products
 from rasteer.model.execution.kernels import fast_cpu_kernels
 
 TOKENS = range(3, 30)
@@ -38,13 +37,13 @@ def test_bf16_products_keep_the_models_own_rounding_and_are_left_to_a_cpu_that_h
 
 
 def test_the_fp32_product_has_the_gradient_of_a_plain_one(monkeypatch):
-    monkeypatch.setattr(parts, "_CPU_SLICE", 1)
+    monkeypatch.setattr(products, "_CPU_SLICE", 1)
     rng = torch.Generator().manual_seed(0)
     inputs, weight = (
         torch.randn(2, 3, 8, generator=rng).requires_grad_(),
         torch.randn(600, 8, generator=rng).bfloat16(),
     )
-    sides = parts.fp32_product(inputs, weight), inputs @ weight.float().T
+    sides = products.fp32_product(inputs, weight), inputs @ weight.float().T
     torch.testing.assert_close(
         *((side, *torch.autograd.grad(side.sin().sum(), inputs)) for side in sides), atol=1e-4, rtol=1e-4
     )

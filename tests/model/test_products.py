@@ -26,9 +26,7 @@ def logits_and_gradient(model):
 
 
 @pytest.mark.parametrize("family", ["gpt2", "llama", "phi"])
-@pytest.mark.parametrize("most_copied", [0, 2**29])
-def test_products_are_exact_but_where_they_are_asked_to_round(family, most_copied, monkeypatch):
-    monkeypatch.setattr(kernels, "_MOST_COPIED_WEIGHTS", most_copied)
+def test_products_are_exact_but_where_they_are_asked_to_round(family):
     model = tiny_model(family).requires_grad_(False)
     before, plain = state_of(model), logits_and_gradient(model)
     with fast_cpu_kernels(model):
@@ -38,6 +36,15 @@ def test_products_are_exact_but_where_they_are_asked_to_round(family, most_copie
                 assert 1e-4 < (rounded - exact).norm() / exact.norm() < 0.05
         torch.testing.assert_close(logits_and_gradient(model), plain, atol=1e-4, rtol=1e-3)
     assert state_of(model) == before
+
+
+def test_a_large_model_in_fp32_gets_no_second_copy_of_its_weights(monkeypatch):
+    monkeypatch.setattr(kernels, "MOST_COPIED_WEIGHTS", 0)
+    model = tiny_model("llama").requires_grad_(False)
+    plain = logits_and_gradient(model)
+    with fast_cpu_kernels(model), rounded_products(model) as is_rounded:
+        assert not is_rounded
+        torch.testing.assert_close(logits_and_gradient(model), plain, atol=1e-4, rtol=1e-3)
 
 
 def test_a_weight_that_is_trained_still_gets_its_gradient():

@@ -80,7 +80,7 @@ def _resolve(model: Any, options: ModelOptions, patch: Patch | None) -> tuple[st
         base = adapter.base if adapter else name
         revision = (adapter.revision if adapter else None) or (patch.revision_of(base) if patch else None)
         placement: Any = {key: getattr(options, key) for key in ("device", "dtype", "quantize")}
-        model = load_model(name, revision=revision, trust_remote_code=trust, **placement)
+        model = load_model(name, revision=revision, trust_remote_code=trust, may_compact=True, **placement)
         revision = cached_revision(base, revision)
     elif not hasattr(model, "config"):
         raise InputError(f"The model must be a hub id, a folder or a transformers model, not {model!r:.60}.")

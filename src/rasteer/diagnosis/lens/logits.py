@@ -5,8 +5,8 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from rasteer.model.anatomy.parts import fp32_product
 from rasteer.model.anatomy.sites import Site
+from rasteer.model.execution.products import fp32_product
 from rasteer.model.execution.runner import Runner
 from rasteer.patches.low_rank import LowRank
 

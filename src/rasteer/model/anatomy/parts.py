@@ -3,16 +3,13 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from rasteer.model.execution.attention import maskable_attention
-
-# The values of a weight that are converted at once. On a CPU they then stay in its cache.
-_CPU_SLICE, _GPU_SLICE = 2**19, 2**25
+from rasteer.model.execution.products import fp32_product
 
 
 def is_linear(module: nn.Module) -> bool:
@@ -79,30 +76,6 @@ def matrix_of(module: nn.Module, inputs: int, dtype: torch.dtype) -> Tensor:
     identity = torch.eye(inputs, dtype=dtype, device=device_of(module))
     matrix, bias = module.forward(identity), bias_of(module, inputs, dtype)
     return matrix - bias if bias.any() else matrix
-
-
-class _Fp32Product(torch.autograd.Function):
-    """Autograd would keep an fp32 copy of the weight. This converts it a slice at a time, in both passes."""
-
-    @staticmethod
-    def forward(ctx: Any, inputs: Tensor, weight: Tensor) -> Tensor:
-        ctx.save_for_backward(weight)
-        return torch.cat([inputs @ rows.float().T for rows in _slices(weight)], dim=-1)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple:
-        slices = _slices(*ctx.saved_tensors)
-        pairs = zip(gradient.split(len(slices[0]), -1), slices, strict=True)
-        return sum(part @ rows.float() for part, rows in pairs), None
-
-
-def _slices(weight: Tensor) -> tuple[Tensor, ...]:
-    return weight.split(max(256, (_CPU_SLICE if weight.is_cpu else _GPU_SLICE) // weight.shape[1]))
-
-
-def fp32_product(inputs: Tensor, weight: Tensor) -> Tensor:
-    """[..., inputs] times a frozen 16-bit weight [outputs, inputs]: [..., outputs], in fp32."""
-    return _Fp32Product.apply(inputs.to(weight.device, torch.float32), weight)
 
 
 def apply_in_fp32(module: nn.Module, inputs: Tensor) -> Tensor:

@@ -11,19 +11,17 @@ from torch.nn import functional
 from transformers.activations import FastGELUActivation, NewGELUActivation
 from transformers.pytorch_utils import Conv1D
 
-from rasteer.model.anatomy.parts import fp32_product, replaced
-from rasteer.model.execution.products import FrozenLinear, gains_by_onednn
+from rasteer.model.anatomy.parts import replaced
+from rasteer.model.execution.products import MOST_COPIED_WEIGHTS, FrozenLinear, fp32_product, gains_by_onednn
 
 _TOKENS_AT_ONCE = 1024
-# A bf16 copy of the weights takes half as much memory again. A larger model rounds them at each use instead.
-_MOST_COPIED_WEIGHTS = 2**29
 
 
 @contextmanager
 def fast_cpu_kernels(model: Any) -> Iterator[None]:
     with ExitStack() as undo:
         if all(weight.device.type == "cpu" for weight in model.parameters()):
-            is_fp32 = all(weight.dtype == torch.float32 for weight in model.parameters())
+            is_fp32 = model.get_input_embeddings().weight.dtype == torch.float32
             for module, forward in _for_fp32(model) if is_fp32 else _for_bf16(model):
                 # A forward of the instance's own is someone else's: accelerate's, or the user's.
                 if "forward" not in vars(module):
@@ -35,10 +33,10 @@ def fast_cpu_kernels(model: Any) -> Iterator[None]:
 def _for_fp32(model: Any) -> Iterator[tuple[nn.Module, Callable]]:
     """In 16 bits these would round otherwise than the model as it ships."""
     unembedding = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
-    keeps_copy = sum(weight.numel() for weight in model.parameters()) <= _MOST_COPIED_WEIGHTS
+    may_round = sum(weight.numel() for weight in model.parameters()) <= MOST_COPIED_WEIGHTS
     for module in model.modules():
         if type(module) in (nn.Linear, Conv1D) and gains_by_onednn(module.weight):
-            yield module, FrozenLinear(module, module is unembedding, keeps_copy)
+            yield module, FrozenLinear(module, module is unembedding, may_round)
         elif module is unembedding and type(module) is nn.Linear:
             yield module, partial(_unembed_in_slices, module)
         elif type(module) in (NewGELUActivation, FastGELUActivation):

@@ -1,11 +1,11 @@
-"""Products with frozen fp32 weights, in the fastest form that the CPU has.
+"""Products with frozen weights, in the fastest form that the CPU has.
 
 With AVX-512, oneDNN's fp32 product can be twice as fast as torch's default, and its bf16 product four times.
 """
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, cached_property
 from typing import Any
 
 import torch
@@ -15,6 +15,10 @@ from transformers.pytorch_utils import Conv1D
 
 # For a smaller matrix, calling oneDNN costs more than it saves.
 _LEAST_WEIGHTS = 2**16
+# A bf16 copy of fp32 weights takes half as much memory again, so a larger model gets none.
+MOST_COPIED_WEIGHTS = 2**29
+# The values of a weight that are converted at once. On a CPU they then stay in its cache.
+_CPU_SLICE, _GPU_SLICE = 2**19, 2**25
 
 
 @cache
@@ -42,43 +46,69 @@ def linear(inputs: Tensor, weight: Tensor) -> Tensor:
     return functional.linear(inputs.to(weight.dtype), weight).to(inputs.dtype)
 
 
+class _Fp32Product(torch.autograd.Function):
+    """Autograd would keep an fp32 copy of the weight. This converts it a slice at a time, in both passes."""
+
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, weight: Tensor) -> Tensor:
+        ctx.save_for_backward(weight)
+        return torch.cat([linear(inputs, rows.float()) for rows in _slices(weight)], dim=-1)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple:
+        slices = _slices(*ctx.saved_tensors)
+        pairs = zip(gradient.split(len(slices[0]), -1), slices, strict=True)
+        return sum(linear(part, rows.float().T) for part, rows in pairs), None
+
+
+def _slices(weight: Tensor) -> tuple[Tensor, ...]:
+    return weight.split(max(256, (_CPU_SLICE if weight.is_cpu else _GPU_SLICE) // weight.shape[1]))
+
+
+def fp32_product(inputs: Tensor, weight: Tensor) -> Tensor:
+    """[..., inputs] times a frozen 16-bit weight [outputs, inputs]: [..., outputs], in fp32."""
+    return _Fp32Product.apply(inputs.to(weight.device, torch.float32), weight)
+
+
 class FrozenLinear:
     """Stands in for a linear module's `forward`. While `is_rounded`, it multiplies in bf16.
 
     The unembedding rounds only its gradient, since bf16 would tie many logits.
     """
 
-    def __init__(self, module: Any, is_unembedding: bool, keeps_copy: bool) -> None:
-        self._module, self.is_unembedding, self._keeps_copy = module, is_unembedding, keeps_copy
+    def __init__(self, module: Any, is_unembedding: bool = False, may_round: bool = True) -> None:
+        self._module, self.is_unembedding, self.may_round = module, is_unembedding, may_round
         self.is_rounded = False
-        self._copy: Tensor | None = None
 
     def __call__(self, inputs: Tensor) -> Tensor:
         module = self._module
         if module.weight.requires_grad:
             return type(module).forward(module, inputs)
-        outputs = _Product.apply(inputs, self)
+        if self.is_rounded or self.weight.dtype == torch.float32:
+            outputs = _Product.apply(inputs, self)
+        else:
+            outputs = fp32_product(inputs, self.weight)
         return outputs if module.bias is None else outputs + module.bias
 
-    def weight(self, rounded: bool) -> Tensor:
+    @property
+    def weight(self) -> Tensor:
         """[outputs, inputs]"""
-        weight = self._module.weight.T if isinstance(self._module, Conv1D) else self._module.weight
-        if not rounded:
-            return weight
-        copy = weight.bfloat16() if self._copy is None else self._copy
-        self._copy = copy if self._keeps_copy else None
-        return copy
+        return self._module.weight.T if isinstance(self._module, Conv1D) else self._module.weight
+
+    @cached_property
+    def rounded_weight(self) -> Tensor:
+        return self.weight.bfloat16()
 
 
 class _Product(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, layer: FrozenLinear) -> Tensor:
-        ctx.layer, ctx.is_rounded = layer, layer.is_rounded
-        return linear(inputs, layer.weight(layer.is_rounded and not layer.is_unembedding))
+        ctx.weight = layer.rounded_weight if layer.is_rounded else layer.weight
+        return linear(inputs, layer.weight if layer.is_unembedding else ctx.weight)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return linear(gradient, ctx.layer.weight(ctx.is_rounded).T), None
+        return linear(gradient, ctx.weight.T), None
 
 
 @contextmanager
@@ -88,7 +118,7 @@ def rounded_products(model: nn.Module) -> Iterator[bool]:
     layers = [layer for layer in forwards if isinstance(layer, FrozenLinear) and not layer.is_rounded]
     try:
         for layer in layers:
-            layer.is_rounded = has_bf16_instructions()
+            layer.is_rounded = layer.may_round and has_bf16_instructions()
         yield any(layer.is_rounded for layer in layers)
     finally:
         for layer in layers:

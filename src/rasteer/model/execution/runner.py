@@ -18,7 +18,7 @@ from rasteer.model.anatomy.tracing import probe_tokens
 from rasteer.model.chat.encoding import Encoder
 from rasteer.model.execution.batching import Batch, Span, lay_out
 from rasteer.model.execution.grouping import Group, group, shared_prefixes
-from rasteer.model.execution.memory import REMEDY, free_bytes, gpu_batch_tokens, is_out_of_memory
+from rasteer.model.execution.memory import REMEDY, free_bytes, gpu_batch_tokens, is_out_of_memory, kept_bytes
 from rasteer.model.execution.passes import Passes
 from rasteer.model.execution.probes import enable_shortcuts, read_states
 from rasteer.model.hooks.steering import Gains, scaled, to_vector
@@ -30,6 +30,7 @@ T = TypeVar("T")
 R = TypeVar("R")
 # Changes the model for the length of a `with` block: a patch, or a baseline.
 Steer = Callable[[], AbstractContextManager]
+_CPU_ACTIVATION_BYTES = 2**32
 
 
 class Runner(Passes):
@@ -57,7 +58,8 @@ class Runner(Passes):
 
     def _automatic_batch(self) -> int:
         if self.device.type != "cuda":
-            return 1024  # Larger batches fall out of the processor's cache, and run no faster.
+            # Larger batches fall out of the processor's cache, and run no faster.
+            return max(256, min(1024, _CPU_ACTIVATION_BYTES // kept_bytes(self.anatomy)))
         return gpu_batch_tokens(self.model, self.anatomy, free_bytes(self.device))
 
     @property

@@ -164,8 +164,10 @@ def weights_digest(model: Any) -> str:
     for weight in _weights(model):
         if weight.is_meta:
             continue
-        integers = {1: torch.int8, 2: torch.int16}.get(weight.element_size(), torch.int32)
-        bits = weight.data.flatten().view(integers)
+        flat = weight.data.flatten()
+        # The widest integers that fit, since a sum first widens each to 64 bits.
+        size = math.gcd(8, flat.nbytes, flat.storage_offset() * flat.element_size())
+        bits = flat.view(getattr(torch, f"int{8 * size}"))
         state.update(str(weight.dtype).encode())
         for chunk in bits.view(-1, math.gcd(len(bits), 1024)).split(4096):
             state.update(torch.cat([chunk.sum(0), chunk.sum(1)]).cpu().numpy().tobytes())

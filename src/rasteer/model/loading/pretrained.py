@@ -18,6 +18,7 @@ from rasteer.errors import InputError, require
 from rasteer.model.loading import gguf_file
 from rasteer.model.loading.adapter_folder import AdapterFolder, is_adapter, read_adapter
 from rasteer.model.loading.adapter_merging import with_adapter
+from rasteer.model.loading.compact import load_compact
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 DTYPES |= {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -31,11 +32,12 @@ def load_model(
     dtype: str | torch.dtype | None = None,
     quantize: str | int | None = None,
     trust_remote_code: bool = False,
+    may_compact: bool = False,
 ) -> Any:
     """By default: on the GPUs in the checkpoint's own dtype, or else on the CPU in fp32.
 
     `name` is a hub id, a model's folder, a peft adapter's folder or a GGUF file. For an adapter,
-    `revision` is its base's.
+    `revision` is its base's. A compact model can be run, but not saved or trained.
     """
     placement = _placement(device)
     options = {"dtype": _dtype(dtype, placement), "device_map": placement}
@@ -49,7 +51,8 @@ def load_model(
     if quantize:
         options["quantization_config"] = _quantization(str(quantize), options["dtype"])
     if not is_adapter(name):
-        return _load_whole(name, revision, trust_remote_code, **options)
+        may_compact &= dtype in (None, "auto") and placement == {"": "cpu"} and not quantize
+        return _load_whole(name, revision, trust_remote_code, may_compact=may_compact, **options)
     return load_with_adapter(read_adapter(name, revision), trust_remote_code, **options)
 
 
@@ -63,7 +66,12 @@ def load_with_adapter(adapter: AdapterFolder, trust_remote_code: bool, **options
 
 
 def _load_whole(
-    name: str, revision: str | None, trust_remote_code: bool, text_only: bool = False, **options: Any
+    name: str,
+    revision: str | None,
+    trust_remote_code: bool,
+    text_only: bool = False,
+    may_compact: bool = False,
+    **options: Any,
 ) -> Any:
     with _reading(name, revision, trust_remote_code) as source:
         config = transformers.AutoConfig.from_pretrained(**source)
@@ -71,7 +79,9 @@ def _load_whole(
             # Its kernels have no gradients.
             options.setdefault("quantization_config", transformers.Mxfp4Config(dequantize=True))
         loader = model_class(name, config, text_only)
-        model, report = loader.from_pretrained(output_loading_info=True, **source, **options)
+        options["output_loading_info"] = True
+        compact = load_compact(loader, config, source, **options) if may_compact else None
+        model, report = compact or loader.from_pretrained(**source, **options)
     if missing := sorted(report["missing_keys"]):
         raise InputError(
             f"{name} is not a whole language model: it lacks {len(missing)} weights, such as {missing[0]}."
