@@ -72,7 +72,7 @@ class SelectionConfig(Config):
 
 class AutoConfig(Config):
     probe_rows: int = 32
-    # How far gains lift a typical failing row within the default budget, in logits summed over its tokens.
+    # How far gains lift a failing row within the default budget, in logits summed over its tokens.
     reach: float = 5.0
     # An update is tried too unless gains remove this share of the errors. On whole replies one mostly does.
     sufficient_for_replies: float = 0.95

@@ -1,6 +1,6 @@
 """Method `auto`: gains where gains suffice, and otherwise a low-rank update."""
 
-from statistics import median
+import numpy as np
 
 from rasteer.config.commands import RepairConfig
 from rasteer.config.methods import FitOptions
@@ -46,8 +46,8 @@ def method_and_verdict(context: Context, config: RepairConfig, has_test: bool) -
     return max(attempt("adapt"), gains, key=lambda pair: _standing(pair[1]))
 
 
-def shortfall(context: Context) -> float:
-    """How far a typical failing train row is from being right, in logits summed over its tokens."""
+def shortfall(context: Context, share: float) -> float:
+    """The lift that makes this share of the failing train rows right, in logits summed over their tokens."""
 
     def work(examples: list[Example], batch: Batch) -> list[float]:
         readings = read(context.runner, examples, batch)
@@ -56,7 +56,7 @@ def shortfall(context: Context) -> float:
 
     rows = interleaved(context.failing, context.seed)[: AUTO.probe_rows]
     with context.base_model() as runner, runner.reusing_prefix():
-        return median(runner.map(rows, Example.spans, work, "Probing")) if rows else 0.0
+        return float(np.quantile(runner.map(rows, Example.spans, work, "Probing") or 0, share))
 
 
 def _gains_may_suffice(context: Context, config: RepairConfig) -> bool:
@@ -67,17 +67,21 @@ def _gains_may_suffice(context: Context, config: RepairConfig) -> bool:
     # A larger budget takes gains further. But on whole replies, an update gets as far for much less.
     looser = 1 if _has_whole_replies(context) else max(1, config.max_kl / BudgetOptions().max_kl)
     reach = AUTO.reach * looser**0.25
-    needed = shortfall(context)
+    share = _sufficient_share(context)
+    needed = shortfall(context, share)
     choice = "gains are tried first" if needed <= reach else "it needs a low-rank update"
-    log.info("A typical failing row is %.1f logits from being right, so %s.", needed, choice)
+    log.info("To fix %.0f%% of the failing rows takes %.1f logits, so %s.", 100 * share, needed, choice)
     return needed <= reach
 
 
 def _suffices(context: Context, verdict: Verdict) -> bool:
     if verdict.finding.reason:
         return verdict.finding.reason == "nothing_to_repair"
-    enough = AUTO.sufficient_for_replies if _has_whole_replies(context) else AUTO.sufficient_for_text
-    return _share_removed(verdict) >= enough
+    return _share_removed(verdict) >= _sufficient_share(context)
+
+
+def _sufficient_share(context: Context) -> float:
+    return AUTO.sufficient_for_replies if _has_whole_replies(context) else AUTO.sufficient_for_text
 
 
 def _has_whole_replies(context: Context) -> bool:
