@@ -1,7 +1,6 @@
 """How long a whole chat repair takes, beside plain peft LoRA and with a longer system prompt: docs/speed.md.
 
-Times are CPU seconds within one run, without loading the model. The cases of one run share nothing but the
-guard cache, and that only where the case is marked as warm.
+Times are CPU seconds within one run, without loading the model. Each case starts from an empty cache.
 """
 
 import argparse
@@ -27,8 +26,6 @@ from rasteer.tasks import load_task
 CASES = ("route-clinc", "route-clinc-40", "route-clinc-long", "tools-snips")
 EPOCHS, BATCH = 3, 8
 EXTRA_TOKENS = 1000
-# What a second task on the same model finds in the cache.
-GUARD_STAGES = ("guard", "whitening")
 HOUSE_RULES = (
     "Rule {n}: a {item} that reaches the {place} desk after {hour} o'clock is logged on the next weekday.",
     "Rule {n}: staff at the {place} desk keep each {item} on file for {hour} months, and then archive it.",
@@ -78,10 +75,8 @@ def lora_seconds(name: str, tokenizer, rows: list[dict], most_steps: int, dtype=
     return (time.process_time() - started) * len(steps) / len(steps[:most_steps])
 
 
-def repair_seconds(model, tokenizer, rows: list[dict], cache: Path, output: Path, is_warm: bool) -> float:
-    for stage in cache.glob("*"):
-        if not (is_warm and stage.name in GUARD_STAGES):
-            shutil.rmtree(stage)
+def repair_seconds(model, tokenizer, rows: list[dict], cache: Path, output: Path) -> float:
+    shutil.rmtree(cache, ignore_errors=True)
     started = time.process_time()
     result = rasteer.repair(model, rows, tokenizer=tokenizer, output=output, force=True)
     seconds = time.process_time() - started
@@ -92,7 +87,7 @@ def repair_seconds(model, tokenizer, rows: list[dict], cache: Path, output: Path
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
-    parser.add_argument("--cases", nargs="+", choices=CASES, default=CASES, help="the first has a cold cache")
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=CASES)
     parser.add_argument("--model", default=SMOL)
     parser.add_argument("--lora-steps", type=int, default=12, help="how many of LoRA's steps to time")
     parser.add_argument("--save", type=Path, help="keep each repair, and the cache, in this folder")
@@ -108,9 +103,7 @@ def main() -> None:
             short = case.removesuffix("-long")
             rows = rows_of(arguments.data, short)
             case_rows = rows if case == short else lengthened(rows, tokenizer)
-            seconds[case] = repair_seconds(
-                model, tokenizer, case_rows, cache, folder / case, case.endswith("-40")
-            )
+            seconds[case] = repair_seconds(model, tokenizer, case_rows, cache, folder / case)
             if case == short:
                 rival, theirs = "LoRA", lora_seconds(arguments.model, tokenizer, rows, arguments.lora_steps)
             else:

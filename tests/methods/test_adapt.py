@@ -1,6 +1,7 @@
 """Method `adapt`, and `auto`, on chats."""
 
 import json
+from itertools import cycle
 
 import numpy as np
 import pytest
@@ -9,15 +10,21 @@ from plain import chat_rows, colour_rows, greedy, logits_of, merged, running, st
 from tiny import FAMILIES, save_tiny, tiny_model, tiny_tokenizer
 
 import rasteer
+from rasteer.config.commands import RepairConfig
 from rasteer.config.methods import AdaptConfig
-from rasteer.measure.guard import Guard
+from rasteer.measure.guard import Guard, answer_passage
 from rasteer.measure.kl import mean_kls
 from rasteer.measure.replies import _REPLY_TOKENS
 from rasteer.methods import training
+from rasteer.methods.adapt import Adapt
+from rasteer.methods.adapt.teaching import Teaching
 from rasteer.methods.adapt.update import Update
 from rasteer.methods.adapt.whitening import Text, _Moments, guard_statistics
 from rasteer.methods.fit import Fit
 from rasteer.patches.low_rank import LowRank
+from rasteer.pipeline import auto
+from rasteer.pipeline.inputs import Sources, encode_inputs
+from rasteer.tasks import load_task
 
 QUICK = {"max_kl": 1.0, "guard_tokens": 512}
 
@@ -57,6 +64,39 @@ def test_auto_repairs_a_chat_with_an_update_as_plain_decoding_confirms(model, re
 def test_auto_gives_gains_where_they_suffice(model):
     patch = rasteer.repair(model, colour_rows(*model, count=100), steps=8, **QUICK).patch
     assert (patch.details["method"], patch.to_dict()["format"]) == ("fit", 1)
+
+
+@pytest.mark.parametrize(("whole_replies", "tries_gains"), [(False, True), (True, False)])
+def test_auto_tries_gains_only_if_they_reach_enough_of_the_failures(
+    model, monkeypatch, whole_replies, tries_gains
+):
+    """Four failures in five are near. That is enough for raw text, and not for whole replies."""
+    shortfalls = cycle([1.0, 1.0, 1.0, 1.0, 20.0])
+    monkeypatch.setattr(auto, "read", lambda runner, examples, batch: [[None, None]] * len(examples))
+    monkeypatch.setattr(auto, "margin", lambda readings: torch.tensor(-next(shortfalls)))
+    config, rows = RepairConfig(), chat_rows() if whole_replies else colour_rows(*model, count=100)
+    with running(*model) as runner:
+        context = encode_inputs(runner, Sources(load_task(rows)), config).context()
+        assert auto._gains_may_suffice(context, config) is tries_gains
+
+
+@pytest.mark.parametrize(("count", "is_thinned"), [(60, True), (200, False)])
+def test_only_a_small_closed_set_of_chats_loses_words(model, monkeypatch, count, is_thinned):
+    rows = [row | {"split": "train"} for row in chat_rows(count)]
+    taught, terms = set(), Teaching.terms
+
+    def watched(self, step):
+        step_terms = terms(self, step)
+        taught.update(term.item for term in step_terms[: AdaptConfig().rows])
+        return step_terms
+
+    monkeypatch.setattr(Teaching, "terms", watched)
+    config = RepairConfig(steps=4, **QUICK)
+    with running(*model) as runner:
+        context = encode_inputs(runner, Sources(load_task(rows)), config).context()
+        Adapt(context, config).propose(context.train, False)
+    assert bool(taught - set(map(answer_passage, context.train))) is is_thinned
+    assert {one.tokens[one.start :] for one in taught} <= {row.answer.tokens for row in context.train}
 
 
 def test_the_saved_repair_opens_whole_and_serves_every_command(model, result, tmp_path):

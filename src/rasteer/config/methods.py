@@ -218,8 +218,12 @@ class AdaptConfig(AdaptOptions):
     # Choosing among a few answers needs no word-by-word copying, and less capacity. Such a task leaves more
     # layers alone, and decays faster: that halves its KL. Its answers each recur this often, on average.
     closed_set_repeats: int = 3
-    closed_set_frozen_share: float = 1 / 3
-    closed_set_weight_decay: float = 2.5
+    closed_set: dict[str, float] = {"frozen_share": 1 / 3, "weight_decay": 2.5}  # noqa: RUF012
+    # So few rows are each seen four times or more, and would be learnt by heart. They lose some words at
+    # each draw, after which fewer of them can be right.
+    few_rows: int = 80
+    small_closed_set: dict[str, float] = {"dropped_words": 0.2, "learnt": 0.75}  # noqa: RUF012
+    dropped_words: float = 0.0
     # The directions of each site's inputs that are whitened one by one. The rest are nearly alike.
     sketch: int = 384
     # As a share of the mean eigenvalue. Undamped, what the guard text happens to lack looks free.

@@ -145,9 +145,8 @@ class Adapt(Method):
         )
         answers = {example.answer.tokens for example in train}
         if config.closed_set_repeats * len(answers) <= len(train) and not revision:
-            config = config.replace(
-                frozen_share=config.closed_set_frozen_share, weight_decay=config.closed_set_weight_decay
-            )
+            is_small = len(train) <= config.few_rows and all(example.is_whole_reply for example in train)
+            config = config.replace(**config.closed_set, **(config.small_closed_set if is_small else {}))
         enough = self._enough_lead(train, config)
         teaching = Teaching(fixed, train, self._sites(config), statistics, config, enough, budget, revision)
         with fixed.base_model():

@@ -15,6 +15,7 @@ from rasteer.measure.kl import base_states, divergences
 from rasteer.methods import training
 from rasteer.methods.adapt.sampling import HardRowSampler, epochs
 from rasteer.methods.adapt.update import Update
+from rasteer.methods.adapt.variations import thinned
 from rasteer.methods.adapt.whitening import GuardStatistics
 from rasteer.methods.context import Context
 from rasteer.methods.losses import CrossEntropy, Divergence, RowLoss, is_plain
@@ -63,6 +64,7 @@ class Teaching(Plan):
             count = min(config.replayed_rows_each * tasks, config.most_replayed_rows)
             self._samplers.append((HardRowSampler(replayed, (), config.replace(rows=count), seed), tasks))
         self._drawn: list[list[Example]] = []
+        self._varied, self._rng = set(map(id, train)), random.Random(seed)
         kept, near, self._held_out = guard.kept("train"), guard.neighbourhood(train), guard.held_out("choose")
         self._base = (
             statistics.states
@@ -112,9 +114,11 @@ class Teaching(Plan):
         return terms
 
     def _row_term(self, row: Example, weight: float) -> Term:
-        if is_plain(row):
-            return Term(self._cross_entropy, answer_passage(row), weight)
-        return Term(self._row_loss, row, weight)
+        if not is_plain(row):
+            return Term(self._row_loss, row, weight)
+        if (share := self._config.dropped_words) and id(row) in self._varied:
+            return Term(self._cross_entropy, thinned(self._runner.encoder, row, share, self._rng), weight)
+        return Term(self._cross_entropy, answer_passage(row), weight)
 
     def observe(self, step: int, terms: list[Term], scores: list[Score]) -> None:
         config, remaining = self._config, iter(scores)

@@ -11,6 +11,7 @@ from rasteer.measure.traffic.replies import Answered
 from rasteer.methods.adapt.correcting import Failure, Marked
 from rasteer.methods.adapt.transplants import find_transplant, passage_of, pieces_of
 from rasteer.methods.context import Context
+from rasteer.model.chat.encoding import Encoder
 
 
 class Variations:
@@ -39,16 +40,15 @@ class Variations:
         return varied if len(varied.passage.tokens) <= self._encoder.limit else failure
 
     def _thinned(self, failure: Marked) -> Marked:
-        """Without some of its words, but for those that the answer repeats."""
-        example = self._failures[failure.passage]
-        needed, prompt = words_in(example.answer.text), example.row.prompt
-        kept = [
-            piece
-            for piece in pieces_of(prompt)
-            if words_in(piece) & needed or self._rng.random() >= self._config.dropped_words
-        ]
-        if not 0 < len(kept) < len(pieces_of(prompt)):
-            return failure
-        return failure._replace(
-            passage=passage_of(self._encoder, prompt, "".join(kept), example.answer.tokens)
-        )
+        example, share = self._failures[failure.passage], self._config.dropped_words
+        return failure._replace(passage=thinned(self._encoder, example, share, self._rng))
+
+
+def thinned(encoder: Encoder, example: Example, share: float, rng: random.Random) -> Passage:
+    """A chat row without about this share of its request's words. Those that the answer repeats stay."""
+    needed, prompt = words_in(example.answer.text), example.row.prompt
+    kept = [piece for piece in pieces_of(prompt) if words_in(piece) & needed or rng.random() >= share]
+    if not 0 < len(kept) < len(pieces_of(prompt)):
+        return answer_passage(example)
+    passage = passage_of(encoder, prompt, "".join(kept), example.answer.tokens)
+    return passage if len(passage.tokens) <= encoder.limit else answer_passage(example)

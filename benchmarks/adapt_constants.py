@@ -1,0 +1,82 @@
+"""What each mechanism of `adapt`'s teaching is worth: dev accuracy and KL without it. docs/method.md
+
+The update is trained once on the train rows, and weakened if it is over the budget. No test row is used.
+"""
+
+import argparse
+import os
+import time
+from contextlib import ExitStack
+from pathlib import Path
+from statistics import mean
+from tempfile import TemporaryDirectory
+from unittest.mock import patch
+
+from chats import SMOL, TASKS, rows_of
+
+from rasteer.commands.opening import opened
+from rasteer.config.commands import RepairConfig
+from rasteer.config.methods import AdaptConfig
+from rasteer.methods.adapt import Adapt
+from rasteer.model.execution import products
+from rasteer.pipeline.inputs import Sources, encode_inputs
+from rasteer.tasks import load_task
+
+# The values at which each mechanism has no effect.
+TURNED_OFF = {
+    "nothing": {},
+    "bf16": {},
+    "whitening": {"damping": 1e4},
+    "weight-decay": {"weight_decay": 0, "closed_set": {"frozen_share": 1 / 3}},
+    "measured-kl": {"guard_passages": 0},
+    "neighbourhood": {"neighbourhood_weight": 0},
+    "enough-lead": {"enough_lead": 1e4},
+    "hard-rows": {"least_chance": 1},
+    "resizing": {"safe_share": 1e4},
+    "frozen-layers": {"frozen_share": 0, "closed_set": {"weight_decay": 2.5}},
+    "closed-sets": {"closed_set_repeats": 10**6},
+    "dropped-words": {"few_rows": 0},
+    "warm-up": {"warm_up": 1},
+}
+
+
+def trial(runner, rows: list[dict], removed: str, seed: int) -> tuple[float, float, float]:
+    """Dev accuracy, KL and the CPU seconds of training."""
+    config = RepairConfig(seed=seed)
+    context = encode_inputs(runner, Sources(load_task(rows)), config).context(("train", "choose"))
+    with ExitStack() as changes:
+        changes.enter_context(
+            patch.object(AdaptConfig, "of", return_value=AdaptConfig(**TURNED_OFF[removed]))
+        )
+        if removed == "bf16":
+            changes.enter_context(patch.object(products, "has_bf16_instructions", return_value=False))
+        started = time.process_time()
+        candidate = Adapt(context, config).propose(context.train, False)[0]
+        seconds = time.process_time() - started
+    candidate.outcomes = context.score(candidate, context.dev, "Scoring")
+    return candidate.accuracy("text"), candidate.kl, seconds
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("--model", default=SMOL)
+    parser.add_argument("--tasks", nargs="+", choices=TASKS, default=TASKS[::2])
+    parser.add_argument("--without", nargs="+", choices=TURNED_OFF, default=list(TURNED_OFF))
+    parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
+    arguments = parser.parse_args()
+    with opened(arguments.model, RepairConfig()) as runner, TemporaryDirectory() as cache:
+        for removed in arguments.without:
+            # No cache key tells the number formats apart.
+            os.environ["RASTEER_CACHE"] = str(Path(cache, "fp32" if removed == "bf16" else "bf16"))
+            for task in arguments.tasks:
+                rows = rows_of(arguments.data, task)
+                trials = [trial(runner, rows, removed, seed) for seed in arguments.seeds]
+                right, kls, seconds = zip(*trials, strict=True)
+                each = ", ".join(f"{share:.1%}" for share in right)
+                figures = f"{mean(right):.1%} ({each}) | {mean(kls):.2g} | {mean(seconds):.0f} s"
+                print(f"| {task} | {removed} | {figures} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
