@@ -1,6 +1,7 @@
 """What each mechanism of `adapt`'s teaching is worth: dev accuracy and KL without it. docs/method.md
 
 The update is trained once on the train rows, and weakened if it is over the budget. No test row is used.
+The seeds share their guard text, and differ in the update's start and in the order of the rows.
 """
 
 import argparse
@@ -12,16 +13,18 @@ from statistics import mean
 from tempfile import TemporaryDirectory
 from unittest.mock import patch
 
-from chats import SMOL, TASKS, rows_of
+from chats import SMOL, rows_of
 
 from rasteer.commands.opening import opened
 from rasteer.config.commands import RepairConfig
 from rasteer.config.methods import AdaptConfig
 from rasteer.methods.adapt import Adapt
+from rasteer.methods.context import Context
 from rasteer.model.execution import products
 from rasteer.pipeline.inputs import Sources, encode_inputs
 from rasteer.tasks import load_task
 
+TASKS = ("route-clinc-50", "tools-snips-50", "rewrite-disfl-50")
 # The values at which each mechanism has no effect.
 TURNED_OFF = {
     "nothing": {},
@@ -42,9 +45,11 @@ TURNED_OFF = {
 
 def trial(runner, rows: list[dict], removed: str, seed: int) -> tuple[float, float, float]:
     """Dev accuracy, KL and the CPU seconds of training."""
-    config = RepairConfig(seed=seed)
+    config = RepairConfig()
     context = encode_inputs(runner, Sources(load_task(rows)), config).context(("train", "choose"))
     with ExitStack() as changes:
+        changes.enter_context(patch.object(Context, "seed", seed))
+        changes.enter_context(patch.object(Context, "key", return_value=(str(rows), seed)))
         changes.enter_context(
             patch.object(AdaptConfig, "of", return_value=AdaptConfig(**TURNED_OFF[removed]))
         )
@@ -61,7 +66,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
     parser.add_argument("--model", default=SMOL)
-    parser.add_argument("--tasks", nargs="+", choices=TASKS, default=TASKS[::2])
+    parser.add_argument("--tasks", nargs="+", default=TASKS)
     parser.add_argument("--without", nargs="+", choices=TURNED_OFF, default=list(TURNED_OFF))
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
     arguments = parser.parse_args()

@@ -76,7 +76,8 @@ class AutoConfig(Config):
     reach: float = 5.0
     # An update is tried too unless gains remove this share of the errors. On whole replies one mostly does.
     sufficient_for_replies: float = 0.95
-    sufficient_for_text: float = 0.5
+    # Gains that removed half of the dev errors in real code removed far fewer in another library.
+    sufficient_for_text: float = 0.75
 
 
 SELECTION, AUTO = SelectionConfig(), AutoConfig()
