@@ -1,7 +1,8 @@
 """Whole `repair` commands on a model of real size, with their time and peak memory: docs/results.md.
 
-Each starts from an empty cache, with every core. The lone failure is the first train row of route-clinc that
-the model gets wrong, and its traffic is the other train and dev prompts without their answers.
+Each starts from an empty cache, with every core. For the lone failure, route-clinc's prompts begin with a few
+worked examples, with which the model is mostly right. The failure is the first train row that it gets wrong,
+and the traffic is the other train and dev prompts without their answers.
 """
 
 import argparse
@@ -23,7 +24,7 @@ from rasteer.measure.statistics import changes
 from rasteer.patches.change import Change
 from rasteer.tasks import load_task
 
-SEARCHED_ROWS = 16
+SHOTS, SEARCHED_ROWS = 4, 16
 
 
 def written(path: Path, rows: list[dict]) -> Path:
@@ -47,12 +48,20 @@ def outcomes(model: str, rows: list[dict], *patches: Change) -> list[list]:
         return [score_change(runner, examples, change, "Scoring") for change in patches]
 
 
+def with_shots(rows: list[dict]) -> list[dict]:
+    """The last train rows of a few labels become turns before every other row's."""
+    shots = list({row["group"]: row for row in rows if row["split"] == "train"}.values())[:SHOTS]
+    turns = [turn for shot in shots for turn in shot["messages"][1:]]
+    others = (row for row in rows if row not in shots)
+    return [row | {"messages": [row["messages"][0], *turns, *row["messages"][1:]]} for row in others]
+
+
 def fifty_rows(model: str, data: Path, folder: Path) -> None:
     repaired(model, folder, written(folder / "rows.jsonl", rows_of(data, "route-clinc-50")))
 
 
 def one_failure(model: str, data: Path, folder: Path) -> None:
-    rows = rows_of(data, "route-clinc")
+    rows = with_shots(rows_of(data, "route-clinc"))
     train, dev, test = ([row for row in rows if row["split"] == split] for split in ("train", "dev", "test"))
     (base,) = outcomes(model, train[:SEARCHED_ROWS], Change())
     failure = next(row for row, outcome in zip(train, base, strict=False) if not outcome.by_text)
