@@ -24,7 +24,7 @@ from rasteer.measure.statistics import changes
 from rasteer.patches.change import Change
 from rasteer.tasks import load_task
 
-SHOTS, SEARCHED_ROWS = 4, 16
+SHOTS, SEARCHED_ROWS = 4, 64
 
 
 def written(path: Path, rows: list[dict]) -> Path:

@@ -6,6 +6,7 @@ from rasteer.config.commands import RepairConfig
 from rasteer.config.methods import AdaptConfig
 from rasteer.config.selection import SELECTION
 from rasteer.measure.examples import Example
+from rasteer.measure.traffic.prompts import with_request
 from rasteer.measure.traffic.sampling import Sample
 from rasteer.model.chat.encoding import shared_length
 from rasteer.model.execution.runner import Runner
@@ -22,7 +23,7 @@ def estimated_seconds(
 ) -> float:
     """From an empty cache. It cannot know how soon the rows are learnt, so it may be off by half."""
     adapt, rows = AdaptConfig.of(config), [example for split in splits.values() for example in split]
-    shared = shared_length(*(example.context for example in rows)) if len(rows) > 1 else 0
+    shared = _shared_tokens(runner, rows)
     length = mean(len(example.context) - shared + _reply_tokens(example) for example in rows)
     learnt = len(splits["train"]) + len(splits["dev"])
     if rows[0].has_rule:
@@ -40,6 +41,14 @@ def estimated_seconds(
     tokens += _PER_GUARD_TOKEN * config.guard_tokens + 3 * _WRITTEN * len(rows) * length
     tokens += (_WRITTEN + _TRAINED) * len(sample.rows) * length if sample else 0
     return tokens * runner.seconds_per_token()
+
+
+def _shared_tokens(runner: Runner, rows: list[Example]) -> int:
+    """A lone chat shares all that comes before its request with its traffic, and with its own variations."""
+    contexts = [example.context for example in rows]
+    if len(rows) == 1 and rows[0].is_whole_reply:
+        contexts.append(runner.encoder.prompt_tokens(with_request(rows[0].row.prompt, "?")))
+    return shared_length(*contexts) if len(contexts) > 1 else 0
 
 
 def _reply_tokens(example: Example) -> int:

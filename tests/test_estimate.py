@@ -1,0 +1,21 @@
+from plain import chat_rows, running
+from tiny import tiny_model
+
+from rasteer.config.commands import RepairConfig
+from rasteer.pipeline.estimate import estimated_seconds
+from rasteer.pipeline.inputs import encode_splits
+from rasteer.tasks import load_task
+
+
+def test_a_lone_failure_pays_for_its_system_prompt_no_more_often_than_two_do(monkeypatch):
+    system = {"role": "system", "content": "Sort the message. " * 3}
+    chats = [{"messages": [system, *row["messages"][1:]]} for row in chat_rows()[:2]]
+    with running(tiny_model("llama")) as runner:
+        monkeypatch.setattr(runner, "seconds_per_token", lambda: 1.0)
+        one, two = (
+            estimated_seconds(
+                runner, encode_splits(runner, load_task(rows)), None, RepairConfig(guard_tokens=256)
+            )
+            for rows in (chats[:1], chats)
+        )
+    assert 0.7 < one / two < 1.3
