@@ -201,7 +201,7 @@ def test_whitened_inputs_have_an_even_spectrum_and_unit_length():
     whitened = moments.whitener(4000, 1e-3)(inputs)
     values = torch.linalg.eigvalsh(whitened.T @ whitened / 4000)
     assert values.sum() == pytest.approx(1, rel=0.1)
-    assert values.max() / values.min() < 2  # It was 900.
+    assert values.max() / values.min() < 3  # Unwhitened it is 900, and the basis is rounded to bf16.
 
 
 def test_a_shared_system_prompt_runs_once_for_a_step(monkeypatch):

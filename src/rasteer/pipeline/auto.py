@@ -40,7 +40,7 @@ def method_and_verdict(context: Context, config: RepairConfig, has_test: bool) -
     if not _gains_may_suffice(context, config):
         return attempt("adapt")
     gains = attempt("fit")
-    if _suffices(context, gains[1]):
+    if _suffices(gains[1], 0 if _tunes_fit(config) else _sufficient_share(context)):
         return gains
     log.info("Gains do not suffice, so a low-rank update is tried next.")
     return max(attempt("adapt"), gains, key=lambda pair: _standing(pair[1]))
@@ -62,8 +62,8 @@ def shortfall(context: Context, share: float) -> float:
 def _gains_may_suffice(context: Context, config: RepairConfig) -> bool:
     if is_correction(context) or not context.runner.anatomy.has_lens:
         return False
-    if any(getattr(config, name) != getattr(FitOptions(), name) for name in ("size", "margin", "max_gain")):
-        return True  # Whoever tunes `fit` wants it tried.
+    if _tunes_fit(config):
+        return True
     # A larger budget takes gains further. But on whole replies, an update gets as far for much less.
     looser = 1 if _has_whole_replies(context) else max(1, config.max_kl / BudgetOptions().max_kl)
     reach = AUTO.reach * looser**0.25
@@ -74,10 +74,17 @@ def _gains_may_suffice(context: Context, config: RepairConfig) -> bool:
     return needed <= reach
 
 
-def _suffices(context: Context, verdict: Verdict) -> bool:
+def _tunes_fit(config: RepairConfig) -> bool:
+    """Whoever does wants gains, if they make a repair at all."""
+    return any(
+        getattr(config, name) != getattr(FitOptions(), name) for name in ("size", "margin", "max_gain")
+    )
+
+
+def _suffices(verdict: Verdict, share: float) -> bool:
     if verdict.finding.reason:
         return verdict.finding.reason == "nothing_to_repair"
-    return _share_removed(verdict) >= _sufficient_share(context)
+    return _share_removed(verdict) >= share
 
 
 def _sufficient_share(context: Context) -> float:
