@@ -15,7 +15,7 @@ def sweep(model: Any, task: Any, config: SweepConfig) -> Sweep:
     rows = read_task(task, config)
     need_rows(rows, "train")
     need_rows(rows, config.split)
-    from rasteer.pipeline.diagnose import run_sweep
+    from rasteer.pipeline.sweep import run_sweep
 
     with opened(model, config) as runner:
         return run_sweep(runner, rows, config)

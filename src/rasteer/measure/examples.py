@@ -9,9 +9,10 @@ from typing import NamedTuple
 from rasteer.errors import InputError
 from rasteer.model.chat.encoding import Encoder, Tokens
 from rasteer.model.execution.batching import Span
+from rasteer.scoring.any_order import Written
 from rasteer.scoring.base import Scorer
 from rasteer.scoring.by_rule import ByRule, by_rule
-from rasteer.scoring.choosing import MATCHES, Written, by_answers, check_match
+from rasteer.scoring.choosing import MATCHES, by_answers, check_match
 from rasteer.scoring.exact import kind_of
 from rasteer.storage import digest
 from rasteer.tasks import Message, Prompt, Row, Rule

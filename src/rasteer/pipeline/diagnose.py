@@ -1,26 +1,21 @@
-"""The stages of `diagnose` and `sweep`, which both rank components. `repair` shares `diagnosis_of`."""
+"""The stages of `diagnose`. `repair` shares the step from scores to a diagnosis."""
 
 from dataclasses import replace
 
-from rasteer.config.commands import DiagnoseConfig, SweepConfig
+from rasteer.config.commands import DiagnoseConfig
 from rasteer.diagnosis.causal.culprits import find_culprits
 from rasteer.diagnosis.lens.scan import diagnose_components
 from rasteer.diagnosis.lens.scores import Ranking, Scores
 from rasteer.diagnosis.lens.tokens import describe
 from rasteer.measure.accuracy import score_change
 from rasteer.measure.examples import Example
-from rasteer.measure.guard import Guard
-from rasteer.measure.kl import mean_kls
 from rasteer.measure.replies import whole_replies
-from rasteer.methods.rank import ranked_names
 from rasteer.model.execution.runner import Runner
 from rasteer.patches.change import Change
 from rasteer.pipeline.inputs import check_components, encode_splits
-from rasteer.pipeline.records import evaluation, model_record, task_record
+from rasteer.pipeline.records import model_record, task_record
 from rasteer.pipeline.samples import failures_of, shown_rows
-from rasteer.progress import track
 from rasteer.results.diagnosis import Diagnosis
-from rasteer.results.evaluation import Point, Sweep
 from rasteer.tasks import Task
 
 # Components further down a list are not described, however long the list is.
@@ -74,24 +69,3 @@ def diagnosis_of(
         command,
         descriptions=descriptions,
     )
-
-
-def run_sweep(runner: Runner, task: Task, config: SweepConfig) -> Sweep:
-    """Method `rank` at every point of a grid, with no choice among them."""
-    check_components(runner, config.components)
-    splits = encode_splits(runner, task, config.match)
-    scores = diagnose_components(runner, splits["train"], config.components, config.promotion_threshold)
-    ranking = Ranking(config.metric, config.accuracy_threshold, config.near_top_only)
-    names, rows = ranked_names(scores, config.components, ranking, max(config.k)), splits[config.split]
-    pairs = [(size, gain) for size in config.k for gain in config.gain]
-    changes = [Change(dict.fromkeys(names[:size], gain)) for size, gain in pairs]
-    base, *scored = (
-        evaluation(rows, score_change(runner, rows, change, "Scoring"), config.split, config.match)
-        for change in track([Change(), *changes], "Sweeping")
-    )
-    kls = mean_kls(runner, Guard(runner, config.seed).held_out("choose"), changes)
-    points = [
-        Point(k=size, gain=gain, accuracy=result.accuracy, groups=result.groups, kl=kl)
-        for (size, gain), result, kl in zip(pairs, scored, kls, strict=True)
-    ]
-    return Sweep(runner.name, task.name, config.components, base, points)

@@ -4,9 +4,10 @@ import json
 from dataclasses import dataclass
 
 from rasteer.model.chat import thoughts
+from rasteer.scoring.any_order import Written
 from rasteer.scoring.base import Scorer, is_right
 from rasteer.scoring.by_rule import ByRule
-from rasteer.scoring.choosing import MATCHES, Written, any_of, by_answers
+from rasteer.scoring.choosing import MATCHES, any_of, by_answers
 from rasteer.scoring.json_values import JsonValues
 from rasteer.serving.client import RequestError
 from rasteer.serving.responses import Reply
