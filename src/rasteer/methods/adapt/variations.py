@@ -33,13 +33,11 @@ class Variations:
     def __call__(self, failure: Failure, guard: Sequence[Passage]) -> Failure:
         if not (isinstance(failure, Marked) and failure.passage in self._failures):
             return failure
-        hosts, varied = [self._usual[passage] for passage in guard if passage in self._usual], None
+        hosts, moved = [self._usual[passage] for passage in guard if passage in self._usual], None
         if self._transplant and hosts and self._rng.random() < self._config.moved_share:
-            varied = self._transplant(hosts, self._rng)
-        varied = varied or self._thinned(failure)
-        return varied if len(varied.passage.tokens) <= self._encoder.limit else failure
-
-    def _thinned(self, failure: Marked) -> Marked:
+            moved = self._transplant(hosts, self._rng)
+        if moved:
+            return moved if len(moved.passage.tokens) <= self._encoder.limit else failure
         example, share = self._failures[failure.passage], self._config.dropped_words
         return failure._replace(passage=thinned(self._encoder, example, share, self._rng))
 
