@@ -1,4 +1,4 @@
-"""`lora` and `ia3`: one guarded training run, and a choice among its checkpoints and strengths."""
+"""`lora` and `ia3`: guarded training, and a choice among its learning rates, checkpoints and strengths."""
 
 import random
 from abc import abstractmethod
@@ -11,15 +11,16 @@ import torch
 from rasteer.baselines.adapter import AdapterWeights, State, cached_training, new_ia3, new_lora
 from rasteer.config.baselines import BASELINES
 from rasteer.config.commands import CompareConfig
-from rasteer.config.methods import FitConfig
+from rasteer.config.methods import AdaptConfig, FitConfig
 from rasteer.measure.examples import Example
+from rasteer.measure.guard import answer_passage
 from rasteer.measure.kl import base_states
 from rasteer.methods import training
 from rasteer.methods.base import Method
 from rasteer.methods.context import Candidate, Context
 from rasteer.methods.fit.descent import Schedule
 from rasteer.methods.fit.sampling import Sampler
-from rasteer.methods.losses import Divergence, Hinge
+from rasteer.methods.losses import CrossEntropy, Divergence, Hinge, is_plain
 from rasteer.methods.training import Plan, Score, Term
 from rasteer.model.hooks.peft_adapter import PeftAdapter, attention_inputs, output_projections
 from rasteer.storage import digest
@@ -28,7 +29,8 @@ _WARM_UP = 3
 
 
 class GuardedPlan(Plan):
-    """`fit`'s rows and margins, with a KL penalty on `fit`'s guard text.
+    """A KL penalty on the guard text, beside `fit`'s margins or, for whole replies, `adapt`'s cross-entropy.
+
 
     The penalty tunes itself towards what selection prefers: accuracy within the budget, and then low KL.
     """
@@ -41,6 +43,8 @@ class GuardedPlan(Plan):
             BASELINES.least_margin, Schedule.of(fit, len(train), context.margins.spread.item()).margin
         )
         self._hinge = Hinge(context.runner, margin)
+        self._cross_entropy = CrossEntropy(context.runner, AdaptConfig().enough_lead)
+        self._drawn: list[Example] = []
         self._sampler = Sampler(train, context.protected, context.seed, fit.sampler)
         texts = [
             (guard.samples("train"), BASELINES.guard_passages, 1.0),
@@ -58,17 +62,23 @@ class GuardedPlan(Plan):
         return min((step + 1) / _WARM_UP, 1 - step / self.steps)
 
     def terms(self, step: int) -> list[Term]:
-        rows = self._sampler.take(BASELINES.guarded_rows)
-        terms = [Term(self._hinge, row, 1 / len(rows)) for row in rows]
+        self._drawn = self._sampler.take(BASELINES.guarded_rows)
+        terms = [self._row_term(row, 1 / len(self._drawn)) for row in self._drawn]
         for stream, count, weight in self._texts:
             passages = list(islice(stream, count))
             share = self._penalty * weight / sum(map(len, passages))
             terms += [Term(self._divergence, passage, share) for passage in passages]
         return terms
 
+    def _row_term(self, row: Example, weight: float) -> Term:
+        """A margin trains only a row's worst token, which is too slow a way to teach a whole reply."""
+        if row.is_whole_reply and is_plain(row):
+            return Term(self._cross_entropy, answer_passage(row), weight)
+        return Term(self._hinge, row, weight)
+
     def observe(self, step: int, terms: list[Term], scores: list[Score]) -> None:
-        rows, margin = [term.item for term in terms if term.loss is self._hinge], self._hinge.enough
-        self._sampler.note(rows, [1 - score.loss / margin for score in scores[: len(rows)]])
+        rows = self._drawn
+        self._sampler.note(rows, [score.lead / self._hinge.enough for score in scores[: len(rows)]])
         samples = slice(len(rows), len(rows) + BASELINES.guard_passages)
         kl = sum(score.loss for score in scores[samples]) / sum(len(term.item) for term in terms[samples])
         self._recent_kl += 0.3 * (kl - self._recent_kl)
@@ -88,17 +98,24 @@ class Guarded(Method):
     def new_adapter(self) -> PeftAdapter: ...
 
     def propose(self, train: Sequence[Example], varied: bool) -> list[Candidate]:
-        context, adapter, steps = self.context, self.new_adapter(), CompareConfig.of(self.options).steps
+        adapter, is_chat = self.new_adapter(), any(row.is_whole_reply for row in train)
+        rates = [factor * self.learning_rate for factor in (BASELINES.chat_rate_factors if is_chat else (1,))]
+        return [candidate for rate in rates for candidate in self._trained(adapter, train, rate)]
+
+    def _trained(self, adapter: PeftAdapter, train: Sequence[Example], rate: float) -> list[Candidate]:
+        context, steps = self.context, CompareConfig.of(self.options).steps
 
         def build() -> dict[int, State]:
             plan = GuardedPlan(context, train, adapter, steps)
-            optimiser = torch.optim.Adam(adapter.weights.values(), self.learning_rate, betas=(0.8, 0.99))
+            optimiser = torch.optim.Adam(adapter.weights.values(), rate, betas=(0.8, 0.99))
             training.train(context.runner, plan, optimiser, adapter.applied, "Training an adapter")
             return plan.checkpoints
 
-        key = type(self).__name__, self.learning_rate, steps, context.key(train), context.max_kl
+        key = type(self).__name__, rate, steps, context.key(train), context.max_kl
         saved = [
-            Candidate(f"{step} steps", AdapterWeights(adapter, state, digest(key, step)))
+            Candidate(
+                f"learning rate {rate:g}, {step} steps", AdapterWeights(adapter, state, digest(key, step))
+            )
             for step, state in cached_training(key, build).items()
         ]
         context.measure(saved)

@@ -37,9 +37,11 @@ class BaselineConfig(Config):
     # `few-shot`: the numbers of worked examples to try.
     shots: tuple[int, ...] = (4, 10, 20)
 
-    # `lora` and `ia3`, which are guarded. As with `fit`, one setting serves every task.
+    # `lora` and `ia3`, which are guarded. As with `fit`, one learning rate serves all short answers.
     lora_learning_rate: float = 5e-4
     ia3_learning_rate: float = 6e-3
+    # Whole replies ask for a larger change, so each of these multiples is tried.
+    chat_rate_factors: tuple[float, ...] = (1, 3, 9)
     guarded_rows: int = 16
     guard_passages: int = 2
     least_margin: float = 1.0
