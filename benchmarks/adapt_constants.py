@@ -10,8 +10,8 @@ import time
 from contextlib import ExitStack
 from pathlib import Path
 from statistics import mean
-from tempfile import TemporaryDirectory
 from unittest.mock import patch
+from uuid import uuid4
 
 from chats import SMOL, rows_of
 
@@ -22,6 +22,7 @@ from rasteer.methods.adapt import Adapt
 from rasteer.methods.context import Context
 from rasteer.model.execution import products
 from rasteer.pipeline.inputs import Sources, encode_inputs
+from rasteer.storage.cache import cache_folder
 from rasteer.tasks import load_task
 
 TASKS = ("route-clinc-50", "tools-snips-50", "rewrite-disfl-50")
@@ -49,7 +50,7 @@ def trial(runner, rows: list[dict], removed: str, seed: int) -> tuple[float, flo
     context = encode_inputs(runner, Sources(load_task(rows)), config).context(("train", "choose"))
     with ExitStack() as changes:
         changes.enter_context(patch.object(Context, "seed", seed))
-        changes.enter_context(patch.object(Context, "key", return_value=(str(rows), seed)))
+        changes.enter_context(patch.object(Context, "key", return_value=(uuid4().hex,)))  # To time it.
         changes.enter_context(
             patch.object(AdaptConfig, "of", return_value=AdaptConfig(**TURNED_OFF[removed]))
         )
@@ -70,7 +71,8 @@ def main() -> None:
     parser.add_argument("--without", nargs="+", choices=TURNED_OFF, default=list(TURNED_OFF))
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
     arguments = parser.parse_args()
-    with opened(arguments.model, RepairConfig()) as runner, TemporaryDirectory() as cache:
+    cache = cache_folder()
+    with opened(arguments.model, RepairConfig()) as runner:
         for removed in arguments.without:
             # No cache key tells the number formats apart.
             os.environ["RASTEER_CACHE"] = str(Path(cache, "fp32" if removed == "bf16" else "bf16"))

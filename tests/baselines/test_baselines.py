@@ -4,13 +4,13 @@ from itertools import permutations
 import peft
 import pytest
 import torch
-from plain import greedy
+from plain import chat_rows, greedy
 
 from rasteer.baselines.adapter import new_lora
 from rasteer.baselines.caa import ActivationAddition, AddedVector
 from rasteer.baselines.circuit import Circuit, Pair, circuit_heads, patching_effects
+from rasteer.baselines.few_shot import FewShot, with_examples
 from rasteer.baselines.guarded import GuardedIa3, GuardedLora
-from rasteer.baselines.prompting import FewShot, with_examples
 from rasteer.baselines.restricted import Restricted
 from rasteer.baselines.scaling import RandomHeads
 from rasteer.baselines.unguarded import LoraPlain
@@ -171,6 +171,13 @@ def test_training_raises_the_margins_and_strength_scales_the_change(method_of, k
     kls = kls_of(context, [none, half, full])
     assert kls[0] == 0
     assert kls[2] == pytest.approx(4 * kls[1], rel=0.2)
+
+
+def test_a_guarded_lora_learns_whole_replies_at_the_best_of_several_rates(method_of):
+    method = method_of(GuardedLora, "llama", chat_rows(), steps=40, max_kl=10.0, match="text")
+    context, finished = method.context, [c for c in proposed(method) if c.preferred]
+    right = [sum(o.by_text for o in context.score(c, context.dev, "")) for c in finished]
+    assert right[0] < right[-1] == len(context.dev)
 
 
 def test_the_penalty_holds_an_adapter_back(method_of, monkeypatch):

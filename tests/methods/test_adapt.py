@@ -189,7 +189,7 @@ def test_the_stored_update_is_the_one_that_was_trained_and_fisher_predicts_its_k
     assert 0.25 < kl / update.predicted_kl() < 4
 
 
-def test_whitened_inputs_have_an_even_spectrum_and_unit_length():
+def test_whitened_inputs_have_the_spectrum_of_the_damped_inverse_root():
     rng = torch.Generator().manual_seed(0)
     inputs = (
         torch.randn(4000, 24, generator=rng)
@@ -198,10 +198,11 @@ def test_whitened_inputs_have_an_even_spectrum_and_unit_length():
     )
     moments = _Moments(torch.linalg.qr(torch.randn(24, 24, generator=rng)).Q)
     moments.add(inputs, torch.ones(4000, 4))
-    whitened = moments.whitener(4000, 1e-3)(inputs)
+    whitened = moments.whitener(4000, 0.1)(inputs)
+    raw = torch.linalg.eigvalsh(inputs.T @ inputs)
+    expected = raw / (raw + 0.1 * raw.mean())
     values = torch.linalg.eigvalsh(whitened.T @ whitened / 4000)
-    assert values.sum() == pytest.approx(1, rel=0.1)
-    assert values.max() / values.min() < 3  # Unwhitened it is 900, and the basis is rounded to bf16.
+    torch.testing.assert_close(values, expected / expected.sum(), rtol=0.05, atol=0)
 
 
 def test_a_shared_system_prompt_runs_once_for_a_step(monkeypatch):

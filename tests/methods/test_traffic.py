@@ -13,6 +13,7 @@ from rasteer.config.traffic import TRAFFIC
 from rasteer.measure.traffic.prompts import request
 from rasteer.measure.traffic.sampling import sample_traffic
 from rasteer.methods.adapt import Adapt
+from rasteer.report.sections.replies import of_triggers
 from rasteer.tasks import Prompt
 
 QUICK = {"max_kl": 1.0, "guard_tokens": 256}
@@ -104,6 +105,11 @@ def test_a_second_run_with_reviewed_rows_does_not_answer_the_traffic_again(model
     again = rasteer.repair(model, failures(6) + reviewed, traffic=traffic(), **QUICK)
     assert (again.before.rows, again.after.accuracy, again.broken) == (29, 1, 0)
     assert max(sizes, default=0) < 50
+
+
+def test_words_from_a_single_failure_come_with_a_caution(result):
+    assert "cannot show" not in of_triggers(result.triggers)
+    assert "One failure cannot show" in of_triggers(result.triggers | {"failures": 1})
 
 
 def test_the_word_that_sets_the_patch_off_is_named_with_the_changed_replies(result):

@@ -15,7 +15,7 @@ from rich.console import Console
 
 from rasteer import report
 from rasteer.report.sections import next_steps, waterfall
-from rasteer.report.sections.next_steps import Command
+from rasteer.report.style.shell import Command
 from rasteer.report.style.words import percent, small
 from rasteer.results.generation import Generation
 

@@ -5,8 +5,9 @@ from functools import partial
 
 from rasteer.baselines.caa import ActivationAddition
 from rasteer.baselines.circuit import Circuit
+from rasteer.baselines.few_shot import FewShot
 from rasteer.baselines.guarded import GuardedIa3, GuardedLora
-from rasteer.baselines.prompting import FewShot, Instruction, Prefill
+from rasteer.baselines.prompting import Instruction, Prefill
 from rasteer.baselines.restricted import Restricted
 from rasteer.baselines.scaling import RandomHeads, Ranked
 from rasteer.baselines.unguarded import LoraPlain, LoraReplay

@@ -65,8 +65,11 @@ def check(patch: Patch | Repair | str | os.PathLike, config: CheckConfig) -> Che
         benchmarks = [suites[name].measure(runner, steer) for name in names]
         scores = run_suites(runner, regressions, Change(), steering.change, held_out=False)
         if sample:
-            task = [row for suite in regressions if suite.can_run for row in suite_examples(runner, suite)]
-            failures = wrong_rows(runner, task, "text", Change())
+            parts = [(suite_examples(runner, suite), suite.match) for suite in regressions if suite.can_run]
+            task = [row for examples, _ in parts for row in examples]
+            failures = [
+                row for examples, match in parts for row in wrong_rows(runner, examples, match, Change())
+            ]
             traffic = read_traffic(runner, sample, task, Change())
             changed = Changed.of(runner, traffic, steering.change, traffic.likeness(runner, failures))
             fields["traffic"] = changed.figures(config.max_changed)

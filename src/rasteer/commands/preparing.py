@@ -8,6 +8,7 @@ from rasteer.config.commands import CheckConfig, CompareConfig, RepairConfig
 from rasteer.config.shared import TaskOptions, ValidateOptions
 from rasteer.errors import InputError, log
 from rasteer.measure.traffic.sampling import Sample, sample_traffic
+from rasteer.report.style.words import count
 from rasteer.tasks import SPLITS, Row, Rule, Task, load_rule, load_task, stream_prompts
 
 
@@ -15,8 +16,8 @@ def read_task(source: Any, config: TaskOptions, warn: bool = True, answers: bool
     task = load_task(source, **dict(TaskOptions.of(config)), answers=answers)
     parts = ", ".join(f"{len(task.split(split)):,} {split}" for split in SPLITS)
     groups = ", ".join(task.groups[:8]) + (" ..." if len(task.groups) > 8 else "")
-    size = f"{len(task.rows):,}"
-    log.info("Read %s rows from %s: %s. Groups (%d): %s.", size, task.name, parts, len(task.groups), groups)
+    size = count(len(task.rows), "row")
+    log.info("Read %s from %s: %s. Groups (%d): %s.", size, task.name, parts, len(task.groups), groups)
     for warning in task.warnings if warn else ():
         log.warning("%s", warning)
     return task
@@ -43,8 +44,8 @@ def read_sample(
     prompts = stream_prompts(source, chat=config.chat and not task, column=config.column)
     sample = sample_traffic(prompts, name, task, config.seed, trained)
     in_task = sum(row.in_task for row in sample.rows)
-    taken = f"{len(sample.rows)} distinct ones: {in_task} under the task's system prompt"
-    log.info("Read %s prompts from %s, and took %s.", f"{sample.total:,}", name, taken)
+    taken = f"{count(len(sample.rows), 'distinct one')}: {in_task} under the task's system prompt"
+    log.info("Read %s from %s, and took %s.", count(sample.total, "prompt"), name, taken)
     if task and sample.rows and not in_task:
         log.warning(
             "No prompt of %s has the task's system prompt and tools, so it cannot guard that job.", name

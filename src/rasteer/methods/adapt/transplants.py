@@ -16,15 +16,13 @@ from scipy import stats
 
 from rasteer.config.methods import CorrectingConfig
 from rasteer.measure.examples import Example
-from rasteer.measure.guard import Passage, guarded_tokens
-from rasteer.measure.kl import base_states
+from rasteer.measure.guard import Passage
+from rasteer.measure.kl import passage_log_odds
 from rasteer.measure.traffic.prompts import request, with_request, words_in
 from rasteer.measure.traffic.replies import Answered
 from rasteer.methods.adapt.correcting import Marked
 from rasteer.methods.context import Context
-from rasteer.model.anatomy.parts import device_of
 from rasteer.model.chat.encoding import Encoder, Tokens, shared_length
-from rasteer.model.execution.vocabulary import token_log_odds
 from rasteer.tasks import Prompt
 
 Transplant = Callable[[Sequence[Answered], random.Random], Marked | None]
@@ -124,10 +122,8 @@ def distraction(context: Context, failure: Example, config: CorrectingConfig) ->
         passage_of(context.runner.encoder, prompt, "".join(pieces[part]), failure.answer.tokens)
         for part in parts
     ]
-    with context.base_model() as runner:
-        states, device = base_states(runner, passages), device_of(runner.anatomy.unembedding)
-    for part, passage in zip(parts, passages, strict=True):
-        odds, _ = token_log_odds(runner.anatomy, states[passage].to(device), guarded_tokens([passage]))
+    log_odds = passage_log_odds(context.runner, passages, context.earlier, "Shortening a failure")
+    for part, odds in zip(parts, log_odds, strict=True):
         if odds.min() > config.sure_odds:
             return "".join(pieces[: part.start]), "".join(pieces[part.stop :])
     return None

@@ -70,7 +70,10 @@ def of_triggers(triggers: Triggers) -> str:
     words = ", ".join(f'"{one["word"]}" (in {one["failures"]})' for one in triggers["words"])
     lead = "The words" if triggers["effect_left"] <= 0.5 else "No few words alone, but most of all"
     failures, left = count(triggers["failures"], "failure"), percent(triggers["effect_left"], 0)
-    return f"{lead} {words}. Removing them from {failures} leaves {left} of the patch's effect there."
+    finding = f"{lead} {words}. Removing them from {failures} leaves {left} of the patch's effect there."
+    if triggers["failures"] == 1:
+        return f"{finding} One failure cannot show which of them matter in other prompts."
+    return finding
 
 
 def of_content(content: Content) -> Replies:
