@@ -160,3 +160,14 @@ def test_ways_to_game_a_rule_are_named(rule, passed):
 def test_content_and_variety():
     assert [content_kept("It is **Lima**.", new) for new in ("lima!", "It was Lima then", "")] == [1, 0.5, 0]
     assert variety(["Yes.", "yes", "No", "Maybe"]) == 0.75
+
+
+def test_a_schema_that_requires_itself_mends_json_and_leaves_prose():
+    node = {
+        "type": "object",
+        "properties": {"children": {"type": "array", "items": {"$ref": "#/$defs/Node"}}},
+        "required": ["children"],
+    }
+    spec = "schema:" + json.dumps({"$defs": {"Node": node}, "$ref": "#/$defs/Node"})
+    assert edited(spec, "The tree has two nodes.") is None
+    assert edited(spec, '{"Children": []}') == '{"children": []}'

@@ -82,6 +82,12 @@ def answers(source):
 
 @pytest.mark.parametrize("kind", FORMATS)
 class TestEveryFormat:
+    def test_a_leading_tilde_is_the_home_folder_or_part_of_a_name(self, tmp_path, monkeypatch, kind):
+        monkeypatch.chdir(tmp_path)
+        monkeypatch.setenv("HOME", str(tmp_path))
+        save(tmp_path, kind).rename(f"~rows.{kind}")
+        assert cells(f"~rows.{kind}") == cells(f"~/~rows.{kind}") == ROWS
+
     def test_clean_file(self, tmp_path, kind):
         assert cells(save(tmp_path, kind)) == ROWS
 

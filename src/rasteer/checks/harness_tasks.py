@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from rasteer.errors import InputError, require
+from rasteer.storage import expanded
 
 _TASK_FILES = (".yaml", ".yml")
 _CODE_SWITCH = "HF_ALLOW_CODE_EVAL"
@@ -30,7 +31,7 @@ def load_tasks(name: str, allow_code: bool, seed: int) -> dict[str, Any]:
     require("lm_eval", "lm-eval", f"The benchmark {name}")
     config: dict[str, Any] | str
     if name.lower().endswith(_TASK_FILES):
-        spec = str(Path(name).expanduser())
+        spec = str(expanded(name))
         config = _read_task_file(Path(spec))
         # Indexing the built-in tasks is slow, and only a group can refer to them.
         manager = _manager(True, Path(spec).parent) if "group" in config else _manager(False)

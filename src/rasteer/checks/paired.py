@@ -30,10 +30,8 @@ def compare_rates(
     interval = _rate_interval(fixed, broken, items)
     certain = fixed != broken and stats.binomtest(fixed, fixed + broken).pvalue < 0.05
     verdict = _direction(interval, True) if certain else "no clear change"
-    reason = _no_baseline(right, items, chance)
-    if reason and verdict == "no clear change":
-        verdict = "inconclusive"
-    reason = reason if verdict == "inconclusive" else None
+    reason = _no_baseline(right, items, chance) if verdict == "no clear change" else None
+    verdict = "inconclusive" if reason else verdict
     shares = right / items, sum(after) / items
     return MetricChange(metric, items, *shares, interval, verdict, reason, fixed, broken)
 

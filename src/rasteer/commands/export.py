@@ -18,6 +18,7 @@ from rasteer.model.loading.gguf_file import is_gguf
 from rasteer.patches.patch import Patch, as_patch
 from rasteer.report.card import card_section, ship_of
 from rasteer.results.export import ExportResult
+from rasteer.storage import expanded
 
 if TYPE_CHECKING:
     from rasteer.exporters.plan import Plan
@@ -32,7 +33,7 @@ def export(
     `model` may also be a loaded model, and `tokenizer` is then saved in place of the model's own.
     """
     _check_choice("format", format, FORMATS)
-    target = Path(output).expanduser()
+    target = expanded(output)
     patch = _read_patch(patch, format, target)
     model, tokenizer = config.model if isinstance(config.model, tuple) else (config.model, config.tokenizer)
     model = patch.model["name"] if model is None else model
@@ -98,7 +99,7 @@ def _read_patch(given: Patch | str | os.PathLike, format: str, output: Path) -> 
     if patch.update and not FORMATS[format].holds_updates:
         raise InputError(f"{where} has a low-rank update, which {format} cannot hold. Use --format lora.")
     if not isinstance(given, Patch):
-        file = Path(given).expanduser()
+        file = expanded(given)
         destination.check_apart(output, [file / "patch.json" if file.is_dir() else file], "the patch")
     return patch
 

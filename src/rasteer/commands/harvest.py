@@ -14,7 +14,7 @@ from rasteer.commands.opening import opened
 from rasteer.config.commands import HarvestConfig
 from rasteer.errors import InputError, log
 from rasteer.results.generation import Harvest
-from rasteer.storage import write_text
+from rasteer.storage import expanded, write_text
 from rasteer.tasks import SYSTEM_ROLES, Prompt, Row, load_rule, load_task
 from rasteer.tasks.rules.choosing import RuleSpec, load_mender
 
@@ -28,7 +28,7 @@ def harvest(
     `prompts` is a file, a list of strings, or anything that can be a task. `validate` is a rule, or
     several. Where no edit makes a failing output pass, others are sampled.
     """
-    file = None if config.output is None else Path(config.output).expanduser()
+    file = None if config.output is None else expanded(config.output)
     if file:
         _check_free(file, prompts, config.force)
     rule, mender = load_rule(validate, config.rule_timeout), load_mender(config.mend, config.rule_timeout)
@@ -49,7 +49,7 @@ def harvest(
 
 
 def _check_free(file: Path, prompts: Any, force: bool) -> None:
-    source = Path(prompts).expanduser() if isinstance(prompts, str | os.PathLike) else None
+    source = expanded(prompts) if isinstance(prompts, str | os.PathLike) else None
     if source and source.exists() and file.exists() and file.samefile(source):
         raise InputError(f"{file} is the file of prompts. Write the rows to another file.")
     if file.exists() and not file.is_file():

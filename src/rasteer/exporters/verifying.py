@@ -54,7 +54,7 @@ def verify_in_transformers(plan: Plan, export: dict[str, str], dtype: torch.dtyp
     return replace(verification, account=verification.account + turns)
 
 
-def verify_factors(plan: Plan, factors: dict[str, Lora], dtype: torch.dtype, how: str) -> Verification:
+def verify_factors(plan: Plan, factors: dict[str, Lora], dtype: torch.dtype) -> Verification:
     """For an adapter that peft cannot load. `factors` are what its file holds, by module path."""
     log.info("Verifying the export.")
     try:
@@ -66,6 +66,7 @@ def verify_factors(plan: Plan, factors: dict[str, Lora], dtype: torch.dtype, how
         model = model.unload()  # The factors hold that adapter too.
     for path, lora in factors.items():
         model.get_submodule(path).register_forward_hook(partial(_add_lora, lora))
+    how = "read back, and run in transformers"
     return judge(plan, reload.logits_of(model, tokens), patched, base, _noise(plan, dtype), how)
 
 

@@ -3,6 +3,8 @@
 import json
 import re
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from itertools import product
 
 from rasteer.harvesting.json_edits import (
     Schema,
@@ -100,9 +102,9 @@ class Editor:
             ),
         ]
         layout = layout or next((reply for _, reply in self.shapes), "")
-        return (
-            dumped_like(layout, conformed(value, schema, schema)) for value in values for schema in schemas
-        )
+        for value, schema in product(values, schemas):
+            with suppress(RecursionError):  # A schema that requires itself would wrap a value without end.
+                yield dumped_like(layout, conformed(value, schema, schema))
 
 
 def _accepts(passes: Callable[[str], bool], text: str) -> bool:

@@ -13,6 +13,8 @@ from rasteer.scoring.by_rule import ByRule
 from rasteer.scoring.content import content_kept, words_of
 from rasteer.tasks.rules.custom import Mender, question_of
 
+_TEMPERATURE = 0.8
+
 
 def edited_targets(
     examples: Sequence[Example], outcomes: Sequence[Outcome], mend: Mender | None = None
@@ -27,12 +29,7 @@ def edited_targets(
 
 
 def sampled_targets(
-    runner: Runner,
-    examples: Sequence[Example],
-    outcomes: Sequence[Outcome],
-    samples: int = 4,
-    temperature: float = 0.8,
-    seed: int = 0,
+    runner: Runner, examples: Sequence[Example], outcomes: Sequence[Outcome], samples: int = 4, seed: int = 0
 ) -> list[str | None]:
     """For rows that no edit solves: a passing sample that still answers, from the model as now steered.
 
@@ -48,7 +45,7 @@ def sampled_targets(
         room = max(rule_scorer(examples[index]).max_new_tokens for index in unsolved)
         seeds = [(seed * samples + turn, index) for index in unsolved]
         written = generate_tokens(
-            runner, contexts, room, temperature=temperature, seed=seeds, label="Sampling"
+            runner, contexts, room, temperature=_TEMPERATURE, seed=seeds, label="Sampling"
         )
         for index, context, sample in zip(unsolved, contexts, written, strict=True):
             scorer, text = rule_scorer(examples[index]), runner.encoder.continuation(context, sample.tokens)

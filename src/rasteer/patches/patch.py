@@ -14,7 +14,7 @@ from rasteer.errors import InputError, log
 from rasteer.model.anatomy.shape import parse_name
 from rasteer.patches.change import Change
 from rasteer.patches.low_rank import LowRank
-from rasteer.storage import JsonObject, parse_json, write_files
+from rasteer.storage import JsonObject, expanded, parse_json, write_files
 from rasteer.tasks import read_text
 
 if TYPE_CHECKING:
@@ -111,7 +111,7 @@ class Patch:
     @classmethod
     def load(cls, path: str | os.PathLike) -> "Patch":
         """Read a patch file, or the patch.json in a result folder."""
-        file = Path(path).expanduser()
+        file = expanded(path)
         file = file / PATCH_FILE if file.is_dir() else file
         return cls.from_dict(parse_json(read_text(file), str(file)), str(file), file.parent)
 

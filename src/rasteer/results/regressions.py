@@ -4,7 +4,6 @@ import json
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
@@ -13,7 +12,7 @@ from rasteer.config.shared import Match
 from rasteer.errors import InputError
 from rasteer.patches.patch import PATCH_FILE
 from rasteer.results.base import Unlisted
-from rasteer.storage import JsonObject, parse_json
+from rasteer.storage import JsonObject, expanded, parse_json
 from rasteer.tasks import SPLITS, Row, Rule, load_task, read_text
 from rasteer.tasks.rules.choosing import restore_rule
 
@@ -95,7 +94,7 @@ def suites_beside(patch: Any) -> list[Suite]:
     """Those in the folder of a patch.json. A patch in memory, or under another name, has none."""
     if not isinstance(patch, str | os.PathLike):
         return []
-    path = Path(patch).expanduser()
+    path = expanded(patch)
     file = (path if path.is_dir() else path.parent) / REGRESSIONS
     if not file.exists() or not (path.is_dir() or path.name == PATCH_FILE):
         return []

@@ -17,7 +17,7 @@ from safetensors import SafetensorError
 from rasteer import workers
 from rasteer._version import __version__
 from rasteer.errors import InputError, log
-from rasteer.storage.files import digest, staged, write_text
+from rasteer.storage.files import digest, expanded, staged, write_text
 from rasteer.storage.timings import Timings, stage_in_use, timed
 
 if TYPE_CHECKING:
@@ -38,7 +38,7 @@ _unwritable: set[Path] = set()
 
 def cache_folder() -> Path:
     chosen = os.environ.get("RASTEER_CACHE") or platformdirs.user_cache_dir("rasteer")
-    return Path(chosen).expanduser()
+    return expanded(chosen)
 
 
 def cached(

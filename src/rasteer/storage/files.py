@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import uuid
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -16,6 +17,11 @@ from rasteer.errors import InputError
 
 # An object in a format that others define, or that a user may have typed.
 JsonObject = dict[str, Any]
+
+
+def expanded(path: str | os.PathLike) -> Path:
+    """With `~` as the home folder. `Path.expanduser` raises for a file named like `~rows.csv`."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111
 
 
 @contextmanager

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import TextIO
 
 from rasteer.errors import InputError
+from rasteer.storage import expanded
 from rasteer.tasks.limits import MAX_FILE_BYTES, MAX_ROW_CHARACTERS, TOO_LONG, check_file_size
 
 PathLike = str | os.PathLike[str]
@@ -59,7 +60,7 @@ def open_text(path: Path) -> Iterator[TextIO]:
 
 def first_bytes(path: Path) -> bytes:
     """The bytes that tell a file's format and encoding, once it has proved readable and not too large."""
-    full_path = Path(os.path.expanduser(path))  # noqa: PTH111 (Path.expanduser raises for an unknown user)
+    full_path = expanded(path)
     try:
         if full_path.is_dir():
             raise InputError(f"{path} is a folder; a file is needed.")
@@ -91,9 +92,9 @@ def _unpacked_start(path: Path, _modified: int) -> bytes:
 
 
 def _opened(path: Path, encoding: str, errors: str) -> TextIO:
-    with path.expanduser().open("rb") as file:
+    with expanded(path).open("rb") as file:
         is_packed = file.read(2) == _GZIP
-    return (gzip.open if is_packed else open)(path.expanduser(), "rt", encoding=encoding, errors=errors)
+    return (gzip.open if is_packed else open)(expanded(path), "rt", encoding=encoding, errors=errors)
 
 
 def damaged(path: Path, kind: str, cause: str) -> InputError:

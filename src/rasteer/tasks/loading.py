@@ -150,7 +150,7 @@ def _passages(path: Path) -> Records:
 
 
 def read_passages(source: Any) -> list[str | Row]:
-    """What `--keep` takes. In plain text with no blank line to part paragraphs, each line is a passage."""
+    """As `load_keep`, but in plain text with no blank line to part paragraphs, each line is a passage."""
     if not _is_path(source):
         return load_keep(source)
     passages = load_keep(Path(source))

@@ -14,6 +14,7 @@ import numpy as np
 from rasteer.errors import InputError, RasteerError
 from rasteer.exporters.formats import Format
 from rasteer.exporters.programs import run
+from rasteer.storage import expanded
 
 VARIABLE = "RASTEER_LLAMA_CPP"
 _FLOAT_TYPES = ("F32", "BF16", "F16")
@@ -99,7 +100,7 @@ def find_llama_cpp(given: str | os.PathLike | None = None, needs_converter: bool
     """Look in the folder `given`, or else in the one that the environment names, and then on PATH."""
     folders = []
     if chosen := given or os.environ.get(VARIABLE):
-        root = Path(chosen).expanduser().resolve()
+        root = expanded(chosen).resolve()
         if not root.exists():
             raise InputError(f"There is no llama.cpp at {chosen}. {HOW_TO_INSTALL}")
         root = root if root.is_dir() else root.parent

@@ -62,8 +62,7 @@ def _verify(plan: Plan, file: Path, names: dict[str, str], kind: str) -> Verific
         return NOT_ASKED
     tools = plan.options.llama_cpp
     if tools is None:
-        factors = _read_back(plan, file, names)
-        return verify_factors(plan, factors, FLOAT_DTYPES[kind], "read back, and run in transformers")
+        return verify_factors(plan, _read_back(plan, file, names), FLOAT_DTYPES[kind])
     if plan.source.gguf:
         return verify_in_llama_cpp(plan, tools, plan.source.gguf, "Q8_0", adapter=file)[0]
     base = plan.scratch / "base.gguf"

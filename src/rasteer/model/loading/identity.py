@@ -1,7 +1,6 @@
 """Telling models apart: loosely, for patches, and exactly, for the cache."""
 
 import base64
-import binascii
 import hashlib
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -137,7 +136,7 @@ def _decoded(text: str) -> np.ndarray:
     """Empty if the text is damaged, so that it matches nothing."""
     try:
         return np.frombuffer(base64.b64decode(text), "<f2").astype(float)
-    except (binascii.Error, ValueError):
+    except ValueError:
         return np.zeros(0)
 
 

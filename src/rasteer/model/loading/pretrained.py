@@ -229,7 +229,7 @@ def _remedy(error: BaseException) -> str:
         return "it comes with code of its own. Read that code, and pass --trust-remote-code to run it."
     if caused_by(hub_errors.GatedRepoError):
         return "it is gated. Accept its licence on its Hugging Face page, then run: hf auth login"
-    if caused_by(hub_errors.RepositoryNotFoundError, hub_errors.HFValidationError, hub_errors.HfHubHTTPError):
+    if caused_by(hub_errors.HFValidationError, hub_errors.HfHubHTTPError):
         return (
             "there is no such folder, and the Hugging Face Hub does not serve it. Check the spelling; "
             "for a private or gated model, run: hf auth login"

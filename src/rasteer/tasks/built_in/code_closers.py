@@ -12,6 +12,7 @@ from itertools import cycle
 from pathlib import Path
 
 from rasteer.errors import InputError
+from rasteer.storage import expanded
 from rasteer.tasks.built_in.mining import LineEnd, find_endings
 from rasteer.tasks.files import PathLike
 from rasteer.tasks.rows import Prompt, Row
@@ -43,7 +44,7 @@ _MAX_DEFINITION = 20_000
 
 def code_closers(seed: int, source_folder: PathLike | None = None) -> list[Row]:
     """Rows from the standard library or from `source_folder`. No file is in two splits."""
-    root = Path(os.path.expanduser(source_folder or sysconfig.get_path("stdlib")))  # noqa: PTH111
+    root = expanded(source_folder or sysconfig.get_path("stdlib"))
     if not root.is_dir():
         raise InputError(f"{root}: no such folder. code-closers needs a folder of Python files.")
     generator = random.Random(seed)

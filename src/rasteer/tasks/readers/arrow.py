@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from rasteer.errors import InputError, require
+from rasteer.storage import expanded
 from rasteer.tasks.fields import Columns, Records, field_name
 from rasteer.tasks.files import damaged, first_bytes, read_text
 from rasteer.tasks.limits import check_file_size
@@ -21,7 +22,7 @@ def read_parquet(path: Path, columns: Columns) -> Records:
     arrow = require("pyarrow", "tables", "Reading a Parquet file")
     parquet = require("pyarrow.parquet", "tables", "Reading a Parquet file")
     try:
-        with path.expanduser().open("rb") as stream, parquet.ParquetFile(stream) as file:
+        with expanded(path).open("rb") as stream, parquet.ParquetFile(stream) as file:
             _check_unpacked_size(path, stream, file.metadata, parquet)
             yield from _read_batches(path, file.schema_arrow, file.iter_batches(_BATCH_ROWS), columns)
     except (arrow.ArrowException, OSError, UnicodeError, json.JSONDecodeError) as error:
@@ -59,7 +60,7 @@ def read_arrow(path: Path, columns: Columns) -> Records:
     arrow = require("pyarrow", "tables", "Reading an Arrow file")
     reader = arrow.ipc.open_file if first_bytes(path) == ARROW_FILE else arrow.ipc.open_stream
     try:
-        with arrow.memory_map(str(path.expanduser())) as stream:
+        with arrow.memory_map(str(expanded(path))) as stream:
             table = reader(stream).read_all()
             check_file_size(f"{path}, unpacked,", _table_bytes(table))
             yield from _read_batches(path, table.schema, table.to_batches(_BATCH_ROWS), columns)

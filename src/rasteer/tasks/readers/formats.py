@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from rasteer.errors import InputError
+from rasteer.storage import expanded
 from rasteer.tasks.fields import Columns, Records
 from rasteer.tasks.files import first_bytes, open_text, read_lines
 from rasteer.tasks.readers import grid
@@ -36,8 +37,8 @@ def read_file(path: Path, columns: Columns) -> Records:
 
 
 def read_unless_plain_text(path: Path, columns: Columns = _NO_RENAMING) -> Records | None:
-    if os.path.isdir(folder := os.path.expanduser(path)):  # noqa: PTH111, PTH112 (these never raise)
-        return read_saved_dataset(Path(folder), columns)
+    if os.path.isdir(folder := expanded(path)):  # noqa: PTH112 (Path.is_dir raises for a long name)
+        return read_saved_dataset(folder, columns)
     start = first_bytes(path)
     if start in (ARROW_FILE, ARROW_STREAM):
         return read_arrow(path, columns)
@@ -45,9 +46,8 @@ def read_unless_plain_text(path: Path, columns: Columns = _NO_RENAMING) -> Recor
         return read_parquet(path, columns)
     if start == b"PK\x03\x04":
         return read_workbook(path, columns)
-    for mark, problem in _UNSUPPORTED.items():
-        if start.startswith(mark):
-            raise InputError(f"{path} {problem}")
+    if start in _UNSUPPORTED:
+        raise InputError(f"{path} {_UNSUPPORTED[start]}")
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
     if suffix in _JSON_SUFFIXES or _holds_json_rows(path, columns):
         return read_json(path)

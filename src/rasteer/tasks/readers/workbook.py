@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from rasteer.errors import InputError, require
+from rasteer.storage import expanded
 from rasteer.tasks.fields import Columns, Records, field_name
 from rasteer.tasks.files import damaged
 from rasteer.tasks.limits import check_file_size
@@ -29,7 +30,7 @@ _RETYPE = "Format the column as Text, and type it again."
 def read_workbook(path: Path, columns: Columns) -> Records:
     openpyxl = require("openpyxl", "tables", "Reading an .xlsx file")
     try:
-        with path.expanduser().open("rb") as file:
+        with expanded(path).open("rb") as file:
             check_file_size(f"{path}, unpacked,", sum(m.file_size for m in zipfile.ZipFile(file).infolist()))
             # openpyxl warns of styles and extensions that it drops, which do not touch the cells.
             with warnings.catch_warnings(action="ignore"):

@@ -16,6 +16,7 @@ from types import ModuleType
 from typing import Any
 
 from rasteer.errors import InputError, log
+from rasteer.storage import expanded
 from rasteer.tasks.rows import Row
 from rasteer.tasks.rules.base import RuleError
 from rasteer.tasks.rules.timing import TimedRule, guarded
@@ -204,7 +205,7 @@ def name_of(function: UserFunction) -> str:
 def import_function(spec: str, what: str) -> UserFunction:
     """`module:function`, or `path/file.py:function`. The module may be in the current folder."""
     source, _, name = spec.rpartition(":")
-    file = Path(source).expanduser()
+    file = expanded(source)
     is_file = source.endswith(".py") and (file.is_file() or len(file.parts) > 1)
     # A file's neighbours can be imported from it, as when Python runs it.
     folder = str(file.parent.resolve() if is_file else Path.cwd())

@@ -3,11 +3,10 @@
 import json
 import re
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 from rasteer.errors import InputError
-from rasteer.storage import parse_json
+from rasteer.storage import expanded, parse_json
 from rasteer.tasks.files import read_text
 from rasteer.tasks.rules.base import Rule
 from rasteer.tasks.rules.syntax import Json, refuse_constant
@@ -61,7 +60,7 @@ class Schema(TimedRule, JsonOnly):
         if is_inline(source):
             self.schema = _unwrapped(parse_json(source, "The schema"), name)
         else:
-            self.schema = _unwrapped(parse_json(read_text(Path(source).expanduser()), source), name)
+            self.schema = _unwrapped(parse_json(read_text(expanded(source)), source), name)
         try:
             kind = jsonschema.validators.validator_for(self.schema)
             kind.check_schema(self.schema)
