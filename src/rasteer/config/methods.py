@@ -102,7 +102,12 @@ class FitConfig(FitOptions):
 
 
 class AdaptOptions(StepOptions, ComponentOptions):
-    rank: int = option(8, "adapt: the largest rank of one projection's update.", ge=1, le=256)
+    rank: int = option(
+        8,
+        "adapt: an update's largest rank. Left at 8, it is 4 beside traffic and 16 or 4 under a rule.",
+        ge=1,
+        le=256,
+    )
 
 
 class CorrectingConfig(Config):

@@ -32,7 +32,7 @@ class TokenizerOptions(TrustOptions):
 
 
 class ModelOptions(TokenizerOptions):
-    device: Any = option(None, "auto (every GPU, or else the CPU), cpu, cuda:0, mps ...", metavar="NAME")
+    device: Any = option(None, "auto (every GPU, else MPS, else the CPU), cpu, cuda:0 ...", metavar="NAME")
     dtype: Any = option(
         None,
         "float32, bfloat16 or float16. By default float32 on a CPU, else the checkpoint's.",

@@ -14,7 +14,7 @@ from rasteer.results.records import CandidateRecord, ModelRecord, RowTime, RunOp
 
 @dataclass(frozen=True)
 class ComparisonRow:
-    """docs/compare.md describes each field. A figure that a row does not have is None.
+    """A figure that a row does not have is None.
 
     status: "done", "over_budget", "not_applicable" or, in a stored result, "skipped". `note` says why.
     fixed, broken: how many test rows become right, and wrong.
