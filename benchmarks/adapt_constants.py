@@ -47,13 +47,12 @@ TURNED_OFF = {
 def trial(runner, rows: list[dict], removed: str, seed: int) -> tuple[float, float, float]:
     """Dev accuracy, KL and the CPU seconds of training."""
     config = RepairConfig()
+    values = {name: value for part in removed.split("+") for name, value in TURNED_OFF[part].items()}
     context = encode_inputs(runner, Sources(load_task(rows)), config).context(("train", "choose"))
     with ExitStack() as changes:
         changes.enter_context(patch.object(Context, "seed", seed))
         changes.enter_context(patch.object(Context, "key", return_value=(uuid4().hex,)))  # To time it.
-        changes.enter_context(
-            patch.object(AdaptConfig, "of", return_value=AdaptConfig(**TURNED_OFF[removed]))
-        )
+        changes.enter_context(patch.object(AdaptConfig, "of", return_value=AdaptConfig(**values)))
         if removed == "bf16":
             changes.enter_context(patch.object(products, "has_bf16_instructions", return_value=False))
         started = time.process_time()
@@ -68,7 +67,9 @@ def main() -> None:
     parser.add_argument("data", type=Path)
     parser.add_argument("--model", default=SMOL)
     parser.add_argument("--tasks", nargs="+", default=TASKS)
-    parser.add_argument("--without", nargs="+", choices=TURNED_OFF, default=list(TURNED_OFF))
+    parser.add_argument(
+        "--without", nargs="+", default=list(TURNED_OFF), help=f"of {', '.join(TURNED_OFF)}; join some with +"
+    )
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
     arguments = parser.parse_args()
     cache = cache_folder()

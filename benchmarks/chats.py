@@ -10,12 +10,15 @@ import logging
 import resource
 import time
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 import transformers
 
 import rasteer
+from rasteer.baselines import guarded, unguarded
 from rasteer.commands.opening import opened
+from rasteer.config.baselines import BASELINES
 from rasteer.config.commands import CompareConfig
 from rasteer.measure.examples import encode_rows
 from rasteer.measure.guard import Passage, text_passages
@@ -65,17 +68,33 @@ def repair_cells(arguments: argparse.Namespace, task: str) -> list:
     return [result.before.accuracy, result.after.accuracy, result.kl, *kls, result.size["numbers"], setting]
 
 
+def narrowed(rates: list[float] | None):
+    """The baselines' settings, with only these learning rates to search."""
+    if not rates:
+        return BASELINES
+    factors = tuple(round(rate / BASELINES.lora_learning_rate, 9) for rate in rates)
+    return BASELINES.replace(plain_learning_rates=tuple(rates), chat_rate_factors=factors)
+
+
 def baseline_cells(arguments: argparse.Namespace, task: str, row: str) -> list:
     config = CompareConfig(dtype=arguments.dtype)
     with opened(arguments.model, config) as runner:
         inputs = encode_inputs(runner, Sources(load_task(rows_of(arguments.data, task))), config)
-        selection, test = select_row(row, inputs), inputs.splits["test"]
+        grids = narrowed(arguments.rates)
+        with patch.object(guarded, "BASELINES", grids), patch.object(unguarded, "BASELINES", grids):
+            selection, test = select_row(row, inputs), inputs.splits["test"]
         chosen = selection.chosen
         right = [outcome.correct(config.match) for outcome in inputs.context().score(chosen, test, "Scoring")]
         kls = (
             [selection.kl.kl, *human_kls(runner, arguments.data, chosen.change)] if selection.kl else [""] * 3
         )
-    return ["", sum(right) / len(right), *kls, chosen.change.size, chosen.label]
+    return [
+        "",
+        sum(right) / len(right),
+        *kls,
+        chosen.change.size,
+        f"{chosen.label}; dev {chosen.accuracy(config.match):.0%}",
+    ]
 
 
 @torch.no_grad()
@@ -105,6 +124,7 @@ def main() -> None:
     parser.add_argument("--rows", nargs="*", choices=ROWS, default=ROWS)
     parser.add_argument("--model", default=SMOL)
     parser.add_argument("--dtype")
+    parser.add_argument("--rates", nargs="+", type=float, help="the only learning rates for a LoRA to try")
     parser.add_argument("--save", type=Path, help="keep each repair in this folder")
     parser.add_argument("--export", action="store_true", help="also judge each saved repair as a checkpoint")
     arguments = parser.parse_args()
