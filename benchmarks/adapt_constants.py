@@ -2,6 +2,7 @@
 
 The update is trained once on the train rows, and weakened if it is over the budget. No test row is used.
 The seeds share their guard text, and differ in the update's start and in the order of the rows.
+The first trial's time includes writing that text, unless it is cached.
 """
 
 import argparse

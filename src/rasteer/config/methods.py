@@ -218,7 +218,7 @@ _UNDER_A_RULE = {"frozen_share": 0.4, "lifted_odds": 5.0, "guard_rows": 5, "fail
 
 
 class AdaptConfig(AdaptOptions):
-    # The lowest layers read single words, so an update there leaks into all text that has them.
+    # The backward pass stops at the lowest layer that is trained, and an update below this gains nothing.
     frozen_share: float = 0.1
     # Choosing among a few answers needs no word-by-word copying, and less capacity. Such a task leaves more
     # layers alone, and decays faster: that halves its KL. Its answers each recur this often, on average.
