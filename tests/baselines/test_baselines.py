@@ -6,6 +6,7 @@ import pytest
 import torch
 from plain import chat_rows, greedy
 
+from rasteer.baselines import guarded
 from rasteer.baselines.adapter import new_lora
 from rasteer.baselines.caa import ActivationAddition, AddedVector
 from rasteer.baselines.circuit import Circuit, Pair, circuit_heads, patching_effects
@@ -178,6 +179,16 @@ def test_a_guarded_lora_learns_whole_replies_at_the_best_of_several_rates(method
     context, finished = method.context, [c for c in proposed(method) if c.preferred]
     right = [sum(o.by_text for o in context.score(c, context.dev, "")) for c in finished]
     assert right[0] < right[-1] == len(context.dev)
+
+
+def test_each_learning_rate_starts_from_a_fresh_adapter(method_of, monkeypatch, tmp_path):
+    states = []
+    for factors in ((1, 3), (3,)):
+        monkeypatch.setenv("RASTEER_CACHE", str(tmp_path / str(len(factors))))
+        monkeypatch.setattr(guarded, "BASELINES", guarded.BASELINES.replace(chat_rate_factors=factors))
+        candidates = proposed(method_of(GuardedLora, "llama", chat_rows(), steps=2))
+        states.append([c.change.state for c in candidates if c.preferred][-1])
+    torch.testing.assert_close(*states)
 
 
 def test_the_penalty_holds_an_adapter_back(method_of, monkeypatch):

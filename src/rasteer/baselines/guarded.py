@@ -31,7 +31,6 @@ _WARM_UP = 3
 class GuardedPlan(Plan):
     """A KL penalty on the guard text, beside `fit`'s margins or, for whole replies, `adapt`'s cross-entropy.
 
-
     The penalty tunes itself towards what selection prefers: accuracy within the budget, and then low KL.
     """
 
@@ -106,6 +105,7 @@ class Guarded(Method):
         context, steps = self.context, CompareConfig.of(self.options).steps
 
         def build() -> dict[int, State]:
+            adapter.load(adapter.initial)
             plan = GuardedPlan(context, train, adapter, steps)
             optimiser = torch.optim.Adam(adapter.weights.values(), rate, betas=(0.8, 0.99))
             training.train(context.runner, plan, optimiser, adapter.applied, "Training an adapter")
