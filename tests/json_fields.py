@@ -1,4 +1,4 @@
-"""The JSON of one small run of each command, as the paths of its fields."""
+"""One small run of each command, and the paths of the fields in its JSON."""
 
 import re
 
@@ -18,10 +18,12 @@ def paths(value, prefix=""):
     return {path for key, item in items for path in (key, *paths(item, f"{key}."))}
 
 
-def fields_by_command(folder):
+def results_by_command(folder):
     model, rows = save_tiny(folder / "model", "llama"), colour_rows(tiny_model("llama"), tiny_tokenizer(), 60)
-    repair = rasteer.repair(model, rows, method="fit", output=folder / "repair", **QUICK)
-    results = {
+    log = [f"{number} It is" for number in range(30)]
+    options = {"traffic": log, "max_changed": 1.0, "output": folder / "repair", **QUICK}
+    repair = rasteer.repair(model, rows, method="fit", **options)
+    return {
         "repair": repair,
         "patch": repair.patch,
         "check": rasteer.check(folder / "repair", text=["It is red or blue."]),
@@ -35,4 +37,3 @@ def fields_by_command(folder):
         "preview": rasteer.preview(model, rows),
         "sweep": rasteer.sweep(model, rows, k=[2], gain=[2.0]),
     }
-    return {name: sorted(paths(result.to_dict())) for name, result in results.items()}

@@ -1,4 +1,4 @@
-"""Every released function, argument, default, flag and JSON field keeps working. Only add to the pins."""
+"""What the user docs of the last release show keeps working. Everything else is free to change."""
 
 import ast
 import inspect
@@ -8,29 +8,25 @@ from pathlib import Path
 
 import pytest
 import typer
-from json_fields import fields_by_command
+from json_fields import paths, results_by_command
 from write_stub import STUB, stub
 
 import rasteer
 from rasteer.cli import app
 
 RELEASED = json.loads((Path(__file__).parent / "samples/released.json").read_text())
-# `auto` still gives gains wherever `fit` gave a repair; compare's steps were 100 when they were left out.
-NEW_DEFAULTS = {("repair", "method"): "auto", ("compare", "steps"): 100}
 
 
 @pytest.mark.parametrize("name", RELEASED["functions"])
 def test_arguments_keep_their_places_and_defaults(name):
     function, released = getattr(rasteer, name), RELEASED["functions"][name]
     parameters = inspect.signature(function).parameters
-    assert [own for own, p in parameters.items() if p.kind is p.POSITIONAL_OR_KEYWORD] == released[
-        "positional"
-    ]
-    for keyword, default in released["keywords"].items():
-        assert json.loads(json.dumps(parameters[keyword].default)) == NEW_DEFAULTS.get(
-            (name, keyword), default
-        )
-        assert f"{keyword}=" in pydoc.plain(pydoc.render_doc(function))
+    positional = [own for own, parameter in parameters.items() if parameter.kind < parameter.KEYWORD_ONLY]
+    assert positional == released["positional"]
+    help_text = pydoc.plain(pydoc.render_doc(function))
+    assert [keyword for keyword in released["keywords"] if f"{keyword}=" not in help_text] == []
+    defaults = RELEASED["defaults"].get(name, {})
+    assert {keyword: parameters[keyword].default for keyword in defaults} == defaults
 
 
 @pytest.mark.parametrize("name", RELEASED["flags"])
@@ -51,12 +47,13 @@ def test_an_unknown_keyword_is_a_type_error_and_a_positional_may_be_named():
         rasteer.repair(task="missing.jsonl", model="model")
 
 
-def test_json_fields_remain(tmp_path):
-    fields = fields_by_command(tmp_path)
-    missing = {
-        name: sorted(set(released) - set(fields[name])) for name, released in RELEASED["fields"].items()
-    }
-    assert missing == {name: [] for name in fields}
+def test_json_fields_and_attributes_remain(tmp_path):
+    missing = []
+    for name, result in results_by_command(tmp_path).items():
+        fields = paths(result.to_dict())
+        missing += [f"{name}: {field}" for field in RELEASED["fields"][name] if field not in fields]
+        missing += [f"{name}.{own}" for own in RELEASED["attributes"][name] if not hasattr(result, own)]
+    assert missing == []
 
 
 def test_type_checkers_see_every_option():

@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+from deployed import traffic
 from tiny import tiny_model, tiny_tokenizer
 
 import rasteer
@@ -44,9 +45,10 @@ def test_a_stored_null_is_nan_and_a_wrong_type_is_named(tmp_path):
         rasteer.load(file)
 
 
-@pytest.mark.parametrize("number", [1, 2])
-def test_a_saved_patch_opens_whole(number):
-    path = SAMPLES / f"format-{number}/repair/patch.json"
+@pytest.mark.parametrize(
+    "path", sorted(SAMPLES.glob("format-*/*/patch.json")), ids=lambda path: "-".join(path.parts[-3:-1])
+)
+def test_a_saved_patch_opens_whole(path):
     assert rasteer.Patch.load(path).to_dict() == json.loads(path.read_text())
 
 
@@ -64,6 +66,18 @@ def test_a_saved_suite_with_a_rule_and_its_review_rows_open():
     assert (suite.rule, suite.max_new_tokens, suite.can_run) == (("equals:blue",), 8, True)
     assert len(suite.rows()) == len(suite.records) > 10
     assert json.loads(result.review.splitlines()[0])["before"] == "red"
+
+
+def test_a_saved_repair_beside_traffic_keeps_its_suite_its_review_rows_and_its_guarded_prompts(tmp_path):
+    folder, model = SAMPLES / "format-2/traffic", (tiny_model("llama", hidden_size=48), tiny_tokenizer())
+    saved = rasteer.load(folder).save(tmp_path).folder
+    assert (saved / "review.jsonl").read_text() == (folder / "review.jsonl").read_text()
+    reviewed = rasteer.evaluate(model, saved / "review.jsonl", patch=saved, split="all")
+    assert reviewed.rows == 50
+    checked = rasteer.check(saved, model=model, traffic=traffic()[:60], text=["It is red or blue."])
+    assert [suite["rows"] for suite in checked.regressions] == [6]
+    # The patch was trained on the other 38.
+    assert checked.traffic["rows"] == 22
 
 
 @pytest.mark.parametrize(
