@@ -229,6 +229,7 @@ def dim(arguments):
 
 
 FED = [("system", RULES, []), ("user", ASK, []), ("assistant", "", dim(FIRST)), ("tool", "busy", [])], (TOOL,)
+TRAFFIC = [(FED[0][:2], (TOOL,)), FED]
 
 
 @pytest.mark.parametrize("records", LOGS.values(), ids=LOGS)
@@ -241,7 +242,7 @@ def test_every_log_gives_the_same_row_as_people_save_it(tmp_path, records):
     for source in (records, tmp_path / "a.jsonl.gz", tmp_path / "a.json", *[tmp_path / "a.csv"] * is_table):
         [row] = load_task(source).rows
         assert (fed(row.prompt), called(row.answer), row.answer["content"]) == (FED, dim(SECOND), "")
-        assert [fed(prompt) for prompt, _ in stream_prompts(source)] == [FED]
+        assert [fed(prompt) for prompt, _ in stream_prompts(source)] == TRAFFIC
         assert [fed(prompt) for prompt, _ in load_prompts(source)] == [FED]
     assert load_task([json.loads(dumps(row_to_record(row)))]).rows[0].prompt == row.prompt
 
@@ -344,7 +345,7 @@ def test_what_cannot_be_read_is_refused_by_row(record, message):
 def test_a_reply_that_is_no_good_is_skipped_but_its_prompt_is_traffic(record, reason):
     task = load_task([{"prompt": "a", "answer": " b"}, record])
     assert (len(task.rows), task.warnings[0]) == (1, f"Skipped 1 row {reason}, first at row 2.")
-    assert [fed(prompt) for prompt, _ in stream_prompts([record])] == [FED]
+    assert [fed(prompt) for prompt, _ in stream_prompts([record])] == TRAFFIC
 
 
 @pytest.mark.parametrize(

@@ -20,6 +20,8 @@ _TYPES = (
     | {"dict": "object", "list": "array", "tuple": "array", "set": "array"}
     | {"str": "string", "float": "number", "int": "integer", "bool": "boolean"}
 )
+# A log repeats a few lists of tools on every line, and reading them is most of a line's cost.
+_READ_TOOLS: dict[str, tuple[Message, ...]] = {}
 
 
 def read_messages(value: object, name: str = "messages") -> list[Message]:
@@ -28,7 +30,11 @@ def read_messages(value: object, name: str = "messages") -> list[Message]:
 
 def read_tools(value: object) -> tuple[Message, ...]:
     """Each function's definition is nested under `function`, as a server passes it to the template."""
-    return tuple(tool for listed in read_objects(value, "tools") for tool in _tools(listed))
+    if (key := repr(value)) not in _READ_TOOLS:
+        if len(_READ_TOOLS) >= 64:
+            _READ_TOOLS.clear()
+        _READ_TOOLS[key] = tuple(tool for listed in read_objects(value, "tools") for tool in _tools(listed))
+    return _READ_TOOLS[key]
 
 
 def read_functions(value: object, name: str) -> list[Message]:

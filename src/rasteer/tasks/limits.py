@@ -1,7 +1,5 @@
 """Limits on input, well above real use, so that a wrong file is refused before it fills memory."""
 
-from collections.abc import Mapping
-
 from rasteer.errors import InputError
 
 MAX_FILE_BYTES = 1_000_000_000
@@ -28,16 +26,14 @@ def check_file_size(name: object, size: int) -> None:
 
 
 def check_row_size(record: object) -> None:
-    """Walk the row without recursion, so that one which contains itself is refused too."""
-    size, pending = 0, [(record, 0)]
-    while pending:
-        value, depth = pending.pop()
-        size += len(value) if isinstance(value, str) else 1
+    """Walk the row a level at a time, so that one which contains itself is refused too."""
+    size, level = 0, [record]
+    for _ in range(MAX_NESTING + 1):
+        size += len(level) + sum([len(value) for value in level if isinstance(value, str)])
         if size > MAX_ROW_CHARACTERS:
             raise InputError(TOO_LONG)
-        if depth > MAX_NESTING:
-            raise InputError(TOO_DEEP)
-        if isinstance(value, Mapping):
-            value = list(value.values())
-        if isinstance(value, list | tuple):
-            pending.extend((item, depth + 1) for item in value)
+        holders = [value for value in level if isinstance(value, (dict, list, tuple))]
+        level = [item for value in holders for item in (value.values() if isinstance(value, dict) else value)]
+        if not level:
+            return
+    raise InputError(TOO_DEEP)

@@ -13,9 +13,9 @@ from rasteer.tasks.built_in.code_closers import code_closers
 from rasteer.tasks.built_in.generated import arithmetic, parens
 from rasteer.tasks.built_in.tickets import tickets
 from rasteer.tasks.fields import ColumnOption, Columns, Records
-from rasteer.tasks.files import PathLike, read_lines, read_paragraphs
+from rasteer.tasks.files import PathLike
 from rasteer.tasks.layouts import joined
-from rasteer.tasks.readers.formats import read_file, read_unless_plain_text
+from rasteer.tasks.readers import formats
 from rasteer.tasks.readers.objects import read_object
 from rasteer.tasks.reading import Reader
 from rasteer.tasks.records import as_chat
@@ -55,7 +55,9 @@ def load_task(
         rows = _built_in(source, seed, source_folder)
     else:
         _refuse_unknown_name(source)
-        records = _records(source, columns, None if answers or columns.pairs else _lines)
+        records = _records(
+            source, columns, formats.read_file if answers or columns.pairs else formats.read_prompts
+        )
         rows = list(reader.read(joined(records), reader.rows if answers else reader.unanswered))
         reader.check_columns()
     marked = frozenset(row.split for row in rows if row.split)
@@ -66,7 +68,7 @@ def load_task(
 def stream_prompts(
     source: Any, *, chat: bool = False, column: ColumnOption = None
 ) -> Iterator[tuple[Prompt, str]]:
-    """A log's prompts, one at a time, each with where it is. Logged replies are dropped.
+    """A log's prompts, one at a time, each with where it is. A chat gives one for each of its replies.
 
     A `column` pair that names no column of the log is ignored, since it may be meant for the task.
     Rows that no text model can be fed are skipped, and a warning at the end counts them.
@@ -76,7 +78,7 @@ def stream_prompts(
         return
     columns = Columns.parse(column)
     reader = Reader(_name(source), columns, chat)
-    for row in reader.read(_records(source, columns, _lines), reader.traffic):
+    for row in reader.read(_records(source, columns, formats.read_prompts), reader.traffic):
         yield (as_chat(row) if chat else row).prompt, row.where
     _log_notes(reader)
 
@@ -86,7 +88,7 @@ def load_keep(source: Any, chat: bool = False) -> list[str | Row]:
     if isinstance(source, Task) or _is_built_in(source):
         return list(load_task(source, chat=chat).rows)
     reader = Reader(_name(source), Columns(), chat)
-    kept = list(reader.read(joined(_records(source, Columns(), _passages)), reader.passages))
+    kept = list(reader.read(joined(_records(source, Columns(), formats.read_passages)), reader.passages))
     _log_notes(reader)
     return [as_chat(item) if chat and isinstance(item, Row) else item for item in kept]
 
@@ -130,23 +132,8 @@ def _refuse_unknown_name(source: Any) -> None:
         raise InputError(f"{source!r} is neither a file nor a built-in task ({', '.join(BUILT_IN)}).{guess}")
 
 
-def _records(source: Any, columns: Columns, read_plain_text: Callable[[Path], Records] | None) -> Records:
-    if not _is_path(source):
-        return read_object(source)
-    if read_plain_text is None:
-        return read_file(Path(source), columns)
-    return read_unless_plain_text(Path(source), columns) or read_plain_text(Path(source))
-
-
-def _lines(path: Path) -> Records:
-    for number, line in enumerate(read_lines(path), 1):
-        if line.strip():
-            yield line.removesuffix("\n"), f"{path}, line {number}"
-
-
-def _passages(path: Path) -> Records:
-    for number, passage in enumerate(read_paragraphs(path), 1):
-        yield passage, f"{path}, passage {number}"
+def _records(source: Any, columns: Columns, read: Callable[[Path, Columns], Records]) -> Records:
+    return read(Path(source), columns) if _is_path(source) else read_object(source)
 
 
 def read_passages(source: Any) -> list[str | Row]:
@@ -154,6 +141,7 @@ def read_passages(source: Any) -> list[str | Row]:
     if not _is_path(source):
         return load_keep(source)
     passages = load_keep(Path(source))
-    if len(passages) == 1 and isinstance(passages[0], str) and read_unless_plain_text(Path(source)) is None:
+    is_plain = formats.read_unless_plain_text(Path(source)) is None
+    if is_plain and len(passages) == 1 and isinstance(passages[0], str):
         return [line for line in passages[0].split("\n") if line.strip()]
     return passages

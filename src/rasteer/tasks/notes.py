@@ -13,6 +13,10 @@ class SkippedRowError(InputError):
     """A row with nothing to learn. The message follows the words "Skipped 3 rows"."""
 
 
+class IgnoredRowError(SkippedRowError):
+    """A row that was never meant to be learnt, such as one that is rated down or records no model's call."""
+
+
 @dataclass
 class Notes:
     """`where` is the row that is being read. No note may quote a row, since model cards show warnings."""

@@ -24,6 +24,7 @@ from rasteer.tasks.fields import (
 )
 from rasteer.tasks.layouts import in_native_fields, unbundled
 from rasteer.tasks.notes import Notes, SkippedRowError, UnusableRowError
+from rasteer.tasks.openings import Openings
 from rasteer.tasks.records import (
     is_empty,
     needs_chat,
@@ -60,7 +61,7 @@ class Reader:
         self.names: set[str] = set()
         self._columns, self._chat = columns, chat
         self._unmatched = set(columns.pairs)
-        self._targets = Targets(self.notes)
+        self._targets, self._openings = Targets(self.notes), Openings(self.notes)
 
     def read(self, records: Records, convert: Callable[[object], list[T]]) -> Iterator[T]:
         """What `convert`, one of the methods below, makes of each record."""
@@ -68,6 +69,8 @@ class Reader:
         for record, where in unbundled(records, self._columns):
             self.notes.where = where
             try:
+                if isinstance(record, SkippedRowError):
+                    raise record
                 items = [] if is_empty(record) else convert(record)
             except SkippedRowError as reason:
                 self.notes.skip(str(reason))
@@ -132,17 +135,19 @@ class Reader:
             return [replace(read_prompt(fields, self.notes.where), rules=read_rules(fields), columns=columns)]
 
     def traffic(self, record: object) -> list[Row]:
-        """The record's prompt, awaiting a whole reply. Whatever it says of answers is not even read."""
+        """A prompt for each of a chat's replies, and for its unanswered end. Answers are not even read."""
         if isinstance(record, Prompt):
             return self.unanswered(record)
         given = read_fields({"prompt": record} if isinstance(record, str) else record)
         with _skipping_unusable(True):
             renamed = self._renamed(given, self._columns.for_prompts(given))
-            fields = self._prepared(renamed, given, needs_answer=False)
-            turns = list(fields["messages"])
-            while turns and turns[-1].is_reply:
-                turns.pop()
-            return [read_prompt(without(fields, "split", "group") | {"messages": turns}, self.notes.where)]
+            fields = without(self._prepared(renamed, given, needs_answer=False), "split", "group")
+            turns = fields["messages"]
+            ends = self._openings.new_in(fields)
+            row = read_prompt(fields | {"messages": turns[: ends[-1]]}, self.notes.where)
+        messages, added = row.prompt.messages, len(row.prompt.messages) - ends[-1]
+        earlier = [(Prompt("", messages[: end + added], row.prompt.tools), end + 1) for end in ends[:-1]]
+        return [*(Row(prompt, "", where=f"{row.where}, turn {n}") for prompt, n in earlier), row]
 
     def passages(self, record: object) -> list[str | Row]:
         """Text to keep as it is, or task rows."""

@@ -33,6 +33,9 @@ _THUMBS |= dict.fromkeys(("down", "dislike", "disliked", "👎"), False)
 class Numeral(str):
     """A JSON number as it was written, so that the answer 1.50 is not read as 1.5."""
 
+    def __repr__(self) -> str:
+        return str(self)
+
 
 @dataclass(frozen=True)
 class Unreadable:

@@ -7,11 +7,12 @@ from pathlib import Path
 from rasteer.errors import InputError
 from rasteer.storage import expanded
 from rasteer.tasks.fields import Columns, Records
-from rasteer.tasks.files import first_bytes, open_text, read_lines
+from rasteer.tasks.files import first_bytes, open_text, read_lines, read_paragraphs
 from rasteer.tasks.readers import grid
 from rasteer.tasks.readers.arrow import ARROW_FILE, ARROW_STREAM, read_arrow, read_parquet, read_saved_dataset
 from rasteer.tasks.readers.delimited import find_header, read_delimited
 from rasteer.tasks.readers.json_rows import read_json
+from rasteer.tasks.readers.server_log import is_server_log, read_server_log
 from rasteer.tasks.readers.workbook import read_workbook
 from rasteer.tasks.values import brief
 
@@ -29,11 +30,30 @@ def read_file(path: Path, columns: Columns) -> Records:
     records = read_unless_plain_text(path, columns)
     if records is not None:
         return records
+    if is_server_log(path, columns):
+        return read_server_log(path, columns)
     if _first_line(path).startswith(("{", "[")):
         return read_json(path)
     if header := find_header(path, columns):
         return read_delimited(path, header)
     raise _no_header(path, columns)
+
+
+def read_prompts(path: Path, columns: Columns) -> Records:
+    """The records of a file, or else each line of its plain text."""
+    if (records := read_unless_plain_text(path, columns)) is not None:
+        return records
+    if is_server_log(path, columns):
+        return read_server_log(path, columns)
+    lines = enumerate(read_lines(path), 1)
+    return ((line.removesuffix("\n"), f"{path}, line {number}") for number, line in lines if line.strip())
+
+
+def read_passages(path: Path, columns: Columns) -> Records:
+    """The records of a file, or else each paragraph of its plain text."""
+    if (records := read_unless_plain_text(path, columns)) is not None:
+        return records
+    return ((text, f"{path}, passage {number}") for number, text in enumerate(read_paragraphs(path), 1))
 
 
 def read_unless_plain_text(path: Path, columns: Columns = _NO_RENAMING) -> Records | None:
@@ -70,7 +90,7 @@ def _holds_json_rows(path: Path, columns: Columns) -> bool:
         first, _ = next(read_json(path), (None, ""))
     except InputError:
         return False
-    return isinstance(first, Mapping) and (columns.is_header(first) or ".log" in path.suffixes)
+    return isinstance(first, Mapping) and columns.is_header(first)
 
 
 def _first_line(path: Path) -> str:
