@@ -57,7 +57,7 @@ class GuardedPlan(Plan):
         self._divergence = Divergence(context.runner, base_states(context.runner, passages))
         self._penalty, self._recent_kl = BASELINES.first_penalty, 0.0
 
-    def pace(self, step: int) -> float:
+    def learning_rate_scale(self, step: int) -> float:
         return min((step + 1) / _WARM_UP, 1 - step / self.steps)
 
     def terms(self, step: int) -> list[Term]:

@@ -58,7 +58,7 @@ class _Batches(Plan):
     def __init__(self, runner: Runner, batches: Sequence[Sequence[Passage]]) -> None:
         self._loss, self._batches, self.steps = CrossEntropy(runner), batches, len(batches)
 
-    def pace(self, step: int) -> float:
+    def learning_rate_scale(self, step: int) -> float:
         return 1 - step / self.steps
 
     def terms(self, step: int) -> list[Term]:

@@ -93,8 +93,7 @@ class Guard:
 
     def _plans(self, part: str, attempt: int, is_chat: bool) -> list[tuple[Tokens, Seed]]:
         """The opening and the seed of each passage."""
-        # The train part was seeded as "fit" in earlier releases, and a seed must keep its text.
-        seed = int(digest(self.seed, "fit" if part == "train" else part, attempt), 16) + is_chat
+        seed = int(digest(self.seed, part, attempt), 16) + is_chat
         encoder = self.runner.encoder
         openings = chat_openings(encoder, part) if is_chat else text_openings(encoder)
         random.Random(seed).shuffle(openings)
@@ -171,7 +170,7 @@ def _continued(
     """A chat stops after its end of turn, which is guarded too."""
 
     def build() -> list[tuple]:
-        with runner.rounded():
+        with runner.bf16():
             continuations = generate_tokens(
                 runner,
                 openings,

@@ -42,7 +42,7 @@ class Plan(ABC):
     clip: float = 1.0
 
     @abstractmethod
-    def pace(self, step: int) -> float:
+    def learning_rate_scale(self, step: int) -> float:
         """The share of the full learning rate."""
 
     @abstractmethod
@@ -59,9 +59,9 @@ def train(runner: Runner, plan: Plan, optimiser: torch.optim.Optimizer, steer: S
     with progress(label, 1) as advance:
         while step < plan.steps:
             for group, rate in zip(optimiser.param_groups, full_rates, strict=True):
-                group["lr"] = rate * plan.pace(step)
+                group["lr"] = rate * plan.learning_rate_scale(step)
             terms = plan.terms(step)
-            with runner.rounded():
+            with runner.bf16():
                 scores = _set_gradients(runner, weights, steer, terms)
             _clip(weights, plan.clip)
             optimiser.step()

@@ -139,7 +139,7 @@ class Correcting(Plan):
         )
         training.train(self._runner, self, optimiser, update.applied, "Training a low-rank update")
 
-    def pace(self, step: int) -> float:
+    def learning_rate_scale(self, step: int) -> float:
         return min((step + 1) / _WARM_UP, 1, 2 * (1 - step / self.steps))
 
     def terms(self, step: int) -> list[Term]:

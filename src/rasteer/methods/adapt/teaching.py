@@ -93,7 +93,7 @@ class Teaching(Plan):
         optimiser = torch.optim.AdamW(groups, betas=config.betas, weight_decay=config.weight_decay, eps=1e-12)
         training.train(self._runner, self, optimiser, update.applied, "Training a low-rank update")
 
-    def pace(self, step: int) -> float:
+    def learning_rate_scale(self, step: int) -> float:
         """The learning rate holds until the rows are learnt, and falls to zero over as many steps again."""
         return min((step + 1) / self._config.warm_up, 1, 2 * (1 - step / self.steps))
 
@@ -128,7 +128,9 @@ class Teaching(Plan):
             self.update.old_weights and step == self.steps // 6
         ):
             self._calibrate()
-        self._resize(min(score.lead for score in scores[: sum(map(len, self._drawn))]), self.pace(step))
+        self._resize(
+            min(score.lead for score in scores[: sum(map(len, self._drawn))]), self.learning_rate_scale(step)
+        )
         if not config.steps and self._sampler.accuracy >= config.learnt:
             self.steps = min(self.steps, max(2 * (step + 1), config.least_steps_for(self._rows)))
 
@@ -136,15 +138,15 @@ class Teaching(Plan):
         (divergence,) = divergences(self._runner, self._held_out, [self.update.applied], base=self._base)
         self._calibration = (divergence.kl - self._earlier_kl) / max(self.update.predicted_kl(), 1e-30)
 
-    def _resize(self, least_lead: float, pace: float) -> None:
+    def _resize(self, least_lead: float, rate_scale: float) -> None:
         """Narrow the trust region if the budget is passed or every row is safely right, and else widen it."""
         config, update = self._config, self.update
         # Much of the KL of a fast step is noise, which dies away with the learning rate.
         predicted = update.predicted_kl() if self._calibration else 0.0
-        excess = self._calibration * predicted / max(self._allowance * (1 + pace), 1e-30)
+        excess = self._calibration * predicted / max(self._allowance * (1 + rate_scale), 1e-30)
         if excess > 1:
             update.radius *= max(excess**-0.5, config.narrowing)
         elif least_lead > config.safe_share * self._enough:
-            update.radius *= config.narrowing**pace
+            update.radius *= config.narrowing**rate_scale
         else:
-            update.radius = min(update.radius * config.widening**pace, self._largest_radius)
+            update.radius = min(update.radius * config.widening**rate_scale, self._largest_radius)

@@ -157,7 +157,7 @@ def _estimate(
         }
         work, by_index = partial(_accumulate, runner, sites, moments, of_odds), dict[int, Tensor]()
         batches = runner.batches(passages, Passage.spans, work, "Estimating Fisher information")
-        with runner.rounded():
+        with runner.bf16():
             for indices, parts in batches:
                 by_index.update(zip(indices, parts, strict=True))
         states += [by_index[index] for index in range(len(passages))]

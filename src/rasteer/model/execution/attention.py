@@ -10,9 +10,9 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedC
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
-_AFTER_PREFIX, _ROUNDED = "rasteer_after_prefix", "rasteer_rounded"
-# Rounded attention keeps every score for the backward pass. Longer lines have too many.
-_MOST_ROUNDED_KEYS = 768
+_AFTER_PREFIX, _BF16 = "rasteer_after_prefix", "rasteer_bf16"
+# Attention in bf16 keeps every score for the backward pass. Longer lines have too many.
+_MOST_BF16_KEYS = 768
 
 
 @contextmanager
@@ -50,14 +50,14 @@ def maskable_attention(model: nn.Module) -> Iterator[None]:
         yield
 
 
-def rounded_attention(config: PreTrainedConfig) -> AbstractContextManager[None]:
+def bf16_attention(config: PreTrainedConfig) -> AbstractContextManager[None]:
     """In place of PyTorch's fused attention, which gains nothing from a CPU's bf16 instructions."""
-    AttentionInterface.register(_ROUNDED, attend_rounded)
-    AttentionMaskInterface.register(_ROUNDED, sdpa_mask)
-    return _running(config, _ROUNDED) if config._attn_implementation == "sdpa" else nullcontext()
+    AttentionInterface.register(_BF16, attend_in_bf16)
+    AttentionMaskInterface.register(_BF16, sdpa_mask)
+    return _running(config, _BF16) if config._attn_implementation == "sdpa" else nullcontext()
 
 
-def attend_rounded(
+def attend_in_bf16(
     module: nn.Module,
     query: Tensor,
     keys: Tensor,
@@ -65,9 +65,9 @@ def attend_rounded(
     attention_mask: Tensor | None,
     **keywords: Any,
 ) -> tuple[Tensor, None]:
-    """`query` is [lines, heads, tokens, width]. Only passes under an additive mask of ours are rounded."""
+    """`query` is [lines, heads, tokens, width]. Only passes under an additive mask of ours use bf16."""
     (lines, heads, tokens, width), (_, key_heads, length, _) = query.shape, keys.shape
-    is_worth_it = tokens > 1 and length <= _MOST_ROUNDED_KEYS
+    is_worth_it = tokens > 1 and length <= _MOST_BF16_KEYS
     if attention_mask is None or not (attention_mask.is_floating_point() and is_worth_it):
         return sdpa_attention_forward(module, query, keys, values, attention_mask, **keywords)
     queries = (query * (keywords.get("scaling") or width**-0.5)).bfloat16()

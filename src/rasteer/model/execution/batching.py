@@ -107,7 +107,7 @@ def _grow(spans: Sequence[Span], widest: int) -> tuple[list[_Tree], list[tuple[i
     return trees, homes
 
 
-def _shelve(trees: list[_Tree], widest: int) -> list[list[int]]:
+def pack_trees_into_rows(trees: list[_Tree], widest: int) -> list[list[int]]:
     """Put several trees on one line where they fit, in the arrangement that needs the least padding."""
     sizes = [len(tree.tokens) for tree in trees]
     order = sorted(range(len(trees)), key=lambda index: -sizes[index])
@@ -144,7 +144,7 @@ def lay_out(spans: Sequence[Span], widest: int, prefix: int = 0) -> Batch:
     if any(len(span.tokens) > widest for span in spans):
         widest = 0  # A tree's mask would replace the sliding window that this sequence needs.
     trees, homes = _grow(spans, widest)
-    lines = _shelve(trees, widest)
+    lines = pack_trees_into_rows(trees, widest)
     width = max(sum(len(trees[index].tokens) for index in line) for line in lines)
     tokens: list[int] = []
     depths: list[int] = []

@@ -33,10 +33,10 @@ def fast_cpu_kernels(model: Any) -> Iterator[None]:
 def _for_fp32(model: Any) -> Iterator[tuple[nn.Module, Callable]]:
     """In 16 bits these would round otherwise than the model as it ships."""
     unembedding = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
-    may_round = sum(weight.numel() for weight in model.parameters()) <= MOST_COPIED_WEIGHTS
+    may_use_bf16 = sum(weight.numel() for weight in model.parameters()) <= MOST_COPIED_WEIGHTS
     for module in model.modules():
         if type(module) in (nn.Linear, Conv1D) and gains_by_onednn(module.weight):
-            yield module, FrozenLinear(module, module is unembedding, may_round)
+            yield module, FrozenLinear(module, module is unembedding, may_use_bf16)
         elif module is unembedding and type(module) is nn.Linear:
             yield module, partial(_unembed_in_slices, module)
         elif type(module) in (NewGELUActivation, FastGELUActivation):
@@ -50,14 +50,14 @@ def _for_bf16(model: Any) -> Iterator[tuple[nn.Module, Callable]]:
         return
     for module in model.modules():
         if type(module) in (nn.Linear, Conv1D) and module.weight.dtype == torch.bfloat16:
-            yield module, partial(_rounded_once, module)
+            yield module, partial(_bf16_through_fp32, module)
 
 
 def _has_bf16() -> bool:
     return torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
 
 
-def _rounded_once(module: Any, inputs: Tensor) -> Tensor:
+def _bf16_through_fp32(module: Any, inputs: Tensor) -> Tensor:
     """A bf16 product also sums in fp32, and then rounds."""
     outputs = fp32_product(inputs, module.weight.T if isinstance(module, Conv1D) else module.weight)
     return (outputs if module.bias is None else outputs + module.bias).to(inputs.dtype)

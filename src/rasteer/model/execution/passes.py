@@ -9,11 +9,11 @@ from torch import Tensor
 
 from rasteer.model.anatomy.parts import device_of
 from rasteer.model.anatomy.sites import discover
-from rasteer.model.execution.attention import configured, rounded_attention
+from rasteer.model.execution.attention import bf16_attention, configured
 from rasteer.model.execution.batching import Batch
 from rasteer.model.execution.kv_cache import LastPrefix, Past, PrefixCache, RecordingCache
 from rasteer.model.execution.memory import checkpointed, free_bytes, kept_bytes
-from rasteer.model.execution.products import rounded_products
+from rasteer.model.execution.products import bf16_products
 
 
 class Passes:
@@ -44,14 +44,14 @@ class Passes:
         return self._last_prefix.within(setting)
 
     @contextmanager
-    def rounded(self) -> Iterator[None]:
+    def bf16(self) -> Iterator[None]:
         """Multiply in bf16 where that is faster. No cached prefix crosses into or out of this block."""
         self._last_prefix.forget()
         with ExitStack() as stack:
             stack.callback(self._last_prefix.forget)
             # The probe for `attends_after_prefix` has shown that our attention functions suit the model.
-            if stack.enter_context(rounded_products(self.model)) and self.attends_after_prefix:
-                stack.enter_context(rounded_attention(self.config))
+            if stack.enter_context(bf16_products(self.model)) and self.attends_after_prefix:
+                stack.enter_context(bf16_attention(self.config))
             yield
 
     def prefix_of(self, batch: Batch) -> Past:

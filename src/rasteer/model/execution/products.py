@@ -71,20 +71,20 @@ def fp32_product(inputs: Tensor, weight: Tensor) -> Tensor:
 
 
 class FrozenLinear:
-    """Stands in for a linear module's `forward`. While `is_rounded`, it multiplies in bf16.
+    """Stands in for a linear module's `forward`. While `uses_bf16`, it multiplies in bf16.
 
     The unembedding rounds only its gradient, since bf16 would tie many logits.
     """
 
-    def __init__(self, module: Any, is_unembedding: bool = False, may_round: bool = True) -> None:
-        self._module, self.is_unembedding, self.may_round = module, is_unembedding, may_round
-        self.is_rounded = False
+    def __init__(self, module: Any, is_unembedding: bool = False, may_use_bf16: bool = True) -> None:
+        self._module, self.is_unembedding, self.may_use_bf16 = module, is_unembedding, may_use_bf16
+        self.uses_bf16 = False
 
     def __call__(self, inputs: Tensor) -> Tensor:
         module = self._module
         if module.weight.requires_grad:
             return type(module).forward(module, inputs)
-        if self.is_rounded or self.weight.dtype == torch.float32:
+        if self.uses_bf16 or self.weight.dtype == torch.float32:
             outputs = _Product.apply(inputs, self)
         else:
             outputs = fp32_product(inputs, self.weight)
@@ -96,14 +96,14 @@ class FrozenLinear:
         return self._module.weight.T if isinstance(self._module, Conv1D) else self._module.weight
 
     @cached_property
-    def rounded_weight(self) -> Tensor:
+    def bf16_weight(self) -> Tensor:
         return self.weight.bfloat16()
 
 
 class _Product(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, layer: FrozenLinear) -> Tensor:
-        ctx.weight = layer.rounded_weight if layer.is_rounded else layer.weight
+        ctx.weight = layer.bf16_weight if layer.uses_bf16 else layer.weight
         return linear(inputs, layer.weight if layer.is_unembedding else ctx.weight)
 
     @staticmethod
@@ -112,14 +112,14 @@ class _Product(torch.autograd.Function):
 
 
 @contextmanager
-def rounded_products(model: nn.Module) -> Iterator[bool]:
-    """For work that only shapes a patch, and never for what judges one. Yields whether it rounds any."""
+def bf16_products(model: nn.Module) -> Iterator[bool]:
+    """For work that only shapes a patch, and never for what judges one. Yields whether any is in bf16."""
     forwards = (vars(module).get("forward") for module in model.modules())
-    layers = [layer for layer in forwards if isinstance(layer, FrozenLinear) and not layer.is_rounded]
+    layers = [layer for layer in forwards if isinstance(layer, FrozenLinear) and not layer.uses_bf16]
     try:
         for layer in layers:
-            layer.is_rounded = layer.may_round and has_bf16_instructions()
-        yield any(layer.is_rounded for layer in layers)
+            layer.uses_bf16 = layer.may_use_bf16 and has_bf16_instructions()
+        yield any(layer.uses_bf16 for layer in layers)
     finally:
         for layer in layers:
-            layer.is_rounded = False
+            layer.uses_bf16 = False
