@@ -4,8 +4,11 @@ import os
 import socket
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
+import sharing_a_step
+import torch
 from plain import QUICK, colour_rows, write_rows
 from tiny import save_tiny, tiny_model, tiny_tokenizer
 
@@ -29,27 +32,17 @@ def free_port():
         return str(listener.getsockname()[1])
 
 
-def test_two_processes_diagnose_as_one_does_and_repair_as_well(home):
-    launcher = [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        "--nproc-per-node=2",
-        f"--master-port={free_port()}",
-    ]
-    command = [
-        "-m",
-        "rasteer",
-        "repair",
-        "model",
-        "rows.jsonl",
-        "--max-kl=1",
-        "--guard-tokens=512",
-        "--steps=8",
-    ]
-    done = subprocess.run(
-        launcher + command, cwd=home, env=environment(home), capture_output=True, text=True, timeout=600
+def torchrun(home, *arguments):
+    launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", f"--master-port={free_port()}"]
+    command = [sys.executable, *launcher, *arguments]
+    return subprocess.run(
+        command, cwd=home, env=environment(home), capture_output=True, text=True, timeout=600
     )
+
+
+def test_two_processes_diagnose_as_one_does_and_repair_as_well(home):
+    options = ["--max-kl=1", "--guard-tokens=512", "--steps=8"]
+    done = torchrun(home, "-m", "rasteer", "repair", "model", "rows.jsonl", *options)
     assert done.returncode == 0, done.stderr
     assert done.stderr.count("Read 202 rows") == 1
     (folder,) = (home / "rasteer-runs").iterdir()
@@ -61,6 +54,17 @@ def test_two_processes_diagnose_as_one_does_and_repair_as_well(home):
     assert two.before == one.before
     assert two.after.accuracy >= one.after.accuracy - 0.08
     assert two.kl <= 1
+
+
+def test_two_processes_each_train_on_half_the_rows_and_reach_the_weights_of_one(home):
+    done = torchrun(home, Path(sharing_a_step.__file__))
+    assert done.returncode == 0, done.stderr
+    first, second = (torch.load(home / f"{rank}.pt") for rank in (0, 1))
+    alone = sharing_a_step.trained()
+    assert (first["rows"], second["rows"], alone["rows"]) == (6, 8, 14)
+    assert torch.equal(first["shift"], second["shift"])
+    for name in ("shift", "losses"):
+        torch.testing.assert_close(first[name], alone[name])
 
 
 def test_a_worker_that_dies_ends_the_run_with_an_error(home):

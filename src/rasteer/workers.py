@@ -9,9 +9,12 @@ import os
 from collections.abc import Sequence
 from datetime import timedelta
 from functools import cache
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from rasteer.errors import RasteerError
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 T = TypeVar("T")
 
@@ -51,10 +54,12 @@ def gathered(value: T) -> list[T]:
     return values
 
 
-def summed(tensor: T) -> T:
-    """Sum a CPU tensor over the processes, in place."""
+def summed(tensor: "Tensor") -> "Tensor":
+    """Sum a tensor over the processes, in place."""
     if count() > 1:
-        _exchange("all_reduce", tensor)
+        on_cpu = tensor.cpu().contiguous()
+        _exchange("all_reduce", on_cpu)
+        tensor.copy_(on_cpu)
     return tensor
 
 

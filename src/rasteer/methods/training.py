@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from rasteer import workers
 from rasteer.model.execution.batching import Batch, Span
 from rasteer.model.execution.runner import Runner, Steer
 from rasteer.progress import progress
@@ -73,7 +74,10 @@ def train(runner: Runner, plan: Plan, optimiser: torch.optim.Optimizer, steer: S
 
 
 def _set_gradients(runner: Runner, weights: list[Tensor], steer: Steer, terms: list[Term]) -> list[Score]:
-    """All kinds of term share batches, so that a step is one pass wherever it fits."""
+    """All kinds of term share batches, so that a step is one pass wherever it fits.
+
+    Each process takes a share of the terms, and all get the sum of the gradients and every score.
+    """
 
     def differentiate(batch_terms: list[Term], batch: Batch) -> tuple[Tensor, tuple[Tensor, ...]]:
         # The steering lasts through the backward pass, which may run layers again.
@@ -83,15 +87,17 @@ def _set_gradients(runner: Runner, weights: list[Tensor], steer: Steer, terms: l
             gradients = torch.autograd.grad(total, weights, materialize_grads=True)
         return torch.stack([losses.detach(), leads.detach()], 1), gradients
 
-    sums, tables, order = list[Tensor](), [], []
-    for indices, (table, gradients) in runner.batches(terms, _spans, differentiate, "Training"):
-        sums = list(map(torch.add, sums, gradients)) if sums else list(gradients)
+    sums, tables, order = [torch.zeros_like(weight) for weight in weights], [], []
+    for indices, (table, gradients) in runner.batches(
+        workers.share(terms), _spans, differentiate, "Training"
+    ):
+        sums = list(map(torch.add, sums, gradients))
         tables.append(table)
         order += indices
     for weight, gradient in zip(weights, sums, strict=True):
-        weight.grad = gradient
-    scores = dict(zip(order, torch.cat(tables).tolist(), strict=True))
-    return [Score(*scores[index]) for index in range(len(terms))]
+        weight.grad = workers.summed(gradient)
+    scores = dict(zip(order, (row for table in tables for row in table.tolist()), strict=True))
+    return workers.joined([Score(*scores[index]) for index in range(len(order))])
 
 
 def _spans(term: Term) -> Sequence[Span]:
