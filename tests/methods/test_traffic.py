@@ -9,7 +9,6 @@ from deployed import OTHER_SYSTEM, chat, deployed_model, failures, messages, tra
 from plain import greedy, merged, write_rows
 
 import rasteer
-from rasteer.config.traffic import TRAFFIC
 from rasteer.measure.traffic.prompts import request
 from rasteer.measure.traffic.sampling import sample_traffic
 from rasteer.methods.adapt import Adapt
@@ -185,23 +184,31 @@ def test_a_large_log_is_sampled_evenly_and_adds_the_prompts_nearest_the_failures
     log = logged(texts) + logged(texts[:40], "rare")
     task = [prompt for prompt, _ in logged(["my points", "more points"])]
     sample = sample_traffic(log, "log", task, 0)
-    held_out = [row for row in sample.rows if row.held_out and row.in_task]
-    assert (sample.total, len(held_out)) == (6040, TRAFFIC.held_out_rows)
-    assert sum("points" in row.where for row in held_out) < 8
+    held_out = [row for row in sample.rows if row.held_out and row.in_task and not row.near]
+    assert (sample.total, len(held_out)) == (6040, 400)
+    assert sum("points" in row.where for row in held_out) < 12
     assert sum("points" in request(row.prompt) for row in sample.rows if row.near) > 30
     assert sum(not row.in_task for row in sample.rows) == 40
     shuffled = sample_traffic(rng.sample(log, len(log)) * 2, "log", task[:1], 0)
-    assert [row.key for row in shuffled.rows if not row.near] == [
-        row.key for row in sample.rows if not row.near
-    ]
+    guards = [[row.key for row in one.rows if not (row.near or row.held_out)] for one in (sample, shuffled)]
+    assert guards[0] == guards[1]
+    strict = sample_traffic(log, "log", task, 0, max_changed=0.02)
+    assert sum(row.held_out and row.in_task and not row.near for row in strict.rows) == 1000
 
 
-def test_copies_that_differ_by_a_number_share_a_part_unless_they_are_much_of_the_job():
+def test_a_large_log_gives_a_fresh_sample_once_held_out_prompts_are_trained_on():
+    log = logged(messages(8000, 0, "yes", "no"))
+    first = [row for row in sample_traffic(log, "log", [log[0][0]], 0).rows if row.held_out and not row.near]
+    again = sample_traffic(log, "log", [log[0][0], first[0].prompt], 0).rows
+    assert len({row.key for row in first} & {row.key for row in again if not row.near}) < len(first) / 3
+
+
+def test_near_copies_share_a_part_and_cannot_crowd_out_other_prompts():
     varied = logged(messages(200, 0, "yes"))
-    copies = logged([f"order {number} is late" for number in range(100)])
-    for count, parts in ((8, 1), (100, 2)):
-        sample = sample_traffic(varied + copies[:count], "log", [varied[0][0]], 0)
-        assert len({row.held_out for row in sample.rows if "order" in row.where}) == parts
+    copies = logged([f"order {number} is late" for number in range(3000)])
+    rows = sample_traffic(varied + copies, "log", [varied[0][0]], 0).rows
+    orders = [(row.held_out, row.copies) for row in rows if "order" in row.where]
+    assert (len(rows), len(orders), len(set(orders)), orders[0][1]) == (203, 3, 1, 3000)
 
 
 SORT = "Sort each message of the customer {} into one of the four queues, and reply with its name alone."

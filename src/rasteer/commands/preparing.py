@@ -1,13 +1,14 @@
 """Reading a command's task, with a word to the user on what was read."""
 
 import os
-from collections.abc import Container, Sequence
+from collections.abc import Collection, Sequence
+from dataclasses import replace
 from typing import Any
 
 from rasteer.config.commands import CheckConfig, CompareConfig, RepairConfig
 from rasteer.config.shared import TaskOptions, ValidateOptions
 from rasteer.errors import InputError, log
-from rasteer.measure.traffic.sampling import Sample, sample_traffic
+from rasteer.measure.traffic.sampling import TrafficSample, sample_traffic
 from rasteer.report.style.words import count
 from rasteer.tasks import SPLITS, Row, Rule, Task, load_rule, load_task, stream_prompts
 
@@ -30,11 +31,11 @@ def read_rule(config: ValidateOptions) -> Rule | None:
 def read_sample(
     config: RepairConfig | CompareConfig | CheckConfig,
     rows: Sequence[Row],
-    trained: Container[str] | None = None,
-) -> Sample | None:
+    trained: Collection[str] | None = None,
+) -> TrafficSample | None:
     """Of the log given with `--traffic`, beside the task's `rows`. Test rows play no part in it.
 
-    For a finished patch all of it is held out, less the prompts whose `short_hash` it was `trained` on.
+    For a finished patch all of it is held out, unless it has a template that the patch was `trained` on.
     """
     if (source := config.traffic) is None:
         return None
@@ -42,7 +43,10 @@ def read_sample(
     task = [row.prompt for row in rows if row.split != "test"]
     # Beside a task's chats, plain text is given their system prompt too, which `chat` would not do.
     prompts = stream_prompts(source, chat=config.chat and not task, column=config.column)
-    sample = sample_traffic(prompts, name, task, config.seed, trained)
+    sample = sample_traffic(prompts, name, task, config.seed, config.max_changed)
+    sample = replace(sample, reply_limit=max(sample.reply_limit, config.max_new_tokens or 0))
+    if trained is not None and not any(row.template in trained for row in sample.rows):
+        sample = sample.all_held_out()
     in_task = sum(row.in_task for row in sample.rows)
     taken = f"{count(len(sample.rows), 'distinct one')}: {in_task} under the task's system prompt"
     log.info("Read %s from %s, and took %s.", count(sample.total, "prompt"), name, taken)

@@ -16,21 +16,24 @@ class TrafficOptions(Config):
 
 class TrafficConfig(Config):
     held_out_share: float = 0.3
-    # The most prompts under the task's system prompt, and again under all the others together. With none
-    # of 160 changed, the true share is under 2.4%.
-    held_out_rows: int = 160
+    # The held-out sample is so large that this many of its replies would be broken at the `--max-changed`
+    # limit. The bound then passes with 12 broken. Other system prompts together get half as many prompts.
+    expected_at_limit: int = 20
+    held_out_rows: tuple[int, int] = (300, 5000)
     guard_rows: int = 192
     # Under other system prompts a patch does little, so fewer rows guard them.
     other_guard_rows: int = 96
-    # A large log adds this many of the prompts that share most words with the failures.
+    # A large log adds to each part this many of the prompts that share most words with the failures.
     nearest_rows: int = 96
     # Further system prompts are pooled, and so are those with fewer held-out rows than `fewest_system_rows`.
     most_systems: int = 16
     fewest_system_rows: int = 5
-    # Prompts that differ only by a number stay in one part, unless they are more than this share of a job.
-    common_template_share: float = 0.05
-    # A chat reply is guarded and compared for this many tokens, or for as many as the failures' answers have.
-    reply_tokens: int = 64
+    # A number may change the reply, so this many near-copies of a prompt are answered. They count as one.
+    variants: int = 3
+    # A chat reply is guarded for this many tokens, or for as many as the failures' answers have.
+    reply_tokens: int = 128
+    # A held-out one is read on to its end, for up to this many.
+    reply_limit: int = 512
 
     # A prompt's features are its mean hidden states at these depths, over at most its last 64 tokens.
     feature_depths: tuple[float, ...] = (0.2, 0.4, 0.6, 0.8)

@@ -7,7 +7,7 @@ from rasteer.config.methods import AdaptConfig
 from rasteer.config.selection import SELECTION
 from rasteer.measure.examples import Example
 from rasteer.measure.traffic.prompts import with_request
-from rasteer.measure.traffic.sampling import Sample
+from rasteer.measure.traffic.sampling import TrafficSample
 from rasteer.model.chat.encoding import shared_length
 from rasteer.model.execution.runner import Runner
 from rasteer.scoring.by_rule import ByRule
@@ -19,7 +19,7 @@ _PER_GUARD_TOKEN = 8
 
 
 def estimated_seconds(
-    runner: Runner, splits: dict[str, list[Example]], sample: Sample | None, config: RepairConfig
+    runner: Runner, splits: dict[str, list[Example]], sample: TrafficSample | None, config: RepairConfig
 ) -> float:
     """From an empty cache. It cannot know how soon the rows are learnt, so it may be off by half."""
     adapt, rows = AdaptConfig.of(config), [example for split in splits.values() for example in split]

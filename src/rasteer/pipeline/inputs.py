@@ -10,7 +10,7 @@ from rasteer.measure.examples import Example, encode_rows
 from rasteer.measure.guard import Guard, Passage, keep_passages
 from rasteer.measure.guard_prompts import PARTS
 from rasteer.measure.preview import chat_note
-from rasteer.measure.traffic.sampling import Sample
+from rasteer.measure.traffic.sampling import TrafficSample
 from rasteer.methods.context import Context
 from rasteer.model.execution.runner import Runner
 from rasteer.patches.change import Change
@@ -25,7 +25,7 @@ class Sources:
 
     task: Task
     keep: Sequence[str | Row] = ()
-    sample: Sample | None = None
+    sample: TrafficSample | None = None
     rule: Rule | None = None
     mend: Mender | None = None
 

@@ -9,7 +9,6 @@ from rasteer._version import __version__
 from rasteer.measure.accuracy import Outcome
 from rasteer.measure.examples import Example
 from rasteer.measure.statistics import accuracy
-from rasteer.measure.traffic.sampling import short_hash
 from rasteer.methods.context import Context
 from rasteer.model.execution.runner import Runner
 from rasteer.patches.change import Change
@@ -66,7 +65,7 @@ def patch_of(
     assert result.after
     # Recorded so that `check` can leave out the prompts that the patch was trained on.
     traffic = context.traffic.guard if context.traffic else []
-    guarded = sorted(guarded_hashes(earlier) | {short_hash(row.logged) for row in traffic})
+    guarded = sorted(guarded_hashes(earlier) | {row.logged.template for row in traffic})
     sides = {"before": result.before, "after": result.after}
     effect = {name: {"accuracy": side.accuracy, "groups": side.groups} for name, side in sides.items()}
     details = {

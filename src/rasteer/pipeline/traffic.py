@@ -10,7 +10,7 @@ from rasteer.measure.traffic.changes import Changed
 from rasteer.measure.traffic.prompts import request, with_request
 from rasteer.measure.traffic.records import WRITTEN, TrafficChanges
 from rasteer.measure.traffic.replies import Answered, Traffic, answer_traffic
-from rasteer.measure.traffic.sampling import Sample, sample_traffic
+from rasteer.measure.traffic.sampling import TrafficSample, sample_traffic
 from rasteer.measure.traffic.triggers import trigger_words
 from rasteer.methods.context import Context
 from rasteer.model.chat.template import MARK
@@ -26,7 +26,7 @@ from rasteer.tasks.rules.base import RuleError
 _WRITTEN_PROMPTS, _WRITTEN_TOKENS = 32, 16
 
 
-def read_traffic(runner: Runner, sample: Sample, task: Sequence[Example], before: Change) -> Traffic:
+def read_traffic(runner: Runner, sample: TrafficSample, task: Sequence[Example], before: Change) -> Traffic:
     """Under a rule that all the task's rows share, a reply that breaks it is no reply to keep."""
     traffic = answer_traffic(runner, sample, task, before)
     rules = [
@@ -42,7 +42,7 @@ def read_traffic(runner: Runner, sample: Sample, task: Sequence[Example], before
         )
         return traffic
     log.info("%d traffic replies break the rule, and are free to change.", len(breaking))
-    return traffic.without(breaking)
+    return traffic.with_breaking(frozenset(breaking))
 
 
 def _passes(task_scorer: ByRule, row: Answered) -> bool:
@@ -74,7 +74,7 @@ def on_written_prompts(context: Context, change: Change, max_changed: float) -> 
     prompts = [example.row.prompt for example in task]
     if not (written := _written_prompts(runner, prompts, context.seed)):
         return None
-    sample = sample_traffic(written, WRITTEN, prompts, context.seed, trained=())
+    sample = sample_traffic(written, WRITTEN, prompts, context.seed).all_held_out()
     traffic = read_traffic(runner, sample, task, context.earlier)
     return Changed.of(runner, traffic, change, {}).figures(max_changed)
 

@@ -62,7 +62,7 @@ class Changed:
     ) -> "Changed":
         """Held-out rows are measured. Of the others, only those that may be worth a review are tried."""
         likeliest = sorted(likeness, key=lambda row: -likeness[row])[: 2 * TRAFFIC.review_rows]
-        rows = list(dict.fromkeys(traffic.held_out + likeliest))
+        rows = [row for row in dict.fromkeys(traffic.held_out + likeliest) if row not in traffic.breaking]
         departures = departs(runner, [row.passage for row in rows], change)
         rows = [row for row, departure in zip(rows, departures, strict=True) if departure]
         written = greedy_replies(runner, change, [row.context for row in rows], traffic.length)

@@ -1,7 +1,8 @@
 """The model's own replies to the traffic, which a repair must keep."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import product
 
 import torch
 from torch import Tensor
@@ -12,11 +13,12 @@ from rasteer.measure.examples import Example
 from rasteer.measure.guard import Passage, reply_passage
 from rasteer.measure.replies import WholeReply, greedy_replies
 from rasteer.measure.traffic.likeness import Template, likeness, prompt_features
-from rasteer.measure.traffic.sampling import Logged, Sample
+from rasteer.measure.traffic.sampling import Logged, TrafficSample
 from rasteer.model.chat.encoding import Encoder, Tokens
 from rasteer.model.execution.runner import Runner
-from rasteer.patches.change import Change
+from rasteer.patches.change import Change, Intervention
 from rasteer.scoring.by_rule import ByRule
+from rasteer.tasks.copies import near_copy_key
 
 # Fewer prompts than this have no median and spread to speak of, so none stands out.
 _FEWEST_TYPICAL = 10
@@ -37,27 +39,31 @@ class Answered:
 
 @dataclass(frozen=True, eq=False)
 class Traffic:
-    """`rows` leaves out the task's own prompts. Replies have at most `length` tokens.
+    """`rows` leaves out the task's own prompts, unless they are held out. `learnt` has their templates.
 
-    `drawn` and `nearest` are the two parts of the sample with the task's train rows still in them, so that
-    a run with more failures finds its work in the cache. `breaking` are replies that a rule rejects.
+    `drawn` and `nearest` are the random and the searched rows with the task's train rows still in them, so
+    that a run with more failures finds its work in the cache. A guard's reply has at most `length` tokens,
+    and a held-out one `limit`. `breaking` are held-out replies that a rule rejects.
     """
 
-    sample: Sample
+    sample: TrafficSample
     rows: list[Answered]
     drawn: list[Answered]
     nearest: list[Answered]
     length: int
-    breaking: Sequence[Answered] = ()
+    limit: int
+    learnt: frozenset[str] = frozenset()
+    breaking: frozenset[Answered] = frozenset()
     _likeness: dict[tuple, dict[Answered, float]] = field(default_factory=dict, init=False)
 
-    def without(self, breaking: Sequence[Answered]) -> "Traffic":
-        def kept(rows: list[Answered]) -> list[Answered]:
-            return [row for row in rows if row not in breaking]
+    def with_breaking(self, breaking: frozenset[Answered]) -> "Traffic":
+        """A reply that breaks the task's rule guards nothing."""
 
-        return Traffic(
-            self.sample, kept(self.rows), kept(self.drawn), kept(self.nearest), self.length, breaking
-        )
+        def kept(rows: list[Answered]) -> list[Answered]:
+            return [row for row in rows if row.logged.held_out or row not in breaking]
+
+        parts = {"rows": kept(self.rows), "drawn": kept(self.drawn), "nearest": kept(self.nearest)}
+        return replace(self, **parts, breaking=breaking)  # type: ignore[arg-type]
 
     @property
     def guard(self) -> list[Answered]:
@@ -98,22 +104,59 @@ def is_suspect(score: float) -> bool:
     return score > TRAFFIC.suspect_deviations
 
 
-def answer_traffic(runner: Runner, sample: Sample, task: Sequence[Example], change: Change) -> Traffic:
+def answer_traffic(runner: Runner, sample: TrafficSample, task: Sequence[Example], change: Change) -> Traffic:
     """Under `change`, which is that of an earlier repair."""
     length, contexts = _reply_length(task), _contexts(runner.encoder, sample)
-    tested, blocks = {example.row.prompt.loose_key for example in task if example.row.split == "test"}, []
-    for near in (False, True):
-        rows = [row for row in sample.rows if row.near == near and row.key in contexts]
+    # Under a rule, a reply that has not ended by then is wrong already.
+    limit = length if any(example.has_rule for example in task) else max(length, sample.reply_limit)
+    answered, in_order = [], sorted(sample.rows, key=lambda row: row.key)
+    for part in product((False, True), repeat=2):
+        rows = [row for row in in_order if (row.near, row.held_out) == part and row.key in contexts]
         prompts = [contexts[row.key] for row in rows]
         replies = greedy_replies(runner, change, prompts, length, "Answering the traffic")
-        passages = (
-            reply_passage(runner.encoder, prompt, reply.tokens, reply.ended)
-            for prompt, reply in zip(prompts, replies, strict=True)
-        )
-        blocks.append([row for row in map(Answered, rows, passages, replies) if row.logged.key not in tested])
+        if part[1]:
+            replies = read_to_end(runner, change, rows, prompts, replies, limit)
+        for row, prompt, reply in zip(rows, prompts, replies, strict=True):
+            answered.append(
+                Answered(row, reply_passage(runner.encoder, prompt, reply.tokens, reply.ended), reply)
+            )
+    tested = {example.row.prompt.loose_key for example in task if example.row.split == "test"}
+    answered = [row for row in answered if row.logged.held_out or row.logged.key not in tested]
     labelled = {example.row.prompt.loose_key for example in task}
-    unlabelled = [row for block in blocks for row in block if row.logged.key not in labelled]
-    return Traffic(sample, unlabelled, blocks[0], blocks[1], length)
+    return Traffic(
+        sample,
+        [row for row in answered if row.logged.held_out or row.logged.key not in labelled],
+        [row for row in answered if not row.logged.near],
+        [row for row in answered if row.logged.near],
+        length,
+        limit,
+        frozenset(near_copy_key(example.row.prompt) for example in task if example.row.split != "test"),
+    )
+
+
+def read_to_end(
+    runner: Runner,
+    change: Intervention,
+    rows: Sequence[Logged],
+    prompts: Sequence[Tokens],
+    replies: Sequence[WholeReply],
+    limit: int,
+) -> list[WholeReply]:
+    """Chat replies that were cut short go on, to `limit` tokens in all."""
+    cut = [
+        index
+        for index, (row, reply) in enumerate(zip(rows, replies, strict=True))
+        if row.prompt.messages and not reply.ended and len(reply.tokens) < limit
+    ]
+    room = limit - max((len(replies[index].tokens) for index in cut), default=0)
+    begun = [prompts[index] + replies[index].tokens for index in cut]
+    whole = list(replies)
+    for index, rest in zip(
+        cut, greedy_replies(runner, change, begun, room, "Finishing replies"), strict=True
+    ):
+        tokens = replies[index].tokens + rest.tokens
+        whole[index] = WholeReply(runner.encoder.continuation(prompts[index], tokens), rest.ended, tokens)
+    return whole
 
 
 def _reply_length(task: Sequence[Example]) -> int:
@@ -128,7 +171,7 @@ def _reply_length(task: Sequence[Example]) -> int:
     return max(1 << (longest - 1).bit_length(), 1 if is_raw else TRAFFIC.reply_tokens)
 
 
-def _contexts(encoder: Encoder, sample: Sample) -> dict[str, Tokens]:
+def _contexts(encoder: Encoder, sample: TrafficSample) -> dict[str, Tokens]:
     """A log may hold a few prompts that are too long, or that the template refuses. Those are left out."""
     contexts, errors = {}, []
     for row in sample.rows:

@@ -2,17 +2,16 @@
 
 import heapq
 import math
-import re
-from collections import Counter
-from collections.abc import Container, Iterable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import zip_longest
 
 from rasteer.config.traffic import TRAFFIC
 from rasteer.errors import InputError
 from rasteer.measure.traffic.prompts import TaskSystems, request, words_in
-from rasteer.storage import digest
 from rasteer.tasks import Prompt
+from rasteer.tasks.copies import is_held_out, near_copy_key, uniform
 
 # The key under which system prompts past the first few are pooled.
 POOLED = "pooled"
@@ -22,11 +21,15 @@ _NEAR_POOL = 8
 
 @dataclass(frozen=True, slots=True)
 class Logged:
-    """A prompt that the log has `copies` of. One that is `near` was chosen for its words, and not by lot."""
+    """A prompt of the log. Its near-copies have its `template`, and the log has `copies` of them in all.
+
+    One that is `near` was chosen for the words that it shares with the task, and not at random.
+    """
 
     prompt: Prompt
     where: str
     key: str
+    template: str
     system: str
     in_task: bool
     copies: int = 1
@@ -35,13 +38,21 @@ class Logged:
 
 
 @dataclass(frozen=True)
-class Sample:
-    """`total` counts the log's prompts, copies included. `rows` are distinct."""
+class TrafficSample:
+    """`total` counts the log's prompts, copies included. `rows` are distinct.
+
+    A held-out reply is read for up to `reply_limit` tokens.
+    """
 
     source: str
     total: int
     rows: list[Logged]
     task_systems: int
+    reply_limit: int = TRAFFIC.reply_limit
+
+    def all_held_out(self) -> "TrafficSample":
+        """For a patch that was trained on none of this log."""
+        return replace(self, rows=[replace(row, held_out=True) for row in self.rows])
 
 
 def sample_traffic(
@@ -49,15 +60,16 @@ def sample_traffic(
     source: str,
     task: Sequence[Prompt],
     seed: int,
-    trained: Container[str] | None = None,
-) -> Sample:
-    """A prompt's part follows from the log alone, so a later run with more failures meets the same parts.
-
-    If a patch is already `trained`, on prompts of these `short_hash`es, all the others are held out.
-    """
-    all_held_out = trained is not None
+    max_changed: float = 0.05,
+) -> TrafficSample:
+    """A later run with more rows meets the same guard, and finds its replies in the cache."""
     systems, nearness, others, total = TaskSystems(task), _Nearness(task), set[str](), 0
-    near, strata = _Lowest(_NEAR_POOL * TRAFFIC.nearest_rows), dict[str, _Lowest]()
+    sizes = _sizes(max_changed)
+    # Once held-out prompts have become rows of the task, a large log gives a fresh sample.
+    draw = sorted({near_copy_key(prompt) for prompt in task if is_held_out(prompt, seed)})
+    salts = {False: seed, True: uniform(seed, draw)}
+    near = {held_out: _Lowest(_NEAR_POOL * TRAFFIC.nearest_rows) for held_out in (False, True)}
+    strata: dict[tuple[bool, bool], dict[str, _Lowest]] = defaultdict(dict)
     for prompt, where in log:
         total += 1
         prompt = systems.as_asked(prompt)
@@ -65,90 +77,69 @@ def sample_traffic(
         if not in_task and system not in others:
             system = system if len(others) < TRAFFIC.most_systems else POOLED
             others.add(system)
-        row = Logged(prompt, where, prompt.loose_key, system, in_task)
-        if trained and short_hash(row) in trained:
-            continue
-        if system not in strata:
-            strata[system] = _Lowest(math.ceil(TRAFFIC.held_out_rows / TRAFFIC.held_out_share))
-        strata[system].add(_uniform(seed, "order", row.key), row)
-        if in_task and not all_held_out:
+        held_out = is_held_out(prompt, seed)
+        row = Logged(prompt, where, prompt.loose_key, near_copy_key(prompt), system, in_task, 1, held_out)
+        stratum = strata[in_task, held_out].setdefault(system, _Lowest(sizes[in_task, held_out]))
+        stratum.add(uniform(salts[held_out], "order", row.template), row)
+        if in_task:
             nearness.count(prompt)
-            near.add(-nearness.of(prompt), row)
+            near[held_out].add(-nearness.of(prompt), row)
     if not total:
         raise InputError(f"{source} holds no prompts, so it cannot serve as --traffic.")
-    drawn = [stratum.rows() for _, stratum in sorted(strata.items())]
-    parts = _Parts(drawn, seed, all_held_out)
-    rows = _evenly([list(map(parts.dealt, stratum)) for stratum in drawn])
-    taken = {row.key for row in rows}
-    rest = [row for row in map(parts.dealt, near.rows()) if not (row.key in taken or row.held_out)]
-    nearest = sorted(rest, key=lambda row: -nearness.of(row.prompt))[: TRAFFIC.nearest_rows]
-    return Sample(source, total, rows + [replace(row, near=True) for row in nearest], systems.count)
+    rows = [row for part, size in sizes.items() for row in _evenly(strata[part], size)]
+    taken = {row.template for row in rows}
+    for pool in near.values():
+        rest = [copies[0] for copies in pool.templates() if copies[0].template not in taken]
+        nearest = sorted(rest, key=lambda row: -nearness.of(row.prompt))[: TRAFFIC.nearest_rows]
+        rows += [replace(row, near=True) for row in nearest]
+    return TrafficSample(source, total, rows, systems.count)
 
 
-def short_hash(row: Logged) -> str:
-    """What a patch records of a prompt that it was trained on."""
-    return row.key[:8]
-
-
-def _uniform(*key: object) -> float:
-    hexadecimal = digest(*key)
-    return int(hexadecimal, 16) / 16 ** len(hexadecimal)
-
-
-class _Parts:
-    """Prompts that differ only by a number share a part, or training on one would flatter the other.
-
-    A template that makes up much of a job is split all the same, or it would go unguarded or unmeasured.
-    """
-
-    def __init__(self, strata: list[list[Logged]], seed: int, all_held_out: bool) -> None:
-        self._seed, self._share = seed, 1 if all_held_out else TRAFFIC.held_out_share
-        self._common = {
-            template
-            for rows in strata
-            for template, count in Counter(map(self._template, rows)).items()
-            if count > max(1, TRAFFIC.common_template_share * len(rows))
-        }
-
-    def dealt(self, row: Logged) -> Logged:
-        template = self._template(row)
-        lot = _uniform(self._seed, "part", *((row.key,) if template in self._common else template))
-        return replace(row, held_out=lot < self._share)
-
-    @staticmethod
-    def _template(row: Logged) -> tuple[str, str]:
-        return row.system, re.sub(r"\d+|\s+", "", request(row.prompt).casefold())
+def _sizes(max_changed: float) -> dict[tuple[bool, bool], int]:
+    """How many templates to take, by whether they are of the task's job and whether they are held out."""
+    fewest, most = TRAFFIC.held_out_rows
+    held_out = max(
+        fewest, math.ceil(TRAFFIC.expected_at_limit / max(max_changed, TRAFFIC.expected_at_limit / most))
+    )
+    return {
+        (True, False): TRAFFIC.guard_rows,
+        (True, True): held_out,
+        (False, False): TRAFFIC.other_guard_rows,
+        (False, True): held_out // 2,
+    }
 
 
 class _Lowest:
-    """The distinct rows of lowest rank among those that it has been given."""
+    """The templates of lowest rank among those that it has been given, with a few prompts of each."""
 
     def __init__(self, size: int) -> None:
-        self._size, self._heap, self._rows = size, list[tuple[float, str]](), dict[str, Logged]()
+        self._size, self._heap = size, list[tuple[float, str]]()
+        self._rows, self._copies = dict[str, dict[str, Logged]](), Counter[str]()
 
     def add(self, rank: float, row: Logged) -> None:
-        if first := self._rows.get(row.key):
-            self._rows[row.key] = replace(first, copies=first.copies + 1)
-            return
-        self._rows[row.key] = row
-        heapq.heappush(self._heap, (-rank, row.key))
+        if row.template not in self._rows:
+            heapq.heappush(self._heap, (-rank, row.template))
+        variants = self._rows.setdefault(row.template, {})
+        variants.setdefault(row.key, row)
+        self._copies[row.template] += 1
+        if len(variants) > TRAFFIC.variants:
+            del variants[max(variants)]
         if len(self._heap) > self._size:
-            del self._rows[heapq.heappop(self._heap)[1]]
+            _, dropped = heapq.heappop(self._heap)
+            del self._rows[dropped], self._copies[dropped]
 
-    def rows(self) -> list[Logged]:
-        return [self._rows[key] for _, key in sorted(self._heap, reverse=True)]
+    def templates(self) -> list[list[Logged]]:
+        return [
+            [replace(row, copies=self._copies[template]) for _, row in sorted(self._rows[template].items())]
+            for _, template in sorted(self._heap, reverse=True)
+        ]
 
 
-def _evenly(strata: list[list[Logged]]) -> list[Logged]:
+def _evenly(strata: dict[str, _Lowest], size: int) -> list[Logged]:
     """System prompts take turns, so that a rare one is measured too."""
-    rows: list[Logged] = []
-    for in_task, guard_rows in ((True, TRAFFIC.guard_rows), (False, TRAFFIC.other_guard_rows)):
-        for held_out, most in ((False, guard_rows), (True, TRAFFIC.held_out_rows)):
-            lists = (
-                [r for r in stratum if (r.in_task, r.held_out) == (in_task, held_out)] for stratum in strata
-            )
-            rows += [row for turn in zip_longest(*lists) for row in turn if row][:most]
-    return rows
+    turns = zip_longest(*(stratum.templates() for _, stratum in sorted(strata.items())))
+    templates = [copies for turn in turns for copies in turn if copies]
+    return [row for copies in templates[:size] for row in copies]
 
 
 class _Nearness:

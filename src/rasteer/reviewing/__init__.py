@@ -1,0 +1,1 @@
+"""Asking a person or a function which replies are right."""
