@@ -82,8 +82,39 @@ def test_a_schema_file_is_stored_by_its_content(tmp_path, wrapped):
 
 def test_a_schema_fetches_nothing(tmp_path):
     (tmp_path / "other.json").write_text("{}")
-    with pytest.raises(InputError, match="Unresolvable"):
+    with pytest.raises(InputError, match="cannot fetch"):
         load_rule("schema:" + json.dumps({"$ref": (tmp_path / "other.json").as_uri()})).passes("", "1")
+
+
+@pytest.mark.parametrize("draft", [{}, {"$schema": "http://json-schema.org/draft-07/schema#"}])
+@pytest.mark.parametrize(
+    ("schema", "good", "bad"),
+    [
+        ({"format": "date-time"}, ["2025-03-01T10:00:00Z"], ["tomorrow at noon", "2025-02-30T10:00:00Z"]),
+        ({"format": "time"}, ["10:00:00+01:00"], ["noon"]),
+        ({"format": "uri"}, ["https://example.com/a"], ["on our home page"]),
+        ({"format": "duration"}, ["P1DT2H"], ["next week"]),
+        ({"format": "uuid"}, ["123e4567-e89b-12d3-a456-426614174000"], ["123"]),
+        ({"multipleOf": 0.01}, [19.99, 0.07], [1.005]),
+        ({"type": "string", "enum": ["a"], "nullable": True}, [None, "a"], ["b", 1]),
+        ({"properties": {"nullable": {"type": "string"}}}, [{"nullable": "a"}], [{"nullable": None}]),
+        ({"pattern": r"^\p{L}+$"}, ["Zoë"], ["R2", "\ud800"]),
+    ],
+)
+def test_a_schema_checks_formats_decimals_and_nulls(draft, schema, good, bad):
+    rule = load_rule("schema:" + json.dumps(draft | schema))
+    assert [value for value in good + bad if rule.passes("", json.dumps(value))] == good
+
+
+def test_a_format_that_cannot_be_checked_is_named(caplog):
+    assert load_rule('schema:{"type": "string", "format": "phone"}').passes("", '"a"')
+    assert "not checked: phone" in caplog.text
+
+
+@pytest.mark.parametrize("depth", [300, 480, 5000])
+def test_a_schema_that_is_nested_too_deep_is_refused(depth):
+    with pytest.raises(InputError, match=r"(?i)recursion"):
+        load_rule("schema:" + '{"properties": {"a": ' * depth + '{"type": "string"}' + "}}" * depth)
 
 
 @pytest.mark.parametrize(
@@ -146,11 +177,13 @@ def test_a_reward_that_does_not_apply_passes():
     assert load_rule(lambda completions, **_: [None]).for_row(ROW).passes("", "a")
 
 
-def test_files_thresholds_and_a_module_named_like_a_rule(tmp_path, monkeypatch):
+def test_files_thresholds_and_a_file_named_like_a_rule(tmp_path, monkeypatch):
     (tmp_path / "schema.py").write_text("def get_assert(output, context):\n    return len(output) / 4\n")
     assert [load_rule(f"file://{tmp_path}/schema.py@0.5").passes("", text) for text in ("a", "ab")] == [0, 1]
     monkeypatch.chdir(tmp_path)
-    assert load_rule("schema:get_assert").passes("", "a")
+    assert load_rule("schema.py:get_assert").passes("", "a")
+    (tmp_path / "contains.py").write_text("raise SystemExit")
+    assert load_rule("contains:word").passes("", "a word")
 
 
 def swallows_everything(output):

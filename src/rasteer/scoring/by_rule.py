@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from rasteer.config.shared import REPLY_TOKENS
 from rasteer.errors import InputError
-from rasteer.model.chat.thoughts import has_thought, without_empty_thought
+from rasteer.model.chat.thoughts import without_empty_thought
 from rasteer.scoring.base import TokenCount
 from rasteer.tasks import Row, Rule, load_rule
 from rasteer.tasks.rules.base import all_of
@@ -40,10 +40,8 @@ class ByRule:
         prompt = self.row.prompt
         if not prompt.messages:
             return self.rule.passes(prompt.text, self.clipped(text))
-        # A leading space or an empty thought is the template's doing. A real thought keeps its markers.
-        reply = prompt.opening + text
-        bare = without_empty_thought(reply)
-        return self.rule.passes("", (reply if has_thought(bare) else bare).lstrip(" "))
+        # A leading space or an empty thought is the template's doing.
+        return self.rule.passes("", without_empty_thought(prompt.opening + text).lstrip(" "))
 
 
 def by_rule(row: Row, rule: Rule | None, max_new_tokens: int | None) -> ByRule | None:

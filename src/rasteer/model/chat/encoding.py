@@ -6,10 +6,12 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from rasteer.errors import InputError, log
+from rasteer.model.chat.parsing import ReplyParser
 from rasteer.model.chat.replies import Turn
-from rasteer.model.chat.template import ChatTemplate, function_names
+from rasteer.model.chat.template import QUESTION, ChatTemplate, Tools, function_names
 from rasteer.model.chat.turn_ends import EndFinder, TurnEnds
 from rasteer.tasks import Message, Prompt
+from rasteer.tasks.calls import turn_of
 
 Tokens = tuple[int, ...]
 _ANCHOR_TOKENS = 6
@@ -180,6 +182,26 @@ class Encoder:
             # Without an end token of the template's, its last line break only parts this turn from the next.
             return Reply(text.removesuffix(trail) + trail.rstrip(), self.turn_ends.reply)
         return Reply(text, end)
+
+    def parse_reply(self, prompt: Prompt, text: str) -> Message:
+        """`reply` in reverse: the turn, in OpenAI's form, that the model means by writing `text`.
+
+        A malformed call stays in the content, and so does any call if the prompt lists no tools.
+        """
+        if not prompt.messages:
+            return turn_of(text)
+        text = prompt.opening + text
+        return self.parser.turn(text, prompt.tools) if prompt.tools else turn_of(self.parser.prose(text))
+
+    @cached_property
+    def parser(self) -> ReplyParser:
+        def write(turn: Message, tools: Tools) -> str:
+            # Made-up tools that the template hides would earn a warning about the user's rows.
+            is_shown = self._template.shows_tools([QUESTION], tools, "A probe")
+            prompt = Prompt(messages=(QUESTION,), tools=tuple(tools) if is_shown else ())
+            return self.reply(prompt, turn, "A probe").text
+
+        return ReplyParser(write)
 
     @cached_property
     def _end_markers(self) -> dict[str, int]:

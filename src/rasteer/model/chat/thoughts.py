@@ -39,10 +39,11 @@ def closing(header: str, reply: str) -> str:
 
 
 def without_empty_thought(reply: str) -> str:
-    """`reply` from where its leading markers end, if it has any."""
-    while marker := _MARKER.match(reply.lstrip()):
-        reply = reply.lstrip()[marker.end() :].lstrip("\n")
-    return reply
+    """`reply` from where its leading markers end, if it has any. A real thought keeps its markers."""
+    bare = reply
+    while marker := _MARKER.match(bare.lstrip()):
+        bare = bare.lstrip()[marker.end() :].lstrip("\n")
+    return reply if has_thought(bare) else bare
 
 
 def without_thought(content: str, closers: set[str], where: str) -> str:

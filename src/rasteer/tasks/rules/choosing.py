@@ -3,7 +3,6 @@
 import os
 import re
 from collections.abc import Callable, Sequence
-from pathlib import Path
 
 from rasteer.config.shared import RULE_SECONDS
 from rasteer.errors import InputError
@@ -36,9 +35,9 @@ _WITH_TEXT: dict[str, Callable[[str, str], Rule]] = {
     "icontains": comparing(lambda output, text: text.casefold() in output.casefold(), "{0} {1}".format),
     "contains-any": comparing(holds_any),
     "icontains-any": comparing(lambda output, text: holds_any(output.casefold(), text.casefold())),
+    "schema": Schema,
 }
-# These can take long, so they get a time limit too.
-_TIMED: dict[str, Callable[[str, str, float], Rule]] = {"regex": Pattern, "schema": Schema}
+_KINDS_WITH_TEXT = (*_WITH_TEXT, "regex")
 _NEGATION = re.compile(r"not[-:]", re.IGNORECASE)
 _FUNCTION = re.compile(
     r"(?:file://)?(?P<source>.+?)(?::(?P<name>\w+))?(?:@(?P<least>-?\d*\.?\d+))?", re.DOTALL
@@ -63,11 +62,6 @@ def load_rule(
     spec = os.fspath(spec)
     if negation := _NEGATION.match(spec):
         return Not(load_rule(spec[negation.end() :], seconds, trusted))
-    kind, _, text = spec.partition(":")
-    # The user's own schema.py or contains.py is older than the rules of those names.
-    may_be_module = trusted and kind != "regex" and _takes_text(kind) and text.isidentifier()
-    if may_be_module and Path(f"{kind}.py").is_file():
-        spec = f"{kind}.py:{text}"
     if not _is_built_in(spec) and spec.lower().endswith(".json"):
         spec = f"schema:{spec}"
     if not trusted and runs_code(spec):
@@ -104,12 +98,8 @@ def load_mender(spec: str | UserFunction | None, seconds: float = RULE_SECONDS) 
     return Mender(import_function(spec, "--mend function"), spec, seconds)
 
 
-def _takes_text(kind: str) -> bool:
-    return kind in _WITH_TEXT or kind in _TIMED
-
-
 def _is_built_in(spec: str) -> bool:
-    return spec.lower() in _NAMED or _takes_text(spec.partition(":")[0])
+    return spec.lower() in _NAMED or spec.partition(":")[0] in _KINDS_WITH_TEXT
 
 
 def _built_in(spec: str, seconds: float) -> Rule:
@@ -119,7 +109,7 @@ def _built_in(spec: str, seconds: float) -> Rule:
     if not text:
         needed = r"a pattern, as in regex:^\d+$" if kind == "regex" else "a value after a colon."
         raise InputError(f"The rule {kind} needs {needed}")
-    return _TIMED[kind](spec, text, seconds) if kind in _TIMED else _WITH_TEXT[kind](spec, text)
+    return Pattern(spec, text, seconds) if kind == "regex" else _WITH_TEXT[kind](spec, text)
 
 
 def _function(spec: str, seconds: float) -> Rule:
@@ -137,5 +127,5 @@ def _identity(spec: str) -> tuple[bool, str]:
 
 
 def _unknown(spec: object) -> InputError:
-    kinds = [*_NAMED, *(f"{kind}:..." for kind in (*_WITH_TEXT, *_TIMED))]
+    kinds = [*_NAMED, *(f"{kind}:..." for kind in _KINDS_WITH_TEXT)]
     return InputError(f"{brief(spec)} is not a rule. Use {', '.join(kinds)} or module:function.")

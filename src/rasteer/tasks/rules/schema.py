@@ -2,17 +2,20 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import cache, lru_cache
 from typing import Any
 
-from rasteer.errors import InputError
+import jsonschema_rs
+
+from rasteer.errors import InputError, log
 from rasteer.storage import expanded, parse_json
 from rasteer.tasks.files import read_text
 from rasteer.tasks.rules.base import Rule
 from rasteer.tasks.rules.syntax import Json, refuse_constant
-from rasteer.tasks.rules.timing import TimedRule
 
 _STRICT = json.JSONDecoder(parse_constant=refuse_constant)
+_FORMAT = re.compile(r'"format": "([^"\\]*)"')
 
 
 def is_json(text: str) -> bool:
@@ -48,38 +51,77 @@ class JsonOnly(Rule):
         return Json().clip(prompt, output) if prompt else output
 
 
-class Schema(TimedRule, JsonOnly):
-    """`source` is the schema's JSON, or its file. No `$ref` is fetched from outside it."""
+class Schema(JsonOnly):
+    """`source` is the schema's JSON, or its file."""
 
-    def __init__(self, name: str, source: str, seconds: float) -> None:
-        # Importing it takes a tenth of a second, which every command would pay.
-        import jsonschema
-        from referencing import Registry
+    schema: dict[str, Any]
 
-        TimedRule.__init__(self, name, seconds)
-        if is_inline(source):
-            self.schema = _unwrapped(parse_json(source, "The schema"), name)
-        else:
-            self.schema = _unwrapped(parse_json(read_text(expanded(source)), source), name)
-        try:
-            kind = jsonschema.validators.validator_for(self.schema)
-            kind.check_schema(self.schema)
-        except (jsonschema.SchemaError, TypeError, AttributeError) as error:
-            raise InputError(f"{name} is not a valid JSON Schema: {str(error).splitlines()[0]}.") from error
-        if not set(self.schema) & set(kind.VALIDATORS):
+    def __init__(self, name: str, source: str) -> None:
+        super().__init__(name)
+        text, where = (source, "The schema") if is_inline(source) else (read_text(expanded(source)), source)
+        self.schema = _unwrapped(parse_json(text, where), where)
+        text = json.dumps(self.schema)
+        self._is_valid = validator_for(text, where).is_valid
+        if "type" not in self.schema and _says_nothing(self.schema):
             raise InputError(
-                f"{name} has no keyword of JSON Schema, so any JSON would pass. Is it an example of a reply? "
-                'A schema looks like {"type": "object", "required": ["answer"]}.'
+                f"{where} has no keyword of JSON Schema, so any JSON would pass. Is it an example of a "
+                'reply? A schema looks like {"type": "object", "required": ["answer"]}.'
             )
-        self._validator = kind(self.schema, registry=Registry(), format_checker=kind.FORMAT_CHECKER)
+        if unknown := sorted(name for name in set(_FORMAT.findall(text)) if not _format_check(name)):
+            _warn_of_formats(", ".join(unknown))
 
     def passes(self, prompt: str, output: str) -> bool:
-        text = Json().opening(prompt) + output
-        return is_json(text) and self.timed(lambda: self._validator.is_valid(json.loads(text)), output)
+        try:
+            return self._is_valid(_STRICT.decode(Json().opening(prompt) + output))
+        except (ValueError, RecursionError):
+            return False
 
     @property
     def specs(self) -> tuple[str, ...]:
         return (f"schema:{json.dumps(self.schema)}",)
+
+
+@lru_cache(maxsize=1024)
+def validator_for(schema: str, where: str) -> jsonschema_rs.Validator:
+    """Takes the schema's JSON. Formats are checked, and no `$ref` is fetched from outside it."""
+    try:
+        parsed = json.loads(schema, object_hook=_with_null)
+        formats = {name: check for name in _FORMAT.findall(schema) if (check := _format_check(name))}
+        return jsonschema_rs.validator_for(parsed, formats=formats, validate_formats=True, offline=True)
+    except (ValueError, RecursionError, jsonschema_rs.ReferencingError) as error:
+        raise InputError(f"{where} is not a valid JSON Schema: {str(error).splitlines()[0]:.300}.") from error
+
+
+@cache
+def _format_check(name: str) -> Callable[[str], bool] | None:
+    """By the latest draft, since an older one lets any text pass for a format that came after it."""
+    try:
+        checker = jsonschema_rs.validator_for(
+            {"format": name}, validate_formats=True, ignore_unknown_formats=False
+        )
+    except ValueError:
+        return None
+    return checker.is_valid
+
+
+@cache
+def _warn_of_formats(names: str) -> None:
+    """Cached, since each row may hold the same schema."""
+    log.warning("JSON Schema does not define these formats, so they are not checked: %s.", names)
+
+
+def _says_nothing(schema: dict[str, Any]) -> bool:
+    canonical = jsonschema_rs.canonicalize(schema, validate_formats=True, offline=True)
+    return isinstance(canonical.view(), jsonschema_rs.canonical.TrueView)
+
+
+def _with_null(schema: dict[str, Any]) -> dict[str, Any]:
+    """OpenAPI and Gemini write `nullable`, which JSON Schema does not know."""
+    if schema.get("nullable") is not True:
+        return schema
+    # References reach definitions from the top, so those stay there.
+    kept = {key: schema.pop(key) for key in ("$schema", "$id", "$defs", "definitions") if key in schema}
+    return kept | {"if": {"type": "null"}, "else": schema}
 
 
 def is_inline(source: str) -> bool:
