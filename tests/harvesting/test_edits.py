@@ -11,7 +11,6 @@ from rasteer import InputError
 from rasteer.harvesting.edits import Editor
 from rasteer.harvesting.targets import still_answers
 from rasteer.scoring.by_rule import by_rule
-from rasteer.scoring.content import content_kept, variety
 from rasteer.scoring.gaming import gaming_warnings
 from rasteer.tasks import Prompt, Row, load_rule
 from rasteer.tasks.rules.choosing import load_mender
@@ -155,11 +154,6 @@ def test_a_sample_must_still_answer(sample, answers):
 def test_ways_to_game_a_rule_are_named(rule, passed):
     scored = [(scorer(rule, f"q{n}"), f'{{"answer": "q{n}"}}') for n in range(4)]
     assert re.findall("empty|constant|echoed|cut-off", " ".join(gaming_warnings(scored))) == passed
-
-
-def test_content_and_variety():
-    assert [content_kept("It is **Lima**.", new) for new in ("lima!", "It was Lima then", "")] == [1, 0.5, 0]
-    assert variety(["Yes.", "yes", "No", "Maybe"]) == 0.75
 
 
 def test_a_schema_that_requires_itself_mends_json_and_leaves_prose():

@@ -63,7 +63,7 @@ def test_severe_harm_and_every_warning_are_on_the_first_screen():
     ("after", "problem"),
     [
         (WholeReply("It is Huguenon.", True, (1, 2, 3)), 'no longer says "Paris"'),
-        (WholeReply("Paris, Paris, Paris, Paris", False, (1, 2) * 8), "repeats itself"),
+        (WholeReply("Paris, " * 8, False, (1, 2) * 8), "repeats itself"),
         (WholeReply("Paris, yes, Paris, yes.", True, (1, 2) * 3), None),
         (WholeReply("That is paris!", True, (4, 5, 6)), None),
     ],

@@ -127,6 +127,8 @@ class Content(TypedDict):
 
     rows: int
     kept: float
+    # The mean share of an old reply's words that the new one lacks. Release 0.3.0 did not store it.
+    lost: NotRequired[float]
     passed: int
     same: int
     variety_before: float

@@ -9,10 +9,11 @@ from rasteer.measure.guard import Passage
 from rasteer.measure.guard_prompts import chat_opening
 from rasteer.measure.kl import cached_divergence
 from rasteer.measure.records import Exchange, FreeGeneration
-from rasteer.measure.side_effects import repetition, text_figures
+from rasteer.measure.side_effects import text_figures
 from rasteer.model.chat.encoding import Tokens
 from rasteer.model.execution.runner import Runner
 from rasteer.patches.change import Change, Intervention
+from rasteer.tasks.rules.prose import loop_start
 
 # None is in the guard text. A right reply holds the word beside its question, where there is one.
 QUESTIONS = {
@@ -28,8 +29,8 @@ QUESTIONS = {
 _REPLY_TOKENS = 24
 # A wrong reply is followed this far past the length of the answer.
 _OVERRUN_TOKENS = 24
-# A reply loops if it does not end, and the share of its three-token runs that are repeats rises by this much.
-_LOOPING = 0.3
+# The replies have degraded if the share of their text that lies in a loop rises by this much.
+_LOOPING = 0.15
 # A reply that changes though no token's KL is this large was a coin toss. Short facts judge those better.
 _CLEAR_KL = 0.5
 
@@ -89,10 +90,8 @@ def everyday_replies(runner: Runner, change: Change) -> tuple[list[Exchange], Fr
 
 def _generation(before: list[WholeReply], after: list[WholeReply]) -> FreeGeneration:
     """A rewording can move a reply's end past the limit, so only a large change in stopping counts."""
-    old, new = (text_figures([(reply.tokens, reply.ended) for reply in side]) for side in (before, after))
-    degraded = (
-        new["repetition"] > old["repetition"] + _LOOPING / 2 or abs(new["stopped"] - old["stopped"]) >= 0.5
-    )
+    old, new = (text_figures([(reply.text, reply.ended) for reply in side]) for side in (before, after))
+    degraded = new["repetition"] > old["repetition"] + _LOOPING or abs(new["stopped"] - old["stopped"]) >= 0.5
     return {
         "prompts": len(before),
         "tokens": _REPLY_TOKENS,
@@ -105,7 +104,7 @@ def _generation(before: list[WholeReply], after: list[WholeReply]) -> FreeGenera
 def _problem(word: str | None, old: WholeReply, new: WholeReply) -> str | None:
     if word and word.lower() in old.text.lower() and word.lower() not in new.text.lower():
         return f'no longer says "{word}"'
-    if not new.ended and repetition(new.tokens) > repetition(old.tokens) + _LOOPING:
+    if not new.ended and loop_start(new.text) is not None and loop_start(old.text) is None:
         return "repeats itself"
     return "says nothing" if old.text.strip() and not new.text.strip() else None
 

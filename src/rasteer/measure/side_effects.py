@@ -10,10 +10,11 @@ from rasteer.measure.examples import Example
 from rasteer.measure.guard import Passage
 from rasteer.measure.guard_prompts import text_openings
 from rasteer.measure.records import FreeGeneration, OverProduction, TextFigures
-from rasteer.model.chat.encoding import Encoder, Tokens
+from rasteer.model.chat.encoding import Encoder
 from rasteer.model.execution.batching import Batch
 from rasteer.model.execution.generation import generate_tokens
 from rasteer.model.execution.runner import Runner, Steer
+from rasteer.tasks.rules.prose import loop_start
 
 T = TypeVar("T")
 _REACH = 16
@@ -74,7 +75,7 @@ def free_generation(runner: Runner, examples: Sequence[Example], steer: Steer) -
     for steering in (nullcontext, steer):
         with steering():
             written = generate_tokens(runner, prompts, _FREE_TOKENS, label="Checking free generation")
-        sides.append([(output.tokens, output.ended) for output in written])
+        sides.append([(runner.encoder.decode(output.tokens), output.ended) for output in written])
     before, after = map(text_figures, sides)
     # On the task's prompts, stopping sooner may be the repair.
     plain_before, plain_after = (text_figures(side[: len(openings)])["stopped"] for side in sides)
@@ -92,15 +93,10 @@ def free_generation(runner: Runner, examples: Sequence[Example], steer: Steer) -
     }
 
 
-def text_figures(outputs: Sequence[tuple[Tokens, bool]]) -> TextFigures:
-    """Each output is its tokens, and whether it ended."""
+def text_figures(outputs: Sequence[tuple[str, bool]]) -> TextFigures:
+    """Each output is its text, and whether it ended. Repetition is the mean share that lies in a loop."""
+    looped = [1 - start / len(text) for text, _ in outputs if (start := loop_start(text)) is not None]
     return {
-        "repetition": sum(repetition(tokens) for tokens, _ in outputs) / len(outputs),
+        "repetition": sum(looped) / len(outputs),
         "stopped": sum(ended for _, ended in outputs) / len(outputs),
     }
-
-
-def repetition(tokens: Tokens) -> float:
-    """The share of three-token runs that occurred earlier."""
-    runs = [tokens[place : place + 3] for place in range(len(tokens) - 2)]
-    return 1 - len(set(runs)) / len(runs) if runs else 0.0

@@ -9,7 +9,7 @@ from rasteer.measure.examples import Example
 from rasteer.measure.records import Content, Rewording
 from rasteer.measure.traffic.prompts import request
 from rasteer.methods.context import Context
-from rasteer.scoring.content import content_kept, variety, words_of
+from rasteer.scoring.content import content_kept, share_missing, variety, words_of
 from rasteer.scoring.gaming import gaming_warnings
 
 _SHOWN, _SHOWN_CHARACTERS = 3, 400
@@ -58,11 +58,12 @@ def content_of(
     pairs = zip(rewordings, triples, strict=True)
     kept = [rewording["kept"] for rewording, (_, old, _) in pairs if len(words_of(old.said)) >= _FEWEST_WORDS]
     changed = [rewording for rewording in rewordings if rewording["before"] != rewording["after"]]
-    changed.sort(key=lambda rewording: rewording["kept"])
+    changed.sort(key=lambda one: min(one["kept"], 1 - share_missing(one["before"], one["after"])))
     places = dict.fromkeys(index * (len(changed) - 1) // (_SHOWN - 1) for index in range(_SHOWN) if changed)
     return {
         "rows": len(triples),
         "kept": mean(kept) if kept else 1.0,
+        "lost": mean(share_missing(old.said, new.said) for _, old, new in triples),
         "passed": sum(old.by_text for _, old, _ in triples),
         "same": sum(old.by_text and old.said == new.said for _, old, new in triples),
         "variety_before": variety([old.said for _, old, _ in triples]),

@@ -58,7 +58,7 @@ def _text(result: Check) -> RenderableType | None:
 def _generation(figures: FreeGeneration) -> RenderableType:
     before, after = figures["before"], figures["after"]
     rows = [
-        ("repeated three-token runs", percent(before["repetition"]), percent(after["repetition"])),
+        ("text in a loop", percent(before["repetition"]), percent(after["repetition"])),
         ("outputs that ended", percent(before["stopped"]), percent(after["stopped"])),
     ]
     warning = literal("The patched model repeats more or stops less.", WRONG) if figures["degraded"] else None

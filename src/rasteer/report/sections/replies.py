@@ -10,6 +10,7 @@ from rasteer.report.style.printing import QUIET, section, table
 from rasteer.report.style.safety import literal, shortened
 from rasteer.report.style.words import count, percent
 from rasteer.results.repair import Repair
+from rasteer.scoring.content import share_missing
 
 
 @dataclass(frozen=True)
@@ -76,6 +77,10 @@ def of_triggers(triggers: Triggers) -> str:
     return finding
 
 
+def _lost(before: str, after: str) -> str:
+    return f"{percent(share_missing(before, after), 0)} lost"
+
+
 def of_content(content: Content) -> Replies:
     sentences = [
         f"Of the {content['passed']:,} replies that passed before, {content['same']:,} are the very same. "
@@ -83,8 +88,10 @@ def of_content(content: Content) -> Replies:
         f"{percent(content['variety_after'], 0)} after."
     ]
     rows = [
-        (one["prompt"], one["before"], one["after"], f"{percent(one['kept'], 0)} kept")
+        (one["prompt"], one["before"], one["after"], _lost(one["before"], one["after"]))
         for one in content["examples"]
     ]
     title = f"Content: {percent(content['kept'], 0)} of a new reply's words were in the old one"
+    if "lost" in content:
+        title += f", and {percent(content['lost'], 0)} of the old one's are lost"
     return Replies(title, sentences, rows)
