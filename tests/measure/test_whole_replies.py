@@ -133,15 +133,42 @@ def test_calls_count_in_any_order_but_keep_their_own_arguments(match):
         assert example.scorer.judge(";".join(wrong), True) is False
 
 
+TAGS = CHAT_TEMPLATE.replace(
+    "{{ c.function | tojson }}",
+    "<{{ c.function.name }}>{% for k, v in c.function.arguments.items() %}{{ k }}={{ v }};{% endfor %}!",
+)
+TOOL = {"name": "f", "parameters": {"properties": {"a": {"type": "number"}, "c": {"default": 5}}}}
+CALL = {
+    "role": "assistant",
+    "content": "",
+    "tool_calls": [{"function": {"name": "f", "arguments": {"a": 2}}}],
+}
+
+
+@pytest.mark.parametrize(
+    ("reply", "is_right"),
+    [("<f>a=2.0;!", True), ("<f>c=5;a=2;!", True), ("<f>c=6;a=2;!", False), ("Hi", False)],
+)
+def test_a_local_call_is_judged_as_a_call_and_a_reward_gets_it_parsed(reply, is_right):
+    tokenizer = tiny_tokenizer(chat_template=TAGS)
+    row = Row(Prompt(messages=tuple(chat("")["messages"][:1]), tools=({"function": TOOL},)), CALL)
+    encoder = Encoder(tokenizer, tiny_model(), False)
+    (example,) = encode_rows(encoder, [row])
+    assert example.scorer.judge(reply, True) == is_right
+    assert (example.scorer.judge(reply[:1], False) is False) == (reply == "Hi")
+    reward = load_rule(lambda completions, **_: [float("tool_calls" in completions[0][0])])
+    assert encode_rows(encoder, [row], rule=reward)[0].scorer.judge(reply, True) == (reply != "Hi")
+
+
 def test_a_rule_judges_the_whole_reply_which_must_end():
-    model = scripted(["Ċ", "a", ".", "Ġ", "B", "!"])
+    model = scripted(["Ċ", "a", "?", "Ġ", "B", "!"])
 
     def evaluated(rule, rows=("q",), **options):
         return rasteer.evaluate(model, list(rows), validate=rule, chat=True, **options)
 
     assert [evaluated(f"max-sentences:{most}").accuracy for most in (1, 2)] == [0, 1]
     cut = evaluated("max-sentences:2", max_new_tokens=2)
-    assert (cut.accuracy, cut.cut_off, cut.failing[0]["reply"]) == (0, 1, "a.")
+    assert (cut.accuracy, cut.cut_off, cut.failing[0]["reply"]) == (0, 1, "a?")
     marked = [{"prompt": "q", "last": "!", "split": "test"}, {"prompt": "r", "last": "?", "split": "train"}]
     assert [
         evaluated(lambda output, last: output[-1] == last, marked, split=split).accuracy

@@ -218,6 +218,37 @@ def test_ollama_is_asked_through_its_own_api(server):
     assert (sent["/api/chat"]["think"], sent["/api/chat"]["truncate"]) == (False, False)
 
 
+@pytest.mark.parametrize(
+    "looping",
+    [
+        ollama(lambda body: Raw(body=json.dumps({"message": {"content": "Ye"}, "done": False}))),
+        ollama(lambda body: Raw(500, '{"error": "prediction aborted, token repeat limit reached"}')),
+        lambda body: Raw(404) if "options" in body else says("a a a", None, system_fingerprint="fp_ollama"),
+    ],
+)
+@pytest.mark.parametrize("rule", [None, "max-words:9"])
+def test_a_reply_that_ollama_stops_for_looping_is_wrong(server, pauses, looping, rule):
+    server.reply = looping
+    result = evaluate(server.url, [chat("Well?", "Yes")], validate=rule)
+    assert (result.accuracy, result.rows, result.failed, pauses) == (0, 1, 0, [])
+
+
+def test_a_default_may_be_written_or_left_out(server):
+    lamp = LAMP | {"parameters": {"properties": {"level": {"default": 1}, "dim": {"default": False}}}}
+    server.reply = lambda body: says(None, "tool_calls", [("set_lamp", question(body))])
+    replies = ['{"room": "hall"}', '{"room": "hall", "dim": false}', '{"room": "hall", "dim": true}']
+    result = evaluate(server.url, [chat(reply, CALL, tools=[lamp], group=reply) for reply in replies])
+    assert list(result.groups.values()) == [1, 1, 0]
+
+
+def test_a_reward_gets_the_calls_of_a_served_reply(server):
+    server.reply, seen = lambda body: says(None, "tool_calls", [SAME_CALL]), []
+    rows = [chat("Lights.", "Yes", tools=[LAMP])]
+    assert evaluate(server.url, rows, validate=lambda completions, **_: [seen.extend(completions)]).accuracy
+    call = {"type": "function"} | CALL["tool_calls"][0]
+    assert seen == [[{"role": "assistant", "content": "", "tool_calls": [call]}]]
+
+
 def test_ollama_behind_a_proxy_scores_chats_with_a_warning_and_no_raw_prompts(server, caplog):
     server.reply = ollama(lambda body: Raw(404))
     result = evaluate(server.url, [{"prompt": "x", "answer": "No", "split": "test"}, chat("Well?", "No")])

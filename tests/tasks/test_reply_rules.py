@@ -13,6 +13,7 @@ import pytest
 from rasteer import InputError
 from rasteer.tasks import Prompt, Row, load_rule
 from rasteer.tasks.rules.choosing import restore_rule, runs_code
+from rasteer.tasks.rules.sentences import sentence_ends
 
 SCHEMA = {"type": "object", "properties": {"n": {"type": "integer"}}, "required": ["n"]}
 ROW = Row(
@@ -30,6 +31,16 @@ EXAMPLES = {
             "1. The end.",
             "Two: 1. The sea, 2. The sky.",
             "Yes",
+            "Your order No. 5 left today.",
+            "It weighs approx. 5 kg.",
+            "We open on Jan. 5 for all.",
+            "Ihr Paket kommt voraussichtlich am 3. Juni bei Ihnen an.",
+            "Nehmen Sie z. B. Äpfel für ca. 20 Euro mit.",
+            "Wir sind im 3. Stock.",
+            "Vive en la Avda. Mayor, núm. 5.",
+            "Dat kost bijv. 5 euro, d.w.z. weinig.",
+            "Přijde 3. června.",
+            "Great! 😀",
         ],
         [
             "One. Two.",
@@ -39,6 +50,11 @@ EXAMPLES = {
             "Steps:\n1. Go",
             "你好。再见。",
             'He said "Go." She left.',
+            '"One. Two."',
+            "No. It is not.",
+            "Es sind 5. Wir kommen.",
+            "好的!明天发货!",
+            "آپ کا آرڈر تیار ہے۔ کل پہنچے گا۔",  # noqa: RUF001
         ],
     ),
     "max-words:3": (["It's twenty-one - really.", "你好吗"], ["one two three four", "你好吗朋友"]),
@@ -166,11 +182,46 @@ async def async_reward(completions, **kwargs):
         lambda output, context: Grade(output == "Oslo" and context["prompt"] == "Where?"),
         lambda output, context: 0.5 if output == "Oslo" else -0.5,
         lambda output, context: str(output == "Oslo"),
+        lambda output: (output == "Oslo", "why"),
+        lambda output: {"passed": output == "Oslo", "score": 0},
+        lambda output: re.search("Oslo", output),
+        lambda output: 1 if output == "Oslo" else -1,
+        lambda output, turn: turn == {"role": "assistant", "content": "Oslo"},
+        lambda completions, log_metric, log_extra: (
+            log_metric("n", 1) or log_extra("c", [1]) or [completions[0][0]["content"] == "Oslo"]
+        ),
     ],
 )
 def test_functions_of_every_style_see_the_row(function):
     rule = load_rule(function).for_row(ROW)
     assert (rule.passes("", "Oslo"), rule.passes("", "Rome")) == (True, False)
+
+
+def test_a_promptfoo_test_s_vars_are_its_columns():
+    row = Row(ROW.prompt, "", columns={"vars": {"town": "Leeds"}})
+    assert (
+        load_rule(lambda output, context: context["vars"]["town"] in output).for_row(row).passes("", "Leeds")
+    )
+
+
+def test_a_reward_that_never_scores_above_zero_is_pointed_out():
+    rule = load_rule(["no-loop", lambda completions, **_: [len(completions[0][0]["content"]) - 1.0]])
+    assert (rule.for_row(ROW).passes("", "a"), "@0" in rule.warnings()[0]) == (False, True)
+    assert (rule.for_row(ROW).passes("", "ab"), rule.warnings()) == (True, [])
+
+
+@pytest.mark.parametrize(
+    ("text", "first"),
+    [
+        ("**Hi.** There", "**Hi.**"),
+        ("é😀 Go!  Now", "é😀 Go!"),
+        ("- a \n- b", "- a"),
+        ("\ud800 Go. On", "\ud800 Go."),
+    ],
+    ids=range(4),
+)
+def test_only_a_closed_sentence_has_an_end(text, first):
+    assert sentence_ends(text) == [len(first)]
 
 
 def test_a_reward_that_does_not_apply_passes():
@@ -200,6 +251,11 @@ def swallows_everything(output):
         (lambda output: sys.exit(0), "raised SystemExit"),
         (lambda output, country: True, "no such column. It has city"),
         (lambda completions: [float("nan")], "NaN"),
+        (lambda output: "too long", "no verdict"),
+        (lambda output: {"ok": False}, "no verdict"),
+        (lambda output: {"pass": "false"}, "no verdict"),
+        (lambda output: [False], "no verdict"),
+        (lambda output: object(), "no verdict"),
         (lambda output: time.sleep(30), "took over"),
         (swallows_everything, "took over"),
         ("not-regex:(a+)+b", "took over"),

@@ -9,12 +9,14 @@ from unicodedata import normalize
 from rasteer.measure.examples import Example, hash_examples, reply_context
 from rasteer.measure.readout import Reading, margin, read, strongest_distractor
 from rasteer.model.chat.encoding import Encoder, Tokens
+from rasteer.model.chat.thoughts import has_thought
 from rasteer.model.execution.batching import Batch, Span
 from rasteer.model.execution.generation import generate_tokens
 from rasteer.model.execution.runner import Runner
 from rasteer.model.execution.vocabulary import reduce_logits
 from rasteer.patches.change import Intervention
 from rasteer.scoring.base import is_right
+from rasteer.scoring.by_rule import ByRule
 from rasteer.scoring.choosing import counts_tokens
 from rasteer.scoring.exact import Exact
 from rasteer.storage import cached_json
@@ -250,13 +252,17 @@ def encoding_warnings(examples: Sequence[Example], outcomes: Sequence[Outcome]) 
             f"space. {remedy} the start of each answer."
         )
     starts = {said.strip() for _, said in pairs}
-    if len(pairs) == len(examples) > 1 and len(starts) == 1 and re.fullmatch(r"<.+>|\[.+\]", min(starts)):
+    is_uniform = len(pairs) == len(examples) > 1 and len(starts) == 1
+    # Where there are tools, other markup may well begin a call.
+    may_call = any(example.row.prompt.tools for example in examples) and not any(map(has_thought, starts))
+    if is_uniform and not may_call and re.fullmatch(r"<.+>|\[.+\]", min(starts)):
         warnings.append(
             f"On every row the model begins with the markup {min(starts)}. If it is a reasoning model whose "
             "template cannot turn thinking off, end each prompt with an assistant turn that holds a "
             "closed thought."
         )
-    return warnings
+    ruled = [example.scorer for example in examples if isinstance(example.scorer, ByRule)]
+    return warnings + (ruled[0].rule.warnings() if ruled else [])
 
 
 def _differs_by_space(answer: str, said: str) -> bool:

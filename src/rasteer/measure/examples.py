@@ -3,19 +3,21 @@
 from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import takewhile
 from typing import NamedTuple
 
 from rasteer.errors import InputError
-from rasteer.model.chat.encoding import Encoder, Tokens
+from rasteer.model.chat.encoding import Encoder, Reply, Tokens
 from rasteer.model.execution.batching import Span
-from rasteer.scoring.any_order import Written
 from rasteer.scoring.base import Scorer
 from rasteer.scoring.by_rule import ByRule, by_rule
-from rasteer.scoring.choosing import MATCHES, by_answers, check_match
+from rasteer.scoring.calls import SameCalls
+from rasteer.scoring.choosing import MATCHES, any_of, check_match
 from rasteer.scoring.exact import kind_of
 from rasteer.storage import digest
 from rasteer.tasks import Message, Prompt, Row, Rule
+from rasteer.tasks.calls import calls_of
 
 
 class Ending(NamedTuple):
@@ -86,9 +88,10 @@ def encode_rows(
     With a `rule`, or rules of its own, a row is judged by those alone. If it has no answer, it has no tokens
     to train on.
     """
-    examples = [_encode(encoder, row, match, by_rule(row, rule, max_new_tokens)) for row in rows]
+    parse = encoder.parser.turn
+    examples = [_encode(encoder, row, match, by_rule(row, rule, max_new_tokens, parse)) for row in rows]
     if whole_task and (answered := [example for example in examples if not example.has_rule]):
-        check_match(match, [example.answer.text for example in answered], answered[0].row.where)
+        check_match(match, [example.row for example in answered])
     return examples
 
 
@@ -132,17 +135,20 @@ def _encode(encoder: Encoder, row: Row, match: str, ruled: ByRule | None) -> Exa
         ordered = sorted(texts)
         endings = [_ending(encoder, text, ordered) for text in texts]
     fields = zip((reply.text for reply in replies), tokens, endings, map(bool, ends), strict=True)
-
-    def write(answer: str | Message) -> Written:
-        reply = (
-            replies[0]
-            if answer is row.answer
-            else encoder.reply(row.prompt, answer, row.where, MATCHES[match].whole)
-        )
-        return Written(reply.text, MATCHES[match].scorer(reply.text, reply.end is not None))
-
-    scorer = ruled or by_answers(row, write)
+    others = [encoder.reply(row.prompt, one, row.where, MATCHES[match].whole) for one in row.alternatives]
+    answers = zip((row.answer, *row.alternatives), (replies[0], *others), strict=True)
+    scorer = ruled or any_of(*(_scorer(encoder, row.prompt, *answer, match) for answer in answers))
     return Example(row, context, tuple(Option(*option) for option in fields), scorer)
+
+
+def _scorer(encoder: Encoder, prompt: Prompt, answer: str | Message, reply: Reply, match: str) -> Scorer:
+    whole = reply.end is not None
+    by_text = MATCHES[match].scorer(reply.text, whole)
+    parse = partial(encoder.parser.turn, tools=prompt.tools)
+    # The answer is read back as a reply would be, since a template may write 7 and "7" alike.
+    if isinstance(answer, str) or not calls_of(turn := parse(reply.text)):
+        return by_text
+    return any_of(SameCalls(turn, prompt.tools, reply.text, whole, parse), by_text)
 
 
 def _ending(encoder: Encoder, text: str, ordered: list[str]) -> Ending | None:

@@ -10,7 +10,7 @@ from rasteer.tasks import Message, Prompt
 from rasteer.tasks.chat import read_reply
 from rasteer.tasks.notes import SkippedRowError
 from rasteer.tasks.rows import Row
-from rasteer.tasks.rules.custom import _awaited, import_function, name_of, question_of
+from rasteer.tasks.rules.custom import awaited, import_function, name_of, question_of
 from rasteer.tasks.values import brief
 
 _RETURNS = "True, False, None to skip, or the right reply as text or as an assistant's turn"
@@ -36,7 +36,7 @@ class Reviewer:
         bound = self._bound(*deepcopy((messages, reply, list(prompt.tools))))
         asked = f"on the prompt {brief(question_of(Row(prompt, '')))}"
         try:
-            answer = _awaited(self._function(*bound.args, **bound.kwargs))
+            answer = awaited(self._function(*bound.args, **bound.kwargs))
         except (Exception, SystemExit) as error:
             raise InputError(f"The reviewer {self.name} raised {error!r:.300} {asked}.") from error
         try:

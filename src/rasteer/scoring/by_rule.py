@@ -7,7 +7,7 @@ from rasteer.errors import InputError
 from rasteer.model.chat.thoughts import without_empty_thought
 from rasteer.scoring.base import TokenCount
 from rasteer.tasks import Row, Rule, load_rule
-from rasteer.tasks.rules.base import all_of
+from rasteer.tasks.rules.base import Parse, all_of
 
 
 @dataclass(frozen=True)
@@ -44,10 +44,12 @@ class ByRule:
         return self.rule.passes("", without_empty_thought(prompt.opening + text).lstrip(" "))
 
 
-def by_rule(row: Row, rule: Rule | None, max_new_tokens: int | None) -> ByRule | None:
+def by_rule(
+    row: Row, rule: Rule | None, max_new_tokens: int | None, parse: Parse | None = None
+) -> ByRule | None:
     """Under `rule` and the row's own rules. None if there are neither."""
     try:
         rules = [*([rule] if rule else ()), *(load_rule(spec, trusted=False) for spec in row.rules)]
     except InputError as error:
         raise InputError(f"{row.where}: {error}") from error
-    return ByRule(all_of(rules).for_row(row), row, max_new_tokens or REPLY_TOKENS) if rules else None
+    return ByRule(all_of(rules).for_row(row, parse), row, max_new_tokens or REPLY_TOKENS) if rules else None

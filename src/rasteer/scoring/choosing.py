@@ -1,15 +1,14 @@
 """From `--match` to a row's scorer, which accepts any of its answers."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from rasteer.errors import InputError
-from rasteer.scoring.any_order import AnyOrder, Written
 from rasteer.scoring.base import Scorer, TokenCount
 from rasteer.scoring.exact import Exact
 from rasteer.scoring.json_values import by_value, holds_json
-from rasteer.tasks import Message, Row
+from rasteer.tasks import Row
 
 
 class Match(NamedTuple):
@@ -33,24 +32,18 @@ MATCHES = {
 }
 
 
-def by_answers(row: Row, write: Callable[[str | Message], Written]) -> Scorer:
-    """Any of the row's answers, with its calls in any order. `write` knows how the model spells one."""
-
-    def scorer(answer: str | Message) -> Scorer:
-        if isinstance(answer, str) or len(answer["tool_calls"]) < 2:
-            return write(answer).scorer
-        return AnyOrder(answer, write(answer), write)
-
-    return any_of(*map(scorer, (row.answer, *row.alternatives)))
-
-
 def counts_tokens(match: str) -> bool:
     return match in MATCHES and MATCHES[match].by_tokens
 
 
-def check_match(match: str, answers: Iterable[str], where: str) -> None:
-    if (needs := MATCHES[match].needs) and not any(map(needs[0], answers)):
-        raise InputError(f"--match {match} needs answers that {needs[1]}, and none does: see {where}.")
+def check_match(match: str, rows: Sequence[Row]) -> None:
+    """A tool call is compared by value under every match."""
+    if not (needs := MATCHES[match].needs):
+        return
+    if not any(not isinstance(row.answer, str) or needs[0](row.answer) for row in rows):
+        raise InputError(
+            f"--match {match} needs answers that {needs[1]}, and none does: see {rows[0].where}."
+        )
 
 
 @dataclass(frozen=True)
@@ -59,7 +52,7 @@ class AnyOf:
 
     @property
     def whole(self) -> bool:
-        return self.scorers[0].whole
+        return all(scorer.whole for scorer in self.scorers)
 
     def judge(self, text: str, ended: bool) -> bool | None:
         verdicts = {scorer.judge(text, ended) for scorer in self.scorers}

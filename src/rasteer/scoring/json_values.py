@@ -43,7 +43,7 @@ def holds_json(text: str) -> bool:
 
 
 def same_values(answer: str, reply: str, whole: bool) -> bool:
-    """Text around the values, such as a tool call's markers, must agree but for spaces.
+    """Text around the values, such as a fence, must agree but for spaces.
 
     Unless the reply must be `whole`, anything may follow the answer's last value.
     """

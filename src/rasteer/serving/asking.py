@@ -4,9 +4,9 @@ import re
 from dataclasses import dataclass
 
 from rasteer.serving import ollama
-from rasteer.serving.client import Client, RequestError
+from rasteer.serving.client import LOOP_ERROR, Client, RequestError
 from rasteer.serving.requests import Request
-from rasteer.serving.responses import Reply, parse_reply
+from rasteer.serving.responses import OLLAMA, Reply, parse_reply
 from rasteer.storage import JsonObject
 
 # vLLM 0.15 takes only the efforts 'low', 'medium' and 'high'. Ollama calls the effort a think value.
@@ -24,11 +24,19 @@ class Asker:
     reaches_native_api: bool = True
 
     def reply(self, request: Request) -> Reply:
+        try:
+            return self._reply(request)
+        except RequestError as error:
+            if LOOP_ERROR not in str(error):
+                raise
+            return Reply("", [], ended=False, tokens=None, is_aborted=True)
+
+    def _reply(self, request: Request) -> Reply:
         body = request.body | ({"model": self.model} if self.model else {})
         reply = None
         if not (self.is_ollama and self.reaches_native_api):
             reply = self._openai_style(request.path, body)
-            if reply.fingerprint != ollama.FINGERPRINT:
+            if reply.fingerprint != OLLAMA:
                 return reply
             self.is_ollama = True
         if native := self.reaches_native_api and self._native(body):

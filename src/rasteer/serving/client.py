@@ -22,6 +22,8 @@ T = TypeVar("T")
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.5, 60.0
 _QUOTED_CHARACTERS = 200
 _MOST_MEGABYTES = 8
+# Some versions of Ollama answer so, with HTTP 500, when the model loops. That is the model's fault.
+LOOP_ERROR = "token repeat limit reached"
 
 
 class RequestError(Exception):
@@ -125,7 +127,7 @@ class Client:
             said = "the server wants a key. Put it in an environment variable, and pass --api-key-env NAME"
         else:
             said = self._quoted(_error_message(content)) or httpx.codes.get_reason_phrase(status)
-        is_transient = status in (408, 429) or status >= 500
+        is_transient = status in (408, 429) or (status >= 500 and LOOP_ERROR not in said)
         cause = f"HTTP {status}: {said}"
         error = RequestError(cause, is_transient=is_transient, is_input=not is_transient, status=status)
         pause = response.headers.get("retry-after", "")

@@ -1,20 +1,16 @@
 """Puts a served reply to the scorer that a local one meets, allowing for the server's unseen template."""
 
-import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from rasteer.model.chat import thoughts
-from rasteer.scoring.any_order import Written
 from rasteer.scoring.base import Scorer, is_right
 from rasteer.scoring.by_rule import ByRule
-from rasteer.scoring.choosing import MATCHES, any_of, by_answers
-from rasteer.scoring.json_values import JsonValues
+from rasteer.scoring.calls import SameCalls
+from rasteer.scoring.choosing import MATCHES, any_of
 from rasteer.serving.client import RequestError
 from rasteer.serving.responses import Reply
 from rasteer.tasks import Message, Row
-
-# Stands for the template's markup before a call, so that text which looks like a call is not taken for one.
-_CALL = "\0"
+from rasteer.tasks.calls import calls_of, content_of, shown_turn, turn_of
 
 
 @dataclass(frozen=True)
@@ -31,46 +27,43 @@ class Marked:
         return self.by_text or self.by_value
 
 
-def served_scorer(row: Row, match: str) -> Scorer:
+def served_scorer(row: Row, match: str, reply: Reply | None = None) -> Scorer:
+    """A server has already parsed the calls out of the text, so they are those of the `reply`."""
     whole = bool(row.prompt.messages) and MATCHES[match].whole
+    calls = reply.calls if reply else []
 
-    def write(answer: str | Message) -> Written:
-        if not isinstance(answer, str):
-            return Written(text := as_text(answer), JsonValues(text, whole))
-        scorers = (MATCHES[match].scorer(text, whole) for text in _spellings(row, answer))
-        return Written(answer, any_of(*scorers))
+    def scorer(answer: str | Message) -> Scorer:
+        if isinstance(answer, str):
+            return any_of(*(MATCHES[match].scorer(text, whole) for text in _spellings(row, answer)))
+        turn = turn_of(thoughts.without_thought(content_of(answer), set(), row.where), calls_of(answer))
+        return SameCalls(turn, row.prompt.tools, shown_turn(turn), whole, lambda text: turn_of(text, calls))
 
-    return by_answers(row, write)
-
-
-def as_text(answer: str | Message) -> str:
-    """A server parses tool calls out of the text. They are written back as JSON, to be compared by value."""
-    if isinstance(answer, str):
-        return answer
-    functions = (call["function"] for call in answer["tool_calls"])
-    calls = [(function["name"], json.dumps(function["arguments"])) for function in functions]
-    return _with_calls(thoughts.without_thought(answer["content"], set(), "An answer"), calls)
+    answers = [row.answer, *row.alternatives]
+    # A reply that goes on to call a tool is not a whole answer in prose.
+    possible = [answer for answer in answers if not (whole and calls and isinstance(answer, str))]
+    return any_of(*map(scorer, possible))
 
 
-def mark(row: Row, scorer: Scorer, reply: Reply, max_tokens: int) -> Marked:
+def mark(row: Row, ruled: ByRule | None, match: str, reply: Reply, max_tokens: int) -> Marked:
     """Raises for a reply that the server's own limit cut off while it could still have turned out right."""
-    is_ruled = isinstance(scorer, ByRule)
-    # A rule gets one reading of the reply, or a negation would pass by whichever the other fails.
-    texts = [_with_calls(reply.text, reply.calls)] if is_ruled else _texts(row, reply)
+    scorer: Scorer
+    if ruled:
+        scorer = replace(ruled, rule=ruled.rule.for_row(row, lambda *_: reply.turn))
+        # A rule gets one reading of the reply, or a negation would pass by whichever the other fails.
+        texts = [shown_turn(reply.turn)]
+    else:
+        scorer, texts = served_scorer(row, match, reply), _texts(row, reply)
     if any(is_right(scorer, text, reply.ended) for text in texts):
-        by_text = is_ruled or any(is_right(served_scorer(row, "prefix"), text, reply.ended) for text in texts)
+        by_start = served_scorer(row, "prefix", reply)
+        by_text = bool(ruled) or any(is_right(by_start, text, reply.ended) for text in texts)
         return Marked(row, reply, by_text, by_value=True)
-    if not reply.ended and _is_undecided(row, scorer, reply, max_tokens):
+    if not (reply.ended or reply.is_aborted) and _is_undecided(row, scorer, reply, max_tokens):
         raise RequestError(
             "the reply was cut off before it could be judged. Raise the server's limits on context and "
             "output, and turn thinking off",
             is_input=True,
         )
     return Marked(row, reply, False)
-
-
-def _with_calls(text: str, calls: list[tuple[str, str]]) -> str:
-    return text + "".join(f"{_CALL}[{json.dumps(name)}, {arguments}]" for name, arguments in calls)
 
 
 def _spellings(row: Row, answer: str) -> list[str]:
@@ -87,8 +80,7 @@ def _texts(row: Row, reply: Reply) -> list[str]:
         return [reply.text]
     bare = thoughts.without_empty_thought(reply.text).lstrip()
     # Whitespace alone is no beginning of an answer.
-    texts = (text for text in (reply.text, bare) if text or reply.calls or reply.ended)
-    return [_with_calls(text, reply.calls) for text in texts]
+    return [text for text in (reply.text, bare) if text or reply.calls or reply.ended]
 
 
 def _is_undecided(row: Row, scorer: Scorer, reply: Reply, max_tokens: int) -> bool:

@@ -7,12 +7,9 @@ from pydantic import BaseModel
 from rasteer.serving.responses import Message, Reply, reply_of
 from rasteer.storage import JsonObject
 
-# The `system_fingerprint` of its OpenAI-style replies.
-FINGERPRINT = "fp_ollama"
-
 
 class _Response(BaseModel):
-    done_reason: str
+    done_reason: str | None = None
     message: Message = Message()
     response: str | None = None
     eval_count: int | None = None
@@ -34,7 +31,11 @@ def native_request(body: JsonObject) -> tuple[str, JsonObject]:
 
 def parse_native_reply(content: bytes) -> Reply:
     response = _Response.model_validate_json(content)
-    return reply_of(response.response, response.message, response.done_reason, response.eval_count)
+    # Ollama stops a reply that repeats one token, and then gives no reason.
+    is_aborted = not response.done_reason and bool(response.response or response.message.content)
+    return reply_of(
+        response.response, response.message, response.done_reason, response.eval_count, is_aborted
+    )
 
 
 def _native_messages(turns: list[JsonObject]) -> list[JsonObject]:

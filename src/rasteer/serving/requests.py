@@ -7,10 +7,9 @@ from itertools import count
 
 from rasteer.config.commands import EvaluateConfig
 from rasteer.errors import InputError
-from rasteer.scoring.base import Scorer
-from rasteer.scoring.by_rule import by_rule
+from rasteer.scoring.by_rule import ByRule, by_rule
 from rasteer.scoring.choosing import check_match, counts_tokens
-from rasteer.serving.matching import as_text, served_scorer
+from rasteer.serving.matching import served_scorer
 from rasteer.storage import JsonObject
 from rasteer.tasks import Message, Row, Rule
 from rasteer.tasks.chat import read_functions
@@ -33,30 +32,30 @@ class Request:
     row: Row
     path: str
     body: JsonObject
-    scorer: Scorer
+    ruled: ByRule | None
 
 
 def make_requests(rows: Sequence[Row], config: EvaluateConfig, rule: Rule | None) -> list[Request]:
     if counts_tokens(config.match):
         raise InputError(f"--match tokens needs the model's tokens, and a server returns text. {_LOCALLY}")
     if not rule:
-        check_match(config.match, [as_text(row.answer) for row in rows], rows[0].where)
-    scorers = (by_rule(row, rule, config.max_new_tokens) or served_scorer(row, config.match) for row in rows)
-    return [_request(row, scorer, config.extra_fields) for row, scorer in zip(rows, scorers, strict=True)]
+        check_match(config.match, rows)
+    return [_request(row, by_rule(row, rule, config.max_new_tokens), config) for row in rows]
 
 
-def _request(row: Row, scorer: Scorer, extras: bool) -> Request:
+def _request(row: Row, ruled: ByRule | None, config: EvaluateConfig) -> Request:
     _check_scorable(row)
+    extras, scorer = config.extra_fields, ruled or served_scorer(row, config.match)
     # No tokenizer needs more than a token for each byte.
     room = scorer.room(lambda text: len(text.encode(errors="replace")))
     body: JsonObject = _GREEDY | (_NO_PENALTY if extras else {})
     body["max_tokens"] = room if isinstance(row.answer, str) else room + _MARKUP_TOKENS
     if not row.prompt.messages:
-        return Request(row, "completions", body | {"prompt": row.prompt.text}, scorer)
+        return Request(row, "completions", body | {"prompt": row.prompt.text}, ruled)
     body |= {"messages": _messages(row.prompt.messages), **(_NO_THINKING if extras else {})}
     if row.prompt.tools:
         body["tools"] = read_functions(row.prompt.tools, "tools")
-    return Request(row, "chat/completions", body, scorer)
+    return Request(row, "chat/completions", body, ruled)
 
 
 def _check_scorable(row: Row) -> None:

@@ -1,35 +1,38 @@
 """The parts of a server's responses that are read."""
 
-import json
 from dataclasses import dataclass, replace
 from typing import Any
 
 from pydantic import BaseModel, Field
 
 from rasteer.serving.client import RequestError
+from rasteer.tasks.calls import Call, calls_of, turn_of
 
+# The `system_fingerprint` of Ollama's OpenAI-style replies.
+OLLAMA = "fp_ollama"
 # The last two are what some servers call "stop".
 _ENDED = ("stop", "tool_calls", "eos", "eos_token")
 
 
 @dataclass(frozen=True)
 class Reply:
-    """`calls` holds each tool call's name, and its arguments as JSON. Unless it `ended`, it hit a limit."""
+    """Unless it `ended`, it hit a limit, or `is_aborted`: the server stopped it for going round in a loop."""
 
     text: str
-    calls: list[tuple[str, str]]
+    calls: list[Call]
     ended: bool
     tokens: int | None
     fingerprint: str | None = None
+    is_aborted: bool = False
+
+    @property
+    def turn(self) -> dict[str, Any]:
+        return turn_of(self.text, self.calls)
 
 
 class _Function(BaseModel):
     name: str
     arguments: str | dict[str, Any] | None = None
-
-    def pair(self) -> tuple[str, str]:
-        arguments = self.arguments or {}
-        return self.name, arguments if isinstance(arguments, str) else json.dumps(arguments)
 
 
 class _Call(BaseModel):
@@ -70,18 +73,22 @@ def parse_reply(content: bytes) -> Reply:
     choice, usage = completion.choices[0], completion.usage or _Usage()
     if not {"message", "text"} & choice.model_fields_set:
         raise RequestError("the reply has no message", is_transient=True)
-    reply = reply_of(choice.text, choice.message, choice.finish_reason, usage.completion_tokens)
+    is_aborted = completion.system_fingerprint == OLLAMA and not choice.finish_reason
+    reply = reply_of(choice.text, choice.message, choice.finish_reason, usage.completion_tokens, is_aborted)
     return replace(reply, fingerprint=completion.system_fingerprint)
 
 
-def reply_of(text: str | None, message: Message, finish_reason: str | None, tokens: int | None) -> Reply:
+def reply_of(
+    text: str | None, message: Message, finish_reason: str | None, tokens: int | None, is_aborted: bool
+) -> Reply:
     ended = finish_reason in _ENDED
-    if not ended and finish_reason != "length":
+    if not (ended or is_aborted or finish_reason == "length"):
         cause = f"the reply broke off, with the finish_reason {finish_reason!r}"
         raise RequestError(cause, is_transient=True)
     # A model that ends its turn at once, or only thinks, has answered with nothing. vLLM gives null for that.
-    calls = [call.function.pair() for call in message.tool_calls or ()]
-    return Reply(text or message.content or "", calls, ended, tokens)
+    return Reply(
+        text or message.content or "", calls_of(message.model_dump()), ended, tokens, is_aborted=is_aborted
+    )
 
 
 def parse_models(content: bytes) -> list[str]:

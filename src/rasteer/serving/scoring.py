@@ -112,7 +112,7 @@ def _ask_all(asker: Asker, requests: list[Request], config: EvaluateConfig) -> l
     with ThreadPool(config.concurrency) as pool, progress("Asking the server", len(requests)) as advance:
         for index, reply in pool.imap_unordered(ask, order):
             # Judged in this thread, since a user's rule need not be safe in several.
-            results[index] = result = _judged(requests[index], reply)
+            results[index] = result = _judged(requests[index], reply, config.match)
             in_a_row = in_a_row + 1 if isinstance(result, Failed) else 0
             if in_a_row == _GIVE_UP_AFTER:
                 given_up.set()
@@ -120,11 +120,11 @@ def _ask_all(asker: Asker, requests: list[Request], config: EvaluateConfig) -> l
     return [results[index] for index in range(len(requests))]
 
 
-def _judged(request: Request, reply: Reply | RequestError) -> Marked | Failed:
+def _judged(request: Request, reply: Reply | RequestError, match: str) -> Marked | Failed:
     if isinstance(reply, RequestError):
         return Failed(request.row, reply)
     try:
-        return mark(request.row, request.scorer, reply, request.body["max_tokens"])
+        return mark(request.row, request.ruled, match, reply, request.body["max_tokens"])
     except RequestError as error:
         return Failed(request.row, error)
 

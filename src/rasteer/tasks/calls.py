@@ -6,8 +6,7 @@ A turn is an assistant's message in OpenAI's form. Text stands for a turn of pro
 import json
 import re
 import unicodedata
-from collections import Counter
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -80,59 +79,63 @@ def schema_of_part(schema: Message, key: str | None, root: Message) -> Message:
     return next((part for part in parts if isinstance(part, dict)), {})
 
 
-def comparable(value: Any) -> Hashable:
-    """Equal for equal JSON values. Python holds True equal to 1, and JSON does not."""
+def _normal(value: Any) -> Any:
+    """Equal values get equal JSON: keys are sorted, 2.0 is 2, and an accent is one with its letter."""
     if isinstance(value, dict):
-        return frozenset((comparable(key), comparable(item)) for key, item in value.items())
+        return {_normal(key): _normal(value[key]) for key in sorted(value, key=_normal)}
     if isinstance(value, list | tuple):
-        return ("array", *map(comparable, value))
+        return list(map(_normal, value))
     if isinstance(value, str):
         return unicodedata.normalize("NFC", value)
-    return ("boolean", value) if isinstance(value, bool) else value
+    return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 def _is_default(value: Any, schema: Message) -> bool:
-    return "default" in schema and comparable(value) == comparable(schema["default"])
+    # Python holds True equal to 1, and JSON does not.
+    return "default" in schema and json.dumps(_normal(value)) == json.dumps(_normal(schema["default"]))
 
 
-def without_defaults(value: Any, schema: Message, root: Message) -> Any:
+def _without_defaults(value: Any, schema: Message, root: Message) -> Any:
     """A required argument stays, since a call without it fails whatever default the schema shows."""
     if isinstance(value, list):
-        return [without_defaults(item, schema_of_part(schema, None, root), root) for item in value]
+        return [_without_defaults(item, schema_of_part(schema, None, root), root) for item in value]
     if not isinstance(value, dict):
         return value
     lists = (one.get("required") for one in subschemas(schema, root))
     required = [key for keys in lists if isinstance(keys, list) for key in keys]
     parts = {key: schema_of_part(schema, key, root) for key in value}
     return {
-        key: without_defaults(item, parts[key], root)
+        key: _without_defaults(item, parts[key], root)
         for key, item in value.items()
         if key in required or not _is_default(item, parts[key])
     }
 
 
+def normal_form(turn: str | Message, tools: Tools = ()) -> str:
+    """Text that is equal for the same turn, however it is spelt."""
+    schemas, calls = schemas_of(tools), []
+    for name, arguments in calls_of(turn):
+        schema = schemas.get(name, {})
+        calls.append(shown_call(Call(name, _normal(_without_defaults(arguments, schema, schema)))))
+    # No call can use another's result, so their order is free. The last lines tell calls from prose.
+    return "\n".join([_normal(content_of(turn).strip()), *sorted(calls)]) + "\n" * len(calls)
+
+
 def same_turn(a: str | Message, b: str | Message, tools: Tools = ()) -> bool:
     """The order of keys or calls, 2.0 for 2, declared defaults and space around the text do not count."""
-    schemas = schemas_of(tools)
-
-    def meaning(turn: str | Message) -> tuple[Hashable, Counter[Hashable]]:
-        calls = ((name, arguments, schemas.get(name, {})) for name, arguments in calls_of(turn))
-        bare = ([name, without_defaults(arguments, schema, schema)] for name, arguments, schema in calls)
-        return comparable(content_of(turn).strip()), Counter(map(comparable, bare))
-
-    return meaning(a) == meaning(b)
+    return normal_form(a, tools) == normal_form(b, tools)
 
 
 def shown_turn(turn: str | Message) -> str:
     """Prose as it is, and each call on a line of its own, as `get_weather(city="New York")`."""
-    calls = [f"{name}({_shown_arguments(arguments)})" for name, arguments in calls_of(turn)]
-    return "\n".join(filter(None, [content_of(turn), *calls]))
+    return "\n".join(filter(None, [content_of(turn), *map(shown_call, calls_of(turn))]))
 
 
-def _shown_arguments(arguments: Any) -> str:
-    if not isinstance(arguments, dict):
-        return str(arguments)
-    return ", ".join(f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in arguments.items())
+def shown_call(call: Call) -> str:
+    if not isinstance(call.arguments, dict):
+        return f"{call.name}({call.arguments})"
+    pairs = (f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in call.arguments.items())
+    return f"{call.name}({', '.join(pairs)})"
 
 
 def schema_errors(turn: str | Message, tools: Tools) -> list[str]:

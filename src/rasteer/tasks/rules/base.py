@@ -1,11 +1,14 @@
 """What every rule offers, and how rules are negated and combined."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from rasteer.errors import InputError
-from rasteer.tasks.rows import Row
+from rasteer.tasks.rows import Message, Row
+
+# Reads a chat reply's text as a turn, given the prompt's tools.
+Parse = Callable[[str, Sequence[Message]], Message]
 
 
 class RuleError(InputError):
@@ -35,9 +38,13 @@ class Rule(ABC):
         """The start of a free generation that is to be judged, since base models run on."""
         return output
 
-    def for_row(self, row: Row) -> "Rule":
-        """This rule with the row's columns at hand, and its place for messages."""
+    def for_row(self, row: Row, parse: Parse | None = None) -> "Rule":
+        """This rule with the row's columns and place at hand. It keeps an earlier `parse`."""
         return self
+
+    def warnings(self) -> list[str]:
+        """Signs, in the replies that it has judged so far, that the rule does not mean what it seems to."""
+        return []
 
     @property
     def can_mend(self) -> bool:
@@ -67,8 +74,8 @@ class Not(Rule):
     def clip(self, prompt: str, output: str) -> str:
         return self._rule.clip(prompt, output)
 
-    def for_row(self, row: Row) -> Rule:
-        return Not(self._rule.for_row(row))
+    def for_row(self, row: Row, parse: Parse | None = None) -> Rule:
+        return Not(self._rule.for_row(row, parse))
 
     @property
     def specs(self) -> tuple[str, ...]:
@@ -96,8 +103,11 @@ class AllOf(Rule):
     def clip(self, prompt: str, output: str) -> str:
         return min((part.clip(prompt, output) for part in self._parts), key=len)
 
-    def for_row(self, row: Row) -> Rule:
-        return AllOf([part.for_row(row) for part in self._parts])
+    def for_row(self, row: Row, parse: Parse | None = None) -> Rule:
+        return AllOf([part.for_row(row, parse) for part in self._parts])
+
+    def warnings(self) -> list[str]:
+        return [warning for part in self._parts for warning in part.warnings()]
 
     @property
     def can_mend(self) -> bool:

@@ -17,7 +17,7 @@ from typing import Any
 
 from rasteer.errors import InputError, log
 from rasteer.storage import expanded
-from rasteer.tasks.rows import Row
+from rasteer.tasks.rows import Message, Row
 from rasteer.tasks.rules.base import RuleError
 from rasteer.tasks.rules.timing import TimedRule, guarded
 from rasteer.tasks.values import brief
@@ -57,10 +57,20 @@ class Function(TimedRule):
     def __init__(self, function: UserFunction, name: str, seconds: float, least: float | None = None) -> None:
         super().__init__(name, seconds)
         self._call, self._least = _Call(function, f"rule {name}"), least
+        # Of the scores so far. The copies that are bound to rows share it.
+        self._were_positive: set[bool] = set()
 
     def passes(self, prompt: str, output: str) -> bool:
-        call = self._call.prepared(self.row, prompt, output)
-        return self.timed(lambda: self._verdict(call()), output)
+        tools = self.row.prompt.tools
+        turn = self.parse(output, tools) if self.parse and tools else None
+        result = self.timed(self._call.prepared(self.row, prompt, output, turn), output)
+        try:
+            return self._verdict(result)
+        except (TypeError, ValueError, LookupError) as error:
+            raise RuleError(
+                f"{self.row.where or 'The prompt'}: the rule {self.name} returned {brief(result)}, which is "
+                'no verdict. Return True or False, a score other than NaN, or {"pass": False}.'
+            ) from error
 
     def _verdict(self, result: Any) -> bool:
         if self._call.is_reward:
@@ -70,13 +80,35 @@ class Function(TimedRule):
         elif self._call.is_assertion and isinstance(result, str):
             result = json.loads(result if result.startswith("{") else result.lower())
         grade = result if isinstance(result, Mapping) else getattr(result, "__dict__", {})
-        if key := next((key for key in ("pass", "pass_") if key in grade), None):
-            return bool(grade[key]) and (self._least is None or grade["score"] >= self._least)
-        if self._least is None and not (self._call.is_reward or self._call.is_assertion):
-            return bool(result)
-        if math.isnan(score := float(result)):
-            raise ValueError("the score is NaN")
-        return score > 0 if self._least is None else score >= self._least
+        if key := next((key for key in ("pass", "pass_", "passed") if key in grade), None):
+            return _score(grade[key]) > 0 and (self._least is None or _score(grade["score"]) >= self._least)
+        if isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], str | None):
+            result = result[0]  # The other is the reason.
+        score = _score(result)
+        if self._least is not None:
+            return score >= self._least
+        if isinstance(result, float) or self._call.is_reward:
+            self._were_positive.add(score > 0)
+        return score > 0
+
+    def warnings(self) -> list[str]:
+        if self._were_positive != {False}:
+            return []
+        return [
+            f"No reply scored above 0 under the rule {self.name}, so none passes. If it is a penalty, whose "
+            f"best score is 0, name it as {self.name}@0."
+        ]
+
+
+def _score(result: Any) -> float:
+    """A match counts as true, and nothing as false. Other text or data could mean either, so it raises."""
+    if isinstance(result, re.Match):
+        return 1
+    if result is None or (isinstance(result, str | list | tuple | dict | set) and not result):
+        return 0
+    if isinstance(result, str) or math.isnan(score := float(result)):
+        raise ValueError("not a score")
+    return score
 
 
 class Mender:
@@ -111,15 +143,19 @@ class _Call:
         if not (self.is_reward or self._binds(1)):
             raise InputError(f"The {who} must take (output) or (prompt, output), not {signature}.")
 
-    def prepared(self, row: Row, prompt: str, output: str) -> Callable[[], Any]:
-        """The row is copied, so that the function cannot change it."""
+    def prepared(self, row: Row, prompt: str, output: str, turn: Message | None = None) -> Callable[[], Any]:
+        """`turn` is `output` with its calls parsed. The row is copied, so the function cannot change it."""
         columns, messages = deepcopy((dict(row.columns), list(row.prompt.messages)))
+        if isinstance(columns.get("vars"), dict):  # Where a promptfoo test keeps its columns.
+            columns = columns["vars"] | columns  # type: ignore[operator]
+        turn = turn | {"content": turn["content"] or ""} if turn and "tool_calls" in turn else None
+        turn = turn or {"role": "assistant", "content": output}
         if row.answer:
             columns.setdefault("answer", row.answer)
-        offered = {"question": question_of(row), "messages": messages, "row": columns} | columns
+        offered = {"question": question_of(row), "messages": messages, "row": columns, "turn": turn} | columns
         positional: list[object] = []
         if self.is_reward:
-            offered = _reward_arguments(row.prompt.text or messages or prompt, output, columns)
+            offered = _reward_arguments(row.prompt.text or messages or prompt, turn, columns)
         elif self.is_assertion:
             asked = question_of(row) or prompt
             positional = [output, {"prompt": asked, "vars": columns, "test": {"vars": columns}, "config": {}}]
@@ -129,7 +165,7 @@ class _Call:
         else:
             positional, offered = [output], offered | {"prompt": question_of(row) or prompt}
         keywords = self._keywords(row, len(positional), offered)
-        return lambda: _awaited(self._function(*positional, **keywords))
+        return lambda: awaited(self._function(*positional, **keywords))
 
     def _binds(self, count: int) -> bool:
         try:
@@ -175,14 +211,15 @@ def question_of(row: Row) -> str:
     return next(asked, row.prompt.text)
 
 
-def _reward_arguments(prompt: object, output: str, columns: dict[str, object]) -> dict[str, object]:
+def _reward_arguments(prompt: object, turn: Message, columns: dict[str, object]) -> dict[str, object]:
     """A batch of one, as TRL passes it: a chat's completion is a list of turns. Tokens are not known."""
-    completion = [{"role": "assistant", "content": output}] if isinstance(prompt, list) else output
+    completion = [turn] if isinstance(prompt, list) else turn["content"]
     batch = columns | {"prompts": prompt, "completions": completion} | dict.fromkeys(_TOKEN_NAMES)
-    return {name: [value] for name, value in batch.items()} | {"trainer_state": None}
+    loggers = dict.fromkeys(("log_metric", "log_extra"), lambda *_, **__: None)
+    return {name: [value] for name, value in batch.items()} | {"trainer_state": None, **loggers}
 
 
-def _awaited(result: object) -> object:
+def awaited(result: object) -> object:
     """In another thread, since a notebook's already runs an event loop."""
     if not inspect.iscoroutine(result):
         return result

@@ -6,17 +6,12 @@ from collections.abc import Callable
 
 from rasteer.errors import InputError
 from rasteer.tasks.rules.base import Rule
+from rasteer.tasks.rules.sentences import sentence_ends as sentence_ends
+from rasteer.tasks.rules.sentences import sentences as sentences
 
 _UNSPACED = "\u3040-\u30ff\u3400-\u9fff"
 # Chinese and Japanese put no space between words, so each of their characters counts as one.
 _WORD = re.compile(rf"[{_UNSPACED}]|[^\s{_UNSPACED}]*[^\W_{_UNSPACED}][^\s{_UNSPACED}]*")
-_SENTENCE_END = re.compile(r"""[.!?…؟।]+["'”’)\]*_]*(?=\s|\Z)|[。！？]+[」』”）]*|(?<=\S)(?=[^\S\n]*\n)""")  # noqa: RUF001
-# A title, an initial or a list's number stands before a full stop that ends nothing.
-_ABBREVIATION = re.compile(r"\b(?:Mr|Mrs|Ms|Dr|Prof|St|Mt|vs|[A-HJ-Z]|e\.g|i\.e)\Z")
-_LIST_NUMBER = re.compile(r"(?:^\s*\d{1,3}|: 1(?:\. .*\s\d)?)\Z")
-_FRESH_START = re.compile(r"\s*(?:\Z|(?:It|The|This|You|We|They|He|She|I|However)\b(?!\.))")
-_GOES_ON = re.compile(r"[^\S\n]+[a-z]")
-_SHORTENED = re.compile(r"(?:\.\w|\b(?:etc|Inc|Ltd|Co|Jr|Sr|approx|No))\Z")
 
 # Each kind of markup, and what is left of it in plain text.
 _MARKDOWN = [
@@ -42,28 +37,6 @@ _REPEATED_WORDS = 5
 
 def words(text: str) -> list[str]:
     return _WORD.findall(text)
-
-
-def sentence_ends(text: str) -> list[int]:
-    """The place after each sentence that is closed by its punctuation or by a line break."""
-    ends: list[int] = []
-    for mark in _SENTENCE_END.finditer(text):
-        sentence = text[ends[-1] if ends else 0 : mark.start()]
-        is_dot, end = mark.group() == ".", mark.end()
-        is_abbreviation = is_dot and _ABBREVIATION.search(sentence) and not _FRESH_START.match(text, end)
-        is_list_number = is_dot and _LIST_NUMBER.search(sentence) and text[end:].strip()
-        # Text in lower case starts a sentence too, unless a quotation or an abbreviation comes before it.
-        goes_on = _GOES_ON.match(text, end) and (len(mark.group()) > 1 or _SHORTENED.search(sentence))
-        if words(sentence) and not (is_abbreviation or is_list_number or goes_on):
-            ends.append(end)
-    return ends
-
-
-def sentences(text: str) -> list[str]:
-    """Each keeps the whitespace before it. The last may be unfinished."""
-    ends = sentence_ends(text)
-    pieces = (text[start:end] for start, end in zip([0, *ends], [*ends, len(text)], strict=True))
-    return [piece for piece in pieces if words(piece)]
 
 
 def without_markdown(text: str) -> str:

@@ -9,7 +9,7 @@ from multiprocessing.pool import ThreadPool
 from typing import Self, TypeVar
 
 from rasteer.tasks.rows import Prompt, Row
-from rasteer.tasks.rules.base import Rule, RuleError, RuleTimeoutError
+from rasteer.tasks.rules.base import Parse, Rule, RuleError, RuleTimeoutError
 from rasteer.tasks.values import brief
 
 T = TypeVar("T")
@@ -60,10 +60,11 @@ def _within(seconds: float, work: Callable[[], T]) -> T:
 class TimedRule(Rule):
     def __init__(self, name: str, seconds: float) -> None:
         self.name, self.seconds, self.row = name, seconds, NO_ROW
+        self.parse: Parse | None = None
 
-    def for_row(self, row: Row) -> Self:
+    def for_row(self, row: Row, parse: Parse | None = None) -> Self:
         bound = copy(self)
-        bound.row = row
+        bound.row, bound.parse = row, parse or self.parse
         return bound
 
     def timed(self, work: Callable[[], T], output: str) -> T:
