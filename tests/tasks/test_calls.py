@@ -4,6 +4,7 @@ import pytest
 
 from rasteer.tasks import Prompt
 from rasteer.tasks.calls import Call, same_turn, schema_errors, shown_turn, turn_of, ungrounded_arguments
+from rasteer.tasks.failures import describe_failure
 
 PARAMETERS = {
     "type": "object",
@@ -80,3 +81,32 @@ def test_schema_errors():
 def test_ungrounded_arguments(asked, arguments, invented):
     prompt = Prompt(messages=({"role": "user", "content": asked},), tools=TOOLS)
     assert ungrounded_arguments(prompt, call(**arguments)) == [("weather", k, arguments[k]) for k in invented]
+
+
+@pytest.mark.parametrize(
+    ("wrong", "right", "kind"),
+    [
+        (call(city="Rome"), "Which city?", "called weather where a question was due"),
+        (call(city="Rome"), "Hello.", "called weather where no call was due"),
+        (call(city="Rome"), None, "invented a value for city"),
+        (call(city="Rome", days=1), call(city="Oslo"), "invented a value for city"),
+        (call(city="Bergen"), call(city="Oslo"), "gave a wrong value for city"),
+        (call(city="Oslo", wind=1), call(city="Oslo", wind=True), "invented a value for wind"),
+        (call(city="Oslo"), call(city="Oslo", days=2), "left out days"),
+        (call(city="Oslo", wind=True), call(city="Oslo"), "added wind"),
+        (call(city="Oslo"), None, "called weather wrongly"),
+        (call(), None, "gave weather arguments that it does not take"),
+        (turn_of("", [Call("rain", {})]), None, "called rain, which is no tool"),
+        (turn_of("", [Call("rain", {})]), call(), "called rain where weather was due"),
+        (turn_of("", [Call("weather", {})] * 2), call(), "made an extra call of weather"),
+        (call(), turn_of("", [Call("weather", {}), Call("rain", {})]), "left out a call of rain"),
+        ("It is sunny weather, I think.", call(), "made no call where weather was due"),
+        ('<call>{"name": "weather", "argu', call(), "wrote a call that cannot be read"),
+        (turn_of("delivery"), turn_of("login"), "delivery for login"),
+        ("delivery", None, "said delivery"),
+        ("It is in the post today.", "We have not sent it yet.", "said something else"),
+    ],
+)
+def test_describe_failure(wrong, right, kind):
+    prompt = Prompt(messages=({"role": "user", "content": "From Bergen to Oslo"},), tools=TOOLS)
+    assert describe_failure(prompt, wrong, right) == kind

@@ -1,8 +1,8 @@
 """Task rows as tokens."""
 
 from bisect import bisect_right
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import takewhile
 from typing import NamedTuple
@@ -17,7 +17,7 @@ from rasteer.scoring.choosing import MATCHES, any_of, check_match
 from rasteer.scoring.exact import kind_of
 from rasteer.storage import digest
 from rasteer.tasks import Message, Prompt, Row, Rule
-from rasteer.tasks.calls import calls_of
+from rasteer.tasks.calls import calls_of, shown_turn, turn_of
 
 
 class Ending(NamedTuple):
@@ -42,12 +42,20 @@ class Option:
 
 @dataclass(frozen=True, slots=True)
 class Example:
-    """`options` holds the answer, and then any distractors. They are trained on, and `scorer` judges."""
+    """`options` holds the answer, and then any distractors. They are trained on, and `scorer` judges.
+
+    `parse` reads a text that the model wrote after the context as a turn.
+    """
 
     row: Row
     context: Tokens
     options: tuple[Option, ...]
     scorer: Scorer
+    parse: Callable[[str], Message] = field(default=turn_of, repr=False, compare=False)
+
+    def shown(self, text: str) -> str:
+        """A reply for people to read, with its calls as `f(a=1)`."""
+        return shown_turn(turn) if calls_of(turn := self.parse(text)) else text
 
     @property
     def answer(self) -> Option:
@@ -117,8 +125,10 @@ def hash_examples(examples: Sequence[Example]) -> str:
 
 
 def _encode(encoder: Encoder, row: Row, match: str, ruled: ByRule | None) -> Example:
+    may_call = row.prompt.tools or any(map(calls_of, (row.answer, *row.alternatives)))
+    parse = partial(encoder.parser.turn, tools=row.prompt.tools) if may_call else turn_of
     if ruled and not row.answer:
-        return Example(row, reply_context(encoder, row), (Option("", (), None),), ruled)
+        return Example(row, reply_context(encoder, row), (Option("", (), None),), ruled, parse)
     replies = [
         encoder.reply(row.prompt, option, row.where, MATCHES[match].whole)
         for option in (row.answer, *row.distractors)
@@ -137,18 +147,19 @@ def _encode(encoder: Encoder, row: Row, match: str, ruled: ByRule | None) -> Exa
     fields = zip((reply.text for reply in replies), tokens, endings, map(bool, ends), strict=True)
     others = [encoder.reply(row.prompt, one, row.where, MATCHES[match].whole) for one in row.alternatives]
     answers = zip((row.answer, *row.alternatives), (replies[0], *others), strict=True)
-    scorer = ruled or any_of(*(_scorer(encoder, row.prompt, *answer, match) for answer in answers))
-    return Example(row, context, tuple(Option(*option) for option in fields), scorer)
+    scorer = ruled or any_of(*(_scorer(row, *answer, match, parse) for answer in answers))
+    return Example(row, context, tuple(Option(*option) for option in fields), scorer, parse)
 
 
-def _scorer(encoder: Encoder, prompt: Prompt, answer: str | Message, reply: Reply, match: str) -> Scorer:
+def _scorer(
+    row: Row, answer: str | Message, reply: Reply, match: str, parse: Callable[[str], Message]
+) -> Scorer:
     whole = reply.end is not None
     by_text = MATCHES[match].scorer(reply.text, whole)
-    parse = partial(encoder.parser.turn, tools=prompt.tools)
     # The answer is read back as a reply would be, since a template may write 7 and "7" alike.
     if isinstance(answer, str) or not calls_of(turn := parse(reply.text)):
         return by_text
-    return any_of(SameCalls(turn, prompt.tools, reply.text, whole, parse), by_text)
+    return any_of(SameCalls(turn, row.prompt.tools, reply.text, whole, parse), by_text)
 
 
 def _ending(encoder: Encoder, text: str, ordered: list[str]) -> Ending | None:

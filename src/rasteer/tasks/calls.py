@@ -111,12 +111,14 @@ def _without_defaults(value: Any, schema: Message, root: Message) -> Any:
     }
 
 
+def normal_call(call: Call, tools: Tools) -> Call:
+    schema = schemas_of(tools).get(call.name, {})
+    return Call(call.name, _normal(_without_defaults(call.arguments, schema, schema)))
+
+
 def normal_form(turn: str | Message, tools: Tools = ()) -> str:
     """Text that is equal for the same turn, however it is spelt."""
-    schemas, calls = schemas_of(tools), []
-    for name, arguments in calls_of(turn):
-        schema = schemas.get(name, {})
-        calls.append(shown_call(Call(name, _normal(_without_defaults(arguments, schema, schema)))))
+    calls = [shown_call(normal_call(call, tools)) for call in calls_of(turn)]
     # No call can use another's result, so their order is free. The last lines tell calls from prose.
     return "\n".join([_normal(content_of(turn).strip()), *sorted(calls)]) + "\n" * len(calls)
 
