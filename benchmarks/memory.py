@@ -22,7 +22,7 @@ from rasteer.diagnosis.lens.tokens import describe
 from rasteer.measure import guard
 from rasteer.measure.accuracy import score
 from rasteer.methods.adapt import Adapt
-from rasteer.model.execution import memory, passes, products
+from rasteer.model.execution import passes, products
 from rasteer.model.execution import runner as running
 from rasteer.model.execution.generation import generate_tokens
 from rasteer.pipeline.inputs import Sources, encode_inputs
@@ -91,7 +91,7 @@ def measure(kind: str, card: float, rows: list[dict]) -> None:
         model = build(kind)
         peaks, counter.peak = {"weights": counter.live}, 0
         runner = running.Runner(model, word_tokenizer(LLAMA_8B.vocab_size))
-        runner.batch_tokens = memory.gpu_batch_tokens(model, runner.anatomy, free_bytes(runner.device))
+        runner.size_batches_for_gpu(free_bytes(runner.device))
         peaks["loading"] = counter.peak
         for name, work in stages(runner, rows).items():
             counter.peak = 0

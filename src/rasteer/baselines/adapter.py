@@ -71,8 +71,6 @@ def cached_training(key: object, train: Callable[[], T]) -> T:
 
 def _new(context: Context, paths: Sequence[str], config: Any) -> PeftAdapter:
     model = context.runner.model
-    if getattr(model, "peft_config", None):
-        raise NotApplicable("The model already holds a peft adapter. Merge it first.")
     try:
         return PeftAdapter(model, paths, config(target_modules=list(map(holder_name, paths))), context.seed)
     except ValueError as error:

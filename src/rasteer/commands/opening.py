@@ -23,25 +23,30 @@ def opened(model: Any, options: ModelOptions, patch: Patch | None = None) -> Ite
     import torch
 
     from rasteer.model.anatomy.parts import frozen
-    from rasteer.model.execution.kernels import differentiable_4bit, fast_cpu_kernels
+    from rasteer.model.execution.attention import without_cudnn_attention
+    from rasteer.model.execution.kernels import differentiable_4bit, fast_cpu_kernels, without_hub_kernels
     from rasteer.model.execution.memory import out_of_memory_explained
     from rasteer.model.execution.runner import Runner
 
     # Gradients are needed even when the caller works in inference mode.
-    with torch.inference_mode(False):
+    with torch.inference_mode(False), without_cudnn_attention(), out_of_memory_explained():
         name, revision, loaded, tokenizer = _resolve(model, options, patch)
         if patch:
             with patch.applied(loaded):
                 pass
         bos = bool(patch and patch.bos) if options.bos is None else options.bos
-        with frozen(loaded), fast_cpu_kernels(loaded), differentiable_4bit(loaded):
+        with (
+            without_hub_kernels(loaded),
+            frozen(loaded),
+            fast_cpu_kernels(loaded),
+            differentiable_4bit(loaded),
+        ):
             template = patch.template if patch else None
             runner = Runner(loaded, tokenizer, name, bos, options.batch_tokens, template)
             runner.revision = revision
             if runner.anatomy.skipped:
                 log.warning("%s", _coverage(runner))
-            with out_of_memory_explained():
-                yield runner
+            yield runner
 
 
 def patch_caveats(runner: "Runner", patch: Patch | None) -> list[str]:

@@ -36,7 +36,9 @@ def linearise(
     runner: Runner, examples: Sequence[Example], gains: Tensor, label: str
 ) -> tuple[Tensor, Tensor]:
     """Margins [rows] at `gains` [components], and their Jacobian [rows, components], in one backward pass."""
-    pairs = runner.map(examples, Example.spans, partial(_linearise, runner, gains), label)
+    pairs = runner.map(
+        examples, Example.spans, partial(_linearise, runner, gains), label, needs_gradients=True
+    )
     return torch.tensor([value for value, _ in pairs]), torch.stack([slope for _, slope in pairs])
 
 

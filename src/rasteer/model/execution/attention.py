@@ -50,6 +50,17 @@ def maskable_attention(model: nn.Module) -> Iterator[None]:
         yield
 
 
+@contextmanager
+def without_cudnn_attention() -> Iterator[None]:
+    """cuDNN plans its attention anew for each shape of batch, and nearly every pass of ours has a new one."""
+    was_enabled = torch.backends.cuda.cudnn_sdp_enabled()
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    try:
+        yield
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(was_enabled)
+
+
 def bf16_attention(config: PreTrainedConfig) -> AbstractContextManager[None]:
     """In place of PyTorch's fused attention, which gains nothing from a CPU's bf16 instructions."""
     AttentionInterface.register(_BF16, attend_in_bf16)

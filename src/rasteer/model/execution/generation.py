@@ -13,14 +13,13 @@ from rasteer.model.chat.encoding import Tokens
 from rasteer.model.execution.batching import Span
 from rasteer.model.execution.decoding import Decoder, decode, decode_plainly
 from rasteer.model.execution.grouping import PREFIX_WEIGHT
+from rasteer.model.execution.memory import cached_tokens
 from rasteer.model.execution.runner import Runner
 from rasteer.progress import progress
 
 # A decoding step reads all the weights, which costs about as much as this many tokens. So a batch takes in
 # longer prompts until its padding would cost more than the steps of a second batch.
 _STEP_TOKENS = 48
-# For each of the runner's `batch_tokens`, a cache may hold this many tokens, or else this many bytes.
-_CACHED_TOKENS, _CACHED_BYTES = 10, 2**20
 
 
 @dataclass(frozen=True)
@@ -87,7 +86,7 @@ def _batches(
 ) -> Iterator[list[int]]:
     """Prompts of like length. One near the end of the context runs alone, so that it cuts no other short."""
     token_bytes, state_bytes = runner.cache_bytes
-    room = runner.batch_tokens * max(_CACHED_TOKENS, _CACHED_BYTES / token_bytes if token_bytes else 0)
+    room = runner.inference_tokens * cached_tokens(token_bytes)
     uncached = prefix if runner.attends_after_prefix else (1 - PREFIX_WEIGHT) * prefix
     batch, real = list[int](), 0
     for index in by_length:
@@ -134,7 +133,9 @@ def _generate(
     if not steps:
         written: list[list[int]] = [[] for _ in prompts]
     elif runner.caches_prefix and runner.decodes and max(map(len, prompts)) + steps <= runner.longest:
-        written = decode(runner, Decoder(runner, prompts, prefix, runner.batch_tokens), steps, chooser, ends)
+        written = decode(
+            runner, Decoder(runner, prompts, prefix, runner.inference_tokens), steps, chooser, ends
+        )
     else:
         written = decode_plainly(runner, prompts, steps, chooser, ends, min(runner.encoder.ends, default=0))
     continuations = []

@@ -1,4 +1,4 @@
-"""Stand-ins for modules that are slow on a CPU, or have no gradient there. Results agree within rounding."""
+"""Stand-ins for modules that are slow on a CPU, or have no gradient. Results agree within rounding."""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -68,6 +68,16 @@ def _unembed_in_slices(module: nn.Linear, hidden: Tensor) -> Tensor:
     slices = [functional.linear(hidden, rows) for rows in module.weight.split(_TOKENS_AT_ONCE)]
     logits = torch.cat(slices, dim=-1)
     return logits if module.bias is None else logits + module.bias
+
+
+@contextmanager
+def without_hub_kernels(model: Any) -> Iterator[None]:
+    """transformers may have given a loaded model kernels from the Hub, which need not have gradients."""
+    with ExitStack() as undo:
+        if getattr(model, "use_kernels", False) and hasattr(model, "reset_kernels"):
+            undo.callback(model.set_use_kernels, True, mode=model.kernels_mode)
+            model.reset_kernels()
+        yield
 
 
 @contextmanager

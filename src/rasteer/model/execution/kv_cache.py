@@ -57,6 +57,10 @@ class PrefixCache(DynamicCache):
         """This makes a convolution call `update_conv_state`, and not write into its state."""
         return True
 
+    def get_recurrent_states_to_keep(self, layer_idx: int) -> int:
+        """No pass is ever wound back, so only the last state counts."""
+        return 0
+
     def get_conv_state(self, layer_idx: int, state_idx: int = 0) -> Tensor | None:
         return self._state(("conv", layer_idx, state_idx))
 

@@ -1,4 +1,4 @@
-"""How much a backward pass keeps, and gradient checkpointing for when that is more than there is room for."""
+"""How much memory a pass takes, and gradient checkpointing for when that is more than there is room for."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -15,6 +15,11 @@ from rasteer.errors import RasteerError
 from rasteer.model.anatomy.sites import Anatomy
 
 REMEDY = "Try --dtype bfloat16, --quantize 4bit or shorter rows."
+_FEWEST_BATCH_TOKENS, _MOST_GPU_BATCH_TOKENS = 256, 16384
+# Larger batches fall out of the processor's cache, and run no faster.
+_MOST_CPU_BATCH_TOKENS, _CPU_ACTIVATION_BYTES = 1024, 2**32
+# For each token of a batch, a decoding cache may hold this many tokens, or else this many bytes.
+_CACHED_TOKENS, _CACHED_BYTES = 10, 2**20
 
 
 def is_out_of_memory(error: Exception) -> bool:
@@ -45,10 +50,29 @@ def kept_bytes(anatomy: Anatomy) -> int:
     return (4 * sum(shape.neurons) + 20 * shape.hidden * shape.layers) * anatomy.dtype.itemsize
 
 
+def cached_tokens(token_bytes: int) -> float:
+    """How many tokens a decoding cache may hold for each token of a batch. `token_bytes` is 0 if unknown."""
+    return max(_CACHED_TOKENS, _CACHED_BYTES / token_bytes if token_bytes else 0)
+
+
+def cpu_batch_tokens(anatomy: Anatomy) -> int:
+    return _within(_CPU_ACTIVATION_BYTES // kept_bytes(anatomy), _MOST_CPU_BATCH_TOKENS)
+
+
 def gpu_batch_tokens(model: nn.Module, anatomy: Anatomy, free: int) -> int:
     """A backward pass may use a quarter of the weights' memory, and half of what is free."""
     weights = sum(weight.numel() * weight.element_size() for weight in model.parameters())
-    return max(256, min(16384, min(free // 2, max(weights // 4, 2**31)) // kept_bytes(anatomy)))
+    return _within(min(free // 2, max(weights // 4, 2**31)) // kept_bytes(anatomy), _MOST_GPU_BATCH_TOKENS)
+
+
+def gpu_inference_tokens(anatomy: Anatomy, token_bytes: int, free: int) -> int:
+    """Without gradients, one layer's activations and a decoding cache may use half of what is free."""
+    cache = max(_CACHED_TOKENS * token_bytes, _CACHED_BYTES)
+    return _within(free // 2 // (kept_bytes(anatomy) // anatomy.shape.layers + cache), _MOST_GPU_BATCH_TOKENS)
+
+
+def _within(tokens: int, most: int) -> int:
+    return max(_FEWEST_BATCH_TOKENS, min(most, tokens))
 
 
 @contextmanager

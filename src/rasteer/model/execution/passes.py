@@ -1,5 +1,6 @@
 """One forward pass over one batch. Nothing here makes the host wait for the device."""
 
+import inspect
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
@@ -25,6 +26,9 @@ class Passes:
         self.config = getattr(self.anatomy.trunk, "config", model.config)
         self.device = device_of(model.get_input_embeddings())
         self._output_device = device_of(self.anatomy.unembedding)
+        # transformers is renaming this argument, and a model's own code may still have the old name.
+        parameters = inspect.signature(self.anatomy.trunk.forward).parameters
+        self._cache_argument = "cache" if "cache" in parameters else "past_key_values"
         # Without checkpointing, autograd would hold on to every offloaded weight that a pass has fetched.
         self.always_checkpoints = any(weight.is_meta for weight in model.parameters())
         # The longest sequence that may run under our masks, and the widest prefix tree: 0 for no trees.
@@ -120,14 +124,12 @@ class Passes:
 
     def _trunk(self, tokens: Tensor, cache: PrefixCache | None, **inputs: object) -> Tensor:
         if cache is not None:
-            cache.lines, inputs["past_key_values"] = len(tokens), cache
+            cache.lines, inputs[self._cache_argument] = len(tokens), cache
         # Given no mask, GPT-2 reads the tokens back to warn of padding. Ours follows all real tokens.
         would_warn = "attention_mask" not in inputs and getattr(self.config, "pad_token_id", None) is not None
         with configured(self.config, "pad_token_id", None) if would_warn else nullcontext():
-            states = self.anatomy.trunk(input_ids=self._sent(tokens), use_cache=cache is not None, **inputs)[
-                0
-            ]
-        return states.to(self._output_device, self.anatomy.dtype)
+            output = self.anatomy.trunk(input_ids=self._sent(tokens), use_cache=cache is not None, **inputs)
+        return output[0].to(self._output_device, self.anatomy.dtype)
 
     def _sent(self, tensor: Tensor, device: torch.device | None = None) -> Tensor:
         """A blocking copy to a GPU would first wait for all the work that is queued there."""

@@ -18,7 +18,14 @@ from rasteer.model.anatomy.tracing import probe_tokens
 from rasteer.model.chat.encoding import Encoder
 from rasteer.model.execution.batching import Batch, Span, lay_out
 from rasteer.model.execution.grouping import Group, group, shared_prefixes
-from rasteer.model.execution.memory import REMEDY, free_bytes, gpu_batch_tokens, is_out_of_memory, kept_bytes
+from rasteer.model.execution.memory import (
+    REMEDY,
+    cpu_batch_tokens,
+    free_bytes,
+    gpu_batch_tokens,
+    gpu_inference_tokens,
+    is_out_of_memory,
+)
 from rasteer.model.execution.passes import Passes
 from rasteer.model.execution.probes import enable_shortcuts, read_states
 from rasteer.model.hooks.steering import Gains, scaled, to_vector
@@ -30,11 +37,13 @@ T = TypeVar("T")
 R = TypeVar("R")
 # Changes the model for the length of a `with` block: a patch, or a baseline.
 Steer = Callable[[], AbstractContextManager]
-_CPU_ACTIVATION_BYTES = 2**32
 
 
 class Runner(Passes):
-    """Use it inside `parts.frozen(model)`."""
+    """Use it inside `parts.frozen(model)`.
+
+    A pass with gradients holds about `batch_tokens`, and one without about `inference_tokens`.
+    """
 
     def __init__(
         self,
@@ -51,20 +60,26 @@ class Runner(Passes):
         self.revision: str | None = None
         self.shape = self.anatomy.shape
         self.encoder = Encoder(tokenizer, model, bos, template_settings)
-        self.batch_tokens = batch_tokens or self._automatic_batch()
         # A list, so that copies of this runner do not repeat a message.
         self._reported_prefixes: list[int] = []
         enable_shortcuts(self, self.encoder.limit)
+        self.batch_tokens, self._inference_ratio = batch_tokens or cpu_batch_tokens(self.anatomy), 1.0
+        if self.device.type == "cuda" and not batch_tokens:
+            self.size_batches_for_gpu(free_bytes(self.device))
 
-    def _automatic_batch(self) -> int:
-        if self.device.type != "cuda":
-            # Larger batches fall out of the processor's cache, and run no faster.
-            return max(256, min(1024, _CPU_ACTIVATION_BYTES // kept_bytes(self.anatomy)))
-        return gpu_batch_tokens(self.model, self.anatomy, free_bytes(self.device))
+    def size_batches_for_gpu(self, free: int) -> None:
+        self.batch_tokens = gpu_batch_tokens(self.model, self.anatomy, free)
+        self._inference_ratio = (
+            gpu_inference_tokens(self.anatomy, self.cache_bytes[0], free) / self.batch_tokens
+        )
+
+    @property
+    def inference_tokens(self) -> int:
+        return max(1, round(self.batch_tokens * self._inference_ratio))
 
     @property
     def reads(self) -> int:
-        """About how many positions of a batch may be unembedded."""
+        """About how many positions of a batch of `batch_tokens` may be unembedded."""
         return max(16, self.batch_tokens * 16384 // max(self.encoder.size, 16384))
 
     @cached_property
@@ -123,11 +138,12 @@ class Runner(Passes):
         spans: Callable[[T], Sequence[Span]],
         work: Callable[[list[T], Batch], R],
         label: str,
+        tokens: int | None = None,
     ) -> Iterator[tuple[list[int], R]]:
         """Yield (indices, work(those items, their batch)) until all are done.
 
-        `work` runs without gradients. It is called again on fewer items when memory runs out, so it
-        must change nothing.
+        A batch holds about `tokens`, by default few enough that `work` may turn gradients on. It is called
+        again on fewer items when memory runs out, so it must change nothing.
         """
         laid = [spans(item) for item in items]
 
@@ -138,9 +154,8 @@ class Runner(Passes):
 
         with progress(label, len(items)) as advance:
             for members, prefix in self.prefix_groups(laid):
-                for indices, result in self.in_parts(
-                    self._parts(laid, members, prefix), partial(run, prefix)
-                ):
+                parts = self._parts(laid, members, prefix, tokens or self.batch_tokens)
+                for indices, result in self.in_parts(parts, partial(run, prefix)):
                     yield indices, result
                     advance(len(indices))
 
@@ -160,8 +175,11 @@ class Runner(Passes):
                 )
         return shared_prefixes(laid, longest, has_trees=bool(self.widest))
 
-    def _parts(self, laid: Sequence[Sequence[Span]], members: list[int], prefix: int) -> Iterator[list[int]]:
-        for part in group([laid[at] for at in members], self.batch_tokens, self.reads, self.widest, prefix):
+    def _parts(
+        self, laid: Sequence[Sequence[Span]], members: list[int], prefix: int, tokens: int
+    ) -> Iterator[list[int]]:
+        reads = self.reads * tokens // self.batch_tokens
+        for part in group([laid[at] for at in members], tokens, reads, self.widest, prefix):
             yield [members[at] for at in part]
 
     def in_parts(self, parts: Iterable[list[T]], work: Callable[[list[T]], R]) -> Iterator[tuple[list[T], R]]:
@@ -189,10 +207,12 @@ class Runner(Passes):
         spans: Callable[[T], Sequence[Span]],
         work: Callable[[list[T], Batch], Sequence[R]],
         label: str,
+        needs_gradients: bool = False,
     ) -> list[R]:
         """One result for each item, in order, with the work shared between processes."""
         results: dict[int, R] = {}
-        for indices, values in self.batches(workers.share(items), spans, work, label):
+        tokens = self.batch_tokens if needs_gradients else self.inference_tokens
+        for indices, values in self.batches(workers.share(items), spans, work, label, tokens):
             results.update(zip(indices, values, strict=True))
         return workers.joined([results[index] for index in range(len(results))])
 

@@ -30,12 +30,23 @@ def all_linear(runner: Runner) -> list[str]:
 
 def _linear_modules(runner: Runner, parents: Sequence[nn.Module]) -> list[str]:
     paths = {module: path for path, module in runner.model.named_modules()}
-    return [paths[module] for parent in parents for module in parent.modules() if is_linear(module)]
+    linears = [module for parent in parents for module in parent.modules() if is_linear(module)]
+    # An unmerged adapter's wrapper holds linear modules of its own.
+    inner = {part for module in linears for part in module.modules() if part is not module}
+    return [paths[module] for module in linears if module not in inner]
 
 
 def holder_name(path: str) -> str:
     """What peft calls the module at `path`."""
     return path.replace(".", "-")
+
+
+def _place_of(model: nn.Module, path: str) -> tuple[nn.Module, str]:
+    """A projection's parent, and its name there. The user's unmerged adapter stays around it."""
+    if hasattr(module := model.get_submodule(path), "base_layer"):
+        return module, "base_layer"
+    parent, _, name = path.rpartition(".")
+    return model.get_submodule(parent), name
 
 
 class PeftAdapter:
@@ -44,7 +55,8 @@ class PeftAdapter:
     def __init__(self, model: Any, paths: Sequence[str], config: Any, seed: int) -> None:
         import peft
 
-        holder = nn.ModuleDict({holder_name(path): model.get_submodule(path) for path in paths})
+        places = {holder_name(path): _place_of(model, path) for path in paths}
+        holder = nn.ModuleDict({name: getattr(*place) for name, place in places.items()})
         config.fan_in_fan_out = any(isinstance(module, Conv1D) for module in holder.values())
         for flag in ("is_loaded_in_4bit", "is_loaded_in_8bit"):
             setattr(holder, flag, getattr(model, flag, False))
@@ -57,10 +69,7 @@ class PeftAdapter:
         self.weights = {name: weight for name, weight in weights if id(weight) not in base_weights}
         for weight in self.weights.values():
             weight.data = weight.data.float()  # Adam's small steps would be lost in 16 bits.
-        self._swaps = [
-            (model.get_submodule(path.rpartition(".")[0]), path.rpartition(".")[2], holder[holder_name(path)])
-            for path in paths
-        ]
+        self._swaps = [(*place, holder[name]) for name, place in places.items()]
         self.initial = self.state()
 
     def state(self) -> dict[str, Tensor]:

@@ -13,16 +13,18 @@ from rasteer.model.anatomy.tracing import probe_tokens
 from rasteer.model.loading.adapter_folder import AdapterFolder
 from rasteer.model.loading.identity import ADAPTER_ATTRIBUTE, is_wrapper
 
-# How far merging may move the logits, as a share of their spread. In bfloat16, rounding alone moves those
-# of SmolLM2-135M by 8%, so only a gross fault shows there.
-_FLOAT32_TOLERANCE, _HALF_TOLERANCE = 1e-3, 0.5
+# How far merging may move the logits, as a share of their spread.
+_TOLERANCE = 1e-3
 
 
 def with_adapter(model: Any, adapter: AdapterFolder) -> Any:
-    """The model with the adapter in its weights."""
+    """The model with the adapter: merged into fp32 weights, and otherwise in modules of its own.
+
+    Narrower weights would round much of an adapter away. In bfloat16, a change of 1e-4 is a third wrong.
+    """
+    can_merge = model.dtype.itemsize >= 4 and not getattr(model, "is_quantized", False)
     wrapped = attached(model, adapter)
-    # Quantised weights would round most of an adapter away, so there it stays in modules of its own.
-    model = wrapped.get_base_model() if getattr(model, "is_quantized", False) else _merged(wrapped, adapter)
+    model = _merged(wrapped, adapter) if can_merge else wrapped.get_base_model()
     setattr(model, ADAPTER_ATTRIBUTE, adapter)
     return model.eval()
 
@@ -110,12 +112,11 @@ def _merged(wrapped: Any, adapter: AdapterFolder) -> Any:
     with _explained(f"peft cannot merge the adapter {adapter.folder} into its base"):
         model = wrapped.merge_and_unload()
     error = float((_centred_logits(model, tokens) - expected).norm() / expected.norm())
-    is_half = model.dtype.itemsize < 4
-    if not error <= (_HALF_TOLERANCE if is_half else _FLOAT32_TOLERANCE):
+    if not error <= _TOLERANCE:
         raise InputError(
             f"Merging the adapter {adapter.folder} moves its logits by {error:.1%} from those of peft's "
             "unmerged model, so rasteer would work on another model than yours. "
-            + ("Try --dtype float32." if is_half else "Merge it yourself, and give the merged model.")
+            "Merge it yourself, and give the merged model."
         )
     return model
 

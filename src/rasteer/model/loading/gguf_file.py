@@ -77,6 +77,7 @@ def load_model(name: str, **options: Any) -> "PreTrainedModel":
             config=_config(name, source, tensors),
             quantization_config=transformers.GgufConfig(dequantize=True),
             output_loading_info=True,
+            use_kernels=False,
             ignore_mismatched_sizes=True,  # They are refused below, by name.
             **source | options,
         )

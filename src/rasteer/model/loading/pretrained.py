@@ -3,22 +3,24 @@
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
+from accelerate import init_empty_weights
 from huggingface_hub import constants as hub_constants
 from huggingface_hub import errors as hub_errors
 from huggingface_hub import try_to_load_from_cache
 from safetensors import SafetensorError
 
-from rasteer import workers
 from rasteer.errors import InputError, require
 from rasteer.model.loading import gguf_file
 from rasteer.model.loading.adapter_folder import AdapterFolder, is_adapter, read_adapter
 from rasteer.model.loading.adapter_merging import with_adapter
 from rasteer.model.loading.compact import load_compact
+from rasteer.model.loading.placement import ON_CPU, DeviceMap, device_map_for
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 DTYPES |= {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -39,8 +41,10 @@ def load_model(
     `name` is a hub id, a model's folder, a peft adapter's folder or a GGUF file. For an adapter,
     `revision` is its base's. A compact model can be run, but not saved or trained.
     """
-    placement = _placement(device)
-    options = {"dtype": _dtype(dtype, placement), "device_map": placement}
+    placement = device_map_for(
+        device, partial(weight_bytes, name, revision, trust_remote_code, dtype, quantize)
+    )
+    options: dict[str, Any] = {"dtype": _dtype(dtype, placement), "device_map": placement}
     if gguf_file.is_gguf(name):
         if quantize:
             raise InputError(
@@ -51,7 +55,7 @@ def load_model(
     if quantize:
         options["quantization_config"] = _quantization(str(quantize), options["dtype"])
     if not is_adapter(name):
-        may_compact &= dtype in (None, "auto") and placement == {"": "cpu"} and not quantize
+        may_compact &= dtype in (None, "auto") and placement == ON_CPU and not quantize
         return _load_whole(name, revision, trust_remote_code, may_compact=may_compact, **options)
     return load_with_adapter(read_adapter(name, revision), trust_remote_code, **options)
 
@@ -79,7 +83,8 @@ def _load_whole(
             # Its kernels have no gradients.
             options.setdefault("quantization_config", transformers.Mxfp4Config(dequantize=True))
         loader = model_class(name, config, text_only)
-        options["output_loading_info"] = True
+        # On a GPU, transformers would fetch code from the Hub and run it. Some of that has no gradients.
+        options |= {"output_loading_info": True, "use_kernels": False}
         compact = load_compact(loader, config, source, **options) if may_compact else None
         model, report = compact or loader.from_pretrained(**source, **options)
     if missing := sorted(report["missing_keys"]):
@@ -147,25 +152,35 @@ def model_class(name: str, config: Any, text_only: bool = False) -> Any:
     return transformers.AutoModelForCausalLM
 
 
-def _placement(device: str | None) -> Any:
-    if device in (None, "auto") and torch.cuda.is_available():
-        # One process spreads the model over every GPU; several take one each.
-        return {"": workers.local_rank() % torch.cuda.device_count()} if workers.count() > 1 else "auto"
-    if device in (None, "auto"):
-        return {"": "mps" if torch.backends.mps.is_available() and workers.count() == 1 else "cpu"}
-    try:
-        torch.zeros(1, device=device).item()
-    except (RuntimeError, AssertionError, ImportError) as error:
-        raise InputError(
-            f"The device {device!r} is not available here. Use auto, cpu, or a GPU such as cuda:0."
-        ) from error
-    return {"": workers.local_rank() if device == "cuda" else str(device)}
+def weight_bytes(
+    name: str,
+    revision: str | None,
+    trust_remote_code: bool,
+    dtype: str | torch.dtype | None,
+    quantize: str | int | None = None,
+) -> int:
+    """About what the model takes on a GPU, from its config alone. A quantised weight counts as one byte."""
+    if is_adapter(name):
+        adapter = read_adapter(name, revision)
+        name, revision = adapter.base, adapter.revision
+    config = load_config(name, revision, trust_remote_code)
+    with explained_failures(name), init_empty_weights():
+        stored = config.dtype or torch.float32
+        skeleton = model_class(name, config).from_config(config, trust_remote_code=trust_remote_code)
+    skeleton.tie_weights()
+    is_packed = getattr(config, "quantization_config", None) and not (
+        is_mxfp4(config) or gguf_file.is_gguf(name)
+    )
+    if quantize or is_packed:
+        return skeleton.num_parameters()
+    loaded = _dtype(dtype, "auto")
+    return skeleton.num_parameters() * (stored if loaded == "auto" else loaded).itemsize
 
 
-def _dtype(dtype: str | torch.dtype | None, placement: Any) -> Any:
+def _dtype(dtype: str | torch.dtype | None, placement: DeviceMap) -> Any:
     if dtype in (None, "auto"):
         # Most CPUs multiply fp32 several times faster than bf16.
-        return torch.float32 if placement == {"": "cpu"} else "auto"
+        return torch.float32 if placement == ON_CPU else "auto"
     if isinstance(dtype, torch.dtype):
         return dtype
     if dtype not in DTYPES:
