@@ -20,7 +20,7 @@ from statistics import mean
 from tempfile import TemporaryDirectory
 
 from rasteer.commands.export import export
-from rasteer.exporters.gguf.llama_cpp import LlamaCpp, find_llama_cpp
+from rasteer.exporters.llama_cpp import LlamaCpp, find_llama_cpp
 from rasteer.model.chat.encoding import Encoder
 from rasteer.model.loading.pretrained import load_model, load_tokenizer
 from rasteer.patches.patch import Patch

@@ -17,8 +17,8 @@ from tempfile import TemporaryDirectory
 from quantised_survival import llama_server
 
 import rasteer
-from rasteer.exporters.checkpoint.source import find_source
-from rasteer.exporters.gguf.llama_cpp import LlamaCpp, find_llama_cpp
+from rasteer.exporters.llama_cpp import LlamaCpp, find_llama_cpp
+from rasteer.exporters.sources.source import find_source
 from rasteer.model.loading.gguf_file import is_gguf
 from rasteer.results.evaluation import Evaluation
 

@@ -163,6 +163,7 @@ def export(
     tokenizer: Any = ...,
     trust_remote_code: bool | None = ...,
     verify: bool | None = ...,
+    device: Any = ...,
     dtype: Any = ...,
     gguf_type: str | None = ...,
     llama_cpp: str | os.PathLike | None = ...,

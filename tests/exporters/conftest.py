@@ -4,7 +4,7 @@ import pytest
 from tiny import save_tiny
 
 from rasteer.exporters import reload, verifying
-from rasteer.exporters.gguf.llama_cpp import VARIABLE, find_llama_cpp
+from rasteer.exporters.llama_cpp import VARIABLE, find_llama_cpp
 
 
 @pytest.fixture(scope="session")

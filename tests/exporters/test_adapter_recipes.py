@@ -9,7 +9,7 @@ import torch
 import transformers
 from exporters.exporting import TOKENS, assert_holds_patch, load, logits, read_json, typed_patch, update_for
 from huggingface_hub import constants as hub_constants
-from plain import chat_rows, running
+from plain import QUICK, chat_rows, colour_rows, running
 from safetensors.torch import load_file, save_file
 from tiny import CHAT_TEMPLATE, VOCABULARY, tiny_config, tiny_model, tiny_tokenizer
 
@@ -17,6 +17,7 @@ import rasteer
 from rasteer import InputError, export
 from rasteer.commands.opening import opened, patch_caveats
 from rasteer.config.shared import ModelOptions
+from rasteer.model.execution.batching import Span, lay_out
 from rasteer.model.loading import adapter_merging
 from rasteer.model.loading.pretrained import load_model
 from rasteer.patches.change import Change
@@ -93,9 +94,31 @@ def test_an_adapter_on_the_vocabulary_goes_in_and_comes_out_whole(bases, tmp_pat
     tokens = torch.cat([TOKENS, torch.tensor([[min(rows or VOCABULARY, 386) - 1, 7]])], dim=1)
     loaded = load_model(str(adapter), device="cpu")
     assert torch.allclose(loaded(tokens).logits, model(tokens).logits, atol=1e-4)
+    with running(str(adapter), dtype="bfloat16") as runner:
+        in_bf16 = runner.logits(lay_out([Span(tuple(tokens[0].tolist()), 0)], 0))
+    assert (in_bf16 - model(tokens).logits[0]).norm() < 0.1 * in_bf16.norm()
     result = export(patch := typed_patch(adapter), "checkpoint", tmp_path / "out")
     assert result.verified
     assert_holds_patch(logits(load(result.path)), logits(model, patch), logits(model))
+
+
+@pytest.mark.parametrize("lora", [{}, {"use_dora": True}], ids=str)
+def test_in_bf16_an_adapter_acts_exactly_as_peft_serves_it(bases, tmp_path, lora):
+    trained(load(bases[False]), tmp_path, **lora)
+    served = peft.PeftModel.from_pretrained(load_model(str(bases[False]), dtype="bfloat16"), tmp_path)
+    assert torch.equal(load_model(str(tmp_path), dtype="bfloat16")(TOKENS).logits, served(TOKENS).logits)
+
+
+def test_an_unmerged_adapter_is_repaired_compared_and_exported(bases, tmp_path):
+    model = trained(load(bases[False]), adapter := tmp_path / "adapter")
+    rows, options = colour_rows(model, tiny_tokenizer(), 30), QUICK | {"dtype": "bfloat16"}
+    result = rasteer.repair(adapter, rows, method="fit", **options)
+    assert result.after.accuracy > result.before.accuracy + 0.2
+    exported = export(result.patch, "lora", tmp_path / "out")
+    assert (exported.verified, exported.caveats) == (True, [])
+    rivals = rasteer.compare(adapter, rows, rows=["lora-plain", "ia3"], **options)
+    assert {row.status for row in rivals.rows} == {"done"}
+    assert rivals["lora-plain"].test.accuracy > result.before.accuracy
 
 
 def test_a_merge_that_changes_the_model_is_refused(bases, tmp_path, monkeypatch):
@@ -240,14 +263,3 @@ def test_mxfp4_experts_are_unpacked_for_gradients_and_stay_packed_in_a_checkpoin
     result = export(recorded_patch(folder), "checkpoint", tmp_path / "out")
     assert (result.verified, result.caveats) == (True, [])
     assert load_file(result.path / "model.safetensors").keys() == tensors.keys()
-
-
-def test_the_automatic_device_is_mps_where_there_is_no_other_gpu(bases, monkeypatch):
-    asked = {}
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
-    monkeypatch.setattr(
-        "rasteer.model.loading.pretrained._load_whole", lambda *_, **options: asked.update(options)
-    )
-    load_model(str(bases[True]))
-    assert asked["device_map"] == {"": "mps"}

@@ -8,7 +8,7 @@ from exporters.exporting import read_json, typed_patch
 
 from rasteer.commands.export import export
 from rasteer.errors import InputError, RasteerError
-from rasteer.exporters.gguf.llama_cpp import VARIABLE, find_llama_cpp
+from rasteer.exporters.llama_cpp import VARIABLE, find_llama_cpp
 
 # Stands in for the converter, and writes down what it was given.
 _RECORDER = """

@@ -9,7 +9,7 @@ from converted import SHAPES, convert_all
 from plain import logits_of, low_rank_patch, merged
 
 from rasteer import InputError, export
-from rasteer.exporters.gguf.llama_cpp import VARIABLE, find_llama_cpp
+from rasteer.exporters.llama_cpp import VARIABLE, find_llama_cpp
 from rasteer.model.loading.pretrained import load_config, load_model, load_tokenizer
 
 pytestmark = pytest.mark.skipif(not os.environ.get(VARIABLE), reason=f"needs llama.cpp in {VARIABLE}")

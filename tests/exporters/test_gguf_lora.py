@@ -6,8 +6,8 @@ from transformers import AutoTokenizer
 
 from rasteer import InputError, RasteerError, export
 from rasteer.exporters.gguf import lora
-from rasteer.exporters.gguf.llama_cpp import VARIABLE
 from rasteer.exporters.gguf.names import ARCHITECTURES
+from rasteer.exporters.llama_cpp import VARIABLE
 
 gguf = pytest.importorskip("gguf")
 

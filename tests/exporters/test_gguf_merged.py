@@ -10,7 +10,7 @@ from tiny_gguf import write_gguf
 
 from rasteer import InputError, RasteerError, export
 from rasteer.exporters.gguf import merged as gguf_merged
-from rasteer.exporters.gguf.llama_cpp import VARIABLE
+from rasteer.exporters.llama_cpp import VARIABLE
 from rasteer.model.loading.pretrained import load_model
 
 

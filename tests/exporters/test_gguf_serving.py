@@ -15,7 +15,7 @@ from tiny_gguf import write_gguf
 
 from rasteer import RasteerError, export
 from rasteer.exporters.gguf import serving
-from rasteer.exporters.gguf.llama_cpp import LlamaCpp
+from rasteer.exporters.llama_cpp import LlamaCpp
 from rasteer.model.loading.gguf_file import END_KEYS, TEMPLATE_KEY, read_header
 from rasteer.model.loading.pretrained import load_tokenizer
 

@@ -12,7 +12,7 @@ from tiny import tiny_model, tiny_tokenizer
 
 from rasteer.commands.export import export
 from rasteer.errors import InputError, RasteerError
-from rasteer.exporters.checkpoint import folding
+from rasteer.exporters import checkpoint
 from rasteer.patches.patch import Patch
 
 
@@ -140,7 +140,7 @@ def test_an_interrupt_leaves_nothing(source, tmp_path, monkeypatch):
         path.write_bytes(b"half")
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(folding, "write_shard", interrupt)
+    monkeypatch.setattr(checkpoint, "write_shard", interrupt)
     with pytest.raises(KeyboardInterrupt):
         export(typed_patch(source), "checkpoint", tmp_path / "out")
     assert not any(tmp_path.iterdir())

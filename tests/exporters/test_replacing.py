@@ -6,7 +6,7 @@ import pytest
 from exporters.exporting import files_in, read_json, typed_patch
 
 from rasteer import InputError, RasteerError, export
-from rasteer.exporters.checkpoint import folding
+from rasteer.exporters import checkpoint
 from rasteer.exporters.destination import MANIFEST, scratch_beside
 
 
@@ -74,7 +74,7 @@ def test_an_output_that_appears_during_the_run_is_kept(source, tmp_path, monkeyp
         (tmp_path / "out").mkdir()
         (tmp_path / "out/config.json").write_text("mine")
 
-    monkeypatch.setattr(folding, "verify_in_transformers", meanwhile)
+    monkeypatch.setattr(checkpoint, "verify_in_transformers", meanwhile)
     with pytest.raises(InputError, match="exists already"):
         write(source, "checkpoint", tmp_path / "out", force)
     assert files_in(tmp_path) == {"out/config.json": b"mine"}
@@ -82,7 +82,7 @@ def test_an_output_that_appears_during_the_run_is_kept(source, tmp_path, monkeyp
 
 def test_what_a_killed_export_left_is_cleared_but_not_a_running_one_s_files(source, tmp_path):
     with scratch_beside(tmp_path / "other") as running:
-        for name in (".rasteer-0123abcd.partial", ".out.0123abcd.partial", ".mine.partial"):
+        for name in (".rasteer-0123abcd.partial", ".mine.partial"):
             (tmp_path / name).mkdir()
             (tmp_path / name / "weights").touch()
         (tmp_path / ".rasteer-0123abcd.lock").touch()

@@ -7,7 +7,7 @@ from tiny import CHAT_TEMPLATE, tiny_model, tiny_tokenizer
 
 from rasteer.commands.export import export
 from rasteer.errors import RasteerError
-from rasteer.exporters.checkpoint import folding
+from rasteer.exporters import checkpoint
 from rasteer.exporters.plan import Edit
 
 
@@ -62,7 +62,7 @@ def test_an_export_that_rounding_blurs_is_not_called_exact(tmp_path, same_proces
 
 
 def test_an_export_that_would_run_on_is_not_kept(source, tmp_path, monkeypatch):
-    monkeypatch.setattr(folding, "save_stops", lambda *arguments: None)
+    monkeypatch.setattr(checkpoint, "save_stops", lambda *arguments: None)
     tokenizer = tiny_tokenizer(chat_template=CHAT_TEMPLATE.replace("<|end|>", "<s>"))
     with pytest.raises(RasteerError, match="runs on past the end of its turn"):
         export(typed_patch(source), "checkpoint", tmp_path / "out", tokenizer=tokenizer)

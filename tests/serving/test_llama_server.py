@@ -8,7 +8,7 @@ from serving.fake import chat
 from serving.llama_server import llama_server
 
 from rasteer import InputError, evaluate
-from rasteer.exporters.gguf.llama_cpp import VARIABLE, find_llama_cpp
+from rasteer.exporters.llama_cpp import VARIABLE, find_llama_cpp
 
 gguf = pytest.importorskip("gguf")
 pytestmark = pytest.mark.skipif(not os.environ.get(VARIABLE), reason=f"needs llama.cpp in {VARIABLE}")

@@ -11,8 +11,9 @@ from rasteer.commands.opening import full_name
 from rasteer.config.commands import ExportConfig
 from rasteer.errors import InputError
 from rasteer.exporters import destination
-from rasteer.exporters.formats import DTYPES, FORMATS, Options, Written
-from rasteer.exporters.gguf.llama_cpp import tools_for
+from rasteer.exporters.formats import FORMATS
+from rasteer.exporters.llama_cpp import tools_for
+from rasteer.exporters.options import DTYPES, Options, Written
 from rasteer.exporters.record import extend_card, publishable, save_patch
 from rasteer.model.loading.gguf_file import is_gguf
 from rasteer.patches.patch import Patch, as_patch
@@ -42,8 +43,8 @@ def export(
     model = full_name(model) if isinstance(model, str | os.PathLike) else model
     options = _options(format, target, model, config)
 
-    from rasteer.exporters.checkpoint.unpacking import adapter_tokenizer, source_for
     from rasteer.exporters.plan import make_plan
+    from rasteer.exporters.sources.unpacking import adapter_tokenizer, source_for
 
     writer = import_module(f"rasteer.exporters.{FORMATS[format].module}")
     with destination.scratch_beside(target) as scratch:
@@ -118,4 +119,5 @@ def _options(format: str, output: Path, model: object, config: ExportConfig) -> 
     gguf_type = config.gguf_type.upper() if config.gguf_type else None
     from_gguf = isinstance(model, str) and is_gguf(model)
     tools = tools_for(FORMATS[format], from_gguf, config.llama_cpp, gguf_type)
-    return Options(output, config.verify, dtype, gguf_type, tools, config.trust_remote_code)
+    device = None if config.device in (None, "auto") else str(config.device)
+    return Options(output, config.verify, dtype, gguf_type, tools, config.trust_remote_code, device)

@@ -200,6 +200,11 @@ class ExportConfig(TrustOptions, ForceOptions, SourceOptions):
         "Reload the export in a fresh process, and keep it only if its logits are right.",
         "--verify/--no-verify",
     )
+    device: Any = option(
+        None,
+        "Where to verify the export: by default on a GPU that has room, else on the CPU.",
+        metavar="NAME",
+    )
     dtype: Any = option(
         None,
         "The dtype to write: by default the source's; for an adapter float32, or float16 without gains.",

@@ -9,11 +9,11 @@ from torch import Tensor
 
 from rasteer.exporters import vllm
 from rasteer.exporters.chat import save_stops, save_tokenizer
-from rasteer.exporters.checkpoint.shards import write_shard
-from rasteer.exporters.checkpoint.source import write_json
 from rasteer.exporters.factors import lora_dtype, lora_factors
-from rasteer.exporters.formats import Written
+from rasteer.exporters.options import Written
 from rasteer.exporters.plan import Plan, dtype_name, narrowed
+from rasteer.exporters.sources.shards import write_shard
+from rasteer.exporters.sources.source import write_json
 from rasteer.exporters.verifying import verify_in_transformers
 from rasteer.model.loading.adapter_folder import PATCHES_KEY
 from rasteer.storage import JsonObject

@@ -8,7 +8,7 @@ from typing import Any
 import transformers
 
 from rasteer.errors import InputError, RasteerError, log
-from rasteer.exporters.checkpoint.source import Source, fetch_file, read_object, write_json
+from rasteer.exporters.sources.source import Source, fetch_file, read_object, write_json
 from rasteer.model.chat.encoding import Encoder, ModelSpec
 from rasteer.model.loading.pretrained import load_tokenizer
 from rasteer.storage import JsonObject

@@ -10,7 +10,6 @@ import shutil
 import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from glob import escape
 from pathlib import Path
 from typing import Any
 
@@ -102,9 +101,6 @@ def _clear_abandoned(target: Path) -> None:
         # The folder may be another user's, or locked by a running export.
         with suppress(OSError), _owning(scratch):
             pass
-    # Older releases kept the draft outside the scratch folder.
-    for draft in target.parent.glob(f".{escape(target.name[:100])}.{_TAG}.partial"):
-        shutil.rmtree(draft, ignore_errors=True)
 
 
 def publish(draft: Path, output: Path, force: bool) -> dict[Path, Path]:

@@ -1,4 +1,4 @@
-"""The export formats, what each is asked, and what it reports. No torch.
+"""The export formats. No torch.
 
 A format is a line of FORMATS, and the function that it names, by default `write(plan, draft) -> Written`,
 which makes a folder or a GGUF file at the path `draft`. Its module may also have `write_beside(plan)`, for
@@ -6,14 +6,6 @@ files that go next to the finished export.
 """
 
 from dataclasses import dataclass
-from pathlib import Path
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from rasteer.exporters.gguf.llama_cpp import LlamaCpp
-
-
-DTYPES = ("float32", "bfloat16", "float16", "fp32", "bf16", "fp16")
 
 
 @dataclass(frozen=True)
@@ -28,54 +20,9 @@ class Format:
 
 
 FORMATS = {
-    "checkpoint": Format("checkpoint.folding"),
+    "checkpoint": Format("checkpoint"),
     "ia3": Format("adapters", "write_ia3", holds_updates=False),
     "lora": Format("adapters", "write_lora"),
     "gguf": Format("gguf.model", is_gguf=True, needs_llama_cpp=True),
     "gguf-lora": Format("gguf.lora", is_gguf=True),
 }
-
-
-@dataclass(frozen=True)
-class Options:
-    """`output` is where the export will lie once it is whole; `llama_cpp` is set if it is to be run."""
-
-    output: Path
-    verify: bool
-    dtype: str | None
-    gguf_type: str | None
-    llama_cpp: "LlamaCpp | None"
-    trust_remote_code: bool
-
-
-@dataclass(frozen=True)
-class Verification:
-    """The outcome of reloading an export. `account` says how it was verified, or why it was not.
-
-    `is_approximate` says that rounding leaves the export a noticeable part of the patch's effect away.
-    """
-
-    verified: bool
-    account: str
-    largest_logit_difference: float | None = None
-    largest_logit_change: float | None = None
-    is_approximate: bool = False
-
-
-NOT_ASKED = Verification(False, "verification was turned off.")
-
-
-@dataclass(frozen=True)
-class Written:
-    """`usage` is the code or command that runs the export, and `cautions` say how a server would differ.
-
-    `needs_patch` is false if the export holds the patch's very tensors, so that a copy would only double it.
-    """
-
-    description: str
-    dtype: str
-    usage: str
-    verification: Verification
-    rank: int | None = None
-    cautions: tuple[str, ...] = ()
-    needs_patch: bool = True

@@ -12,15 +12,16 @@ from transformers.pytorch_utils import Conv1D
 
 from rasteer.errors import InputError, log
 from rasteer.exporters.chat import Chat, find_chat
-from rasteer.exporters.checkpoint.shards import Weights
-from rasteer.exporters.checkpoint.source import Source
-from rasteer.exporters.formats import Options
+from rasteer.exporters.options import Options
+from rasteer.exporters.sources.shards import Weights
+from rasteer.exporters.sources.source import Source
 from rasteer.model.anatomy.layout import Layout
 from rasteer.model.anatomy.parts import is_packed
 from rasteer.model.anatomy.sites import sites_of
 from rasteer.model.hooks.steering import column_gains, to_tensors, to_vector
 from rasteer.model.loading.adapter_folder import AdapterFolder
 from rasteer.model.loading.adapter_merging import attached
+from rasteer.model.loading.placement import check_device, gpu_with_room
 from rasteer.model.loading.pretrained import DTYPES, explained_failures, model_class
 from rasteer.model.loading.skeleton import Naming, build_skeleton, find_naming, stored_identity
 from rasteer.patches.patch import FOLDED_KEY, Patch, caveats, check_fits
@@ -111,6 +112,15 @@ class Plan:
     def asked_dtype(self) -> torch.dtype | None:
         return DTYPES[self.options.dtype] if self.options.dtype else None
 
+    @cached_property
+    def device(self) -> str:
+        """Where the export is verified."""
+        if self.options.device:
+            return self.options.device
+        width = max(self.stored_dtype.itemsize, (self.asked_dtype or self.stored_dtype).itemsize)
+        gpu = gpu_with_room(width * sum(header.numel() for header in self.weights.headers.values()))
+        return "cpu" if gpu is None else f"cuda:{gpu}"
+
     def warn(self, message: str) -> None:
         log.warning("%s", message)
         self.notes.append(message)
@@ -137,6 +147,8 @@ class Plan:
 
 def make_plan(patch: Patch, source: Source, options: Options, scratch: Path, tokenizer: Any) -> Plan:
     """Check the patch against the source, of which only a few values are read."""
+    if options.device:
+        check_device(options.device)
     name = source.name or str(source.folder)
     adapter = source.user_adapter
     text_only = bool(adapter and adapter.is_text_only)

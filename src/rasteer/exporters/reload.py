@@ -33,13 +33,21 @@ def _widened(tensor: Tensor) -> Tensor:
     return tensor.float() if tensor.dtype in (torch.float16, torch.bfloat16) else tensor
 
 
-def load(loader: str, folder: str, dtype: str, trust_remote_code: bool, adapter: str | None = None) -> Any:
+def load(
+    loader: str, folder: str, dtype: str, device: str, trust_remote_code: bool, adapter: str | None = None
+) -> Any:
     settings = transformers.PreTrainedConfig.get_config_dict(folder)[0].get("quantization_config") or {}
     # MXFP4's kernels need a GPU.
     is_mxfp4 = settings.get("quant_method") == "mxfp4"
     unpacking = {"quantization_config": transformers.Mxfp4Config(dequantize=True)} if is_mxfp4 else {}
     model, report = getattr(transformers, loader).from_pretrained(
-        folder, dtype=dtype, trust_remote_code=trust_remote_code, output_loading_info=True, **unpacking
+        folder,
+        dtype=dtype,
+        device_map={"": device},
+        trust_remote_code=trust_remote_code,
+        use_kernels=False,
+        output_loading_info=True,
+        **unpacking,
     )
     if missing := sorted(report["missing_keys"]):
         raise ValueError(f"it lacks {len(missing)} weights, such as {missing[0]}.")

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from accelerate.utils.memory import clear_device_cache
 from torch import Tensor
 from torch.nn.functional import linear
 
@@ -16,7 +17,7 @@ from rasteer.errors import RasteerError, log
 from rasteer.exporters import reload
 from rasteer.exporters.chat import verify_turns
 from rasteer.exporters.factors import Lora
-from rasteer.exporters.formats import NOT_ASKED, Verification
+from rasteer.exporters.options import NOT_ASKED, Verification
 from rasteer.exporters.plan import Plan, dtype_name
 from rasteer.exporters.programs import run
 from rasteer.model.anatomy.tracing import probe_tokens
@@ -157,6 +158,7 @@ def _request(plan: Plan, dtype: torch.dtype) -> dict[str, Any]:
         "loader": plan.loader,
         "folder": str(plan.source.folder),
         "dtype": dtype_name(dtype),
+        "device": plan.device,
         "trust_remote_code": plan.options.trust_remote_code,
     }
 
@@ -182,6 +184,8 @@ def _before_and_after(plan: Plan, model: Any, prompts: list[list[int]]) -> tuple
 
 
 def _logits_elsewhere(plan: Plan, model: dict[str, Any], tokens: list[int]) -> np.ndarray:
+    # The other process needs the memory that the base model took here.
+    clear_device_cache(garbage_collection=True)
     file = plan.scratch / "logits.npy"
     request = json.dumps({"model": model, "tokens": tokens, "logits": str(file)})
     # -P keeps the script's own folder off the path, where gguf/ would hide that package.

@@ -9,12 +9,12 @@ from torch import Tensor
 from rasteer.errors import require
 from rasteer.exporters.destination import gguf_name
 from rasteer.exporters.factors import Lora, lora_dtype, lora_factors
-from rasteer.exporters.formats import NOT_ASKED, Verification, Written
 from rasteer.exporters.gguf import serving
 from rasteer.exporters.gguf.model import convert
 from rasteer.exporters.gguf.names import gguf_names, row_order
 from rasteer.exporters.gguf.verifying import verify_in_llama_cpp
 from rasteer.exporters.gguf.writing import FLOAT_DTYPES, FLOAT_TYPES, finish, packed
+from rasteer.exporters.options import NOT_ASKED, Verification, Written
 from rasteer.exporters.plan import Plan, narrowed
 from rasteer.exporters.verifying import verify_factors
 

@@ -9,11 +9,11 @@ import torch
 
 from rasteer.errors import InputError, log
 from rasteer.exporters.destination import gguf_name
-from rasteer.exporters.formats import Verification
 from rasteer.exporters.gguf.names import gguf_names
 from rasteer.exporters.gguf.serving import chat_metadata
 from rasteer.exporters.gguf.verifying import verify_merged
 from rasteer.exporters.gguf.writing import FLOAT_DTYPES, FLOAT_TYPES, packed, write_copy
+from rasteer.exporters.options import Verification
 from rasteer.exporters.plan import Edit, Plan, narrowed
 from rasteer.model.loading.gguf_file import PATCHES_KEY, read_header
 from rasteer.progress import track

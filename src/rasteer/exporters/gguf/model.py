@@ -4,15 +4,15 @@ import shutil
 from pathlib import Path
 
 from rasteer.errors import log, require
-from rasteer.exporters.checkpoint.folding import write_folder
-from rasteer.exporters.checkpoint.source import read_object, write_json
+from rasteer.exporters.checkpoint import write_folder
 from rasteer.exporters.destination import gguf_name
-from rasteer.exporters.formats import Verification, Written
 from rasteer.exporters.gguf import serving
-from rasteer.exporters.gguf.llama_cpp import LlamaCpp
 from rasteer.exporters.gguf.verifying import after_quantising, verify_in_llama_cpp
 from rasteer.exporters.gguf.writing import FLOAT_DTYPES, FLOAT_TYPES, write_copy
+from rasteer.exporters.llama_cpp import LlamaCpp
+from rasteer.exporters.options import Verification, Written
 from rasteer.exporters.plan import Plan
+from rasteer.exporters.sources.source import read_object, write_json
 from rasteer.model.loading.gguf_file import read_header
 from rasteer.tasks.fields import without
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from rasteer.errors import InputError, RasteerError
 from rasteer.exporters.chat import Chat
-from rasteer.exporters.gguf.llama_cpp import lora_argument
+from rasteer.exporters.llama_cpp import lora_argument
 from rasteer.exporters.plan import Plan
 from rasteer.model.loading.gguf_file import END_KEYS, TEMPLATE_KEY
 from rasteer.model.loading.pretrained import load_tokenizer

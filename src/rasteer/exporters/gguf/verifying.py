@@ -7,9 +7,9 @@ import numpy as np
 import torch
 
 from rasteer.errors import RasteerError, log
-from rasteer.exporters.formats import NOT_ASKED, Verification
-from rasteer.exporters.gguf.llama_cpp import HOW_TO_INSTALL, LlamaCpp
 from rasteer.exporters.gguf.writing import FLOAT_DTYPES
+from rasteer.exporters.llama_cpp import HOW_TO_INSTALL, LlamaCpp
+from rasteer.exporters.options import NOT_ASKED, Verification
 from rasteer.exporters.plan import Plan
 from rasteer.exporters.reload import logits_of
 from rasteer.exporters.verifying import allowance, judge, largest_difference, last_logits, unverified

@@ -10,10 +10,10 @@ import torch
 from rasteer.errors import InputError
 from rasteer.exporters import vllm
 from rasteer.exporters.chat import save_stops, save_tokenizer
-from rasteer.exporters.checkpoint.shards import read_shard, write_shard
-from rasteer.exporters.checkpoint.source import fetch_other_files, other_files, read_object, write_json
-from rasteer.exporters.formats import Written
+from rasteer.exporters.options import Written
 from rasteer.exporters.plan import Plan, dtype_name, narrowed
+from rasteer.exporters.sources.shards import read_shard, write_shard
+from rasteer.exporters.sources.source import fetch_other_files, other_files, read_object, write_json
 from rasteer.exporters.verifying import verify_in_transformers
 from rasteer.patches.patch import FOLDED_KEY
 from rasteer.progress import track

@@ -11,15 +11,16 @@ import torch
 from transformers.pytorch_utils import Conv1D
 
 from rasteer.errors import InputError, log
-from rasteer.exporters.checkpoint.shards import Weights
-from rasteer.exporters.checkpoint.source import Source, fetch_other_files, find_source, other_files
 from rasteer.exporters.destination import check_apart, known_homes
-from rasteer.exporters.formats import Options
+from rasteer.exporters.options import Options
+from rasteer.exporters.sources.shards import Weights
+from rasteer.exporters.sources.source import Source, fetch_other_files, find_source, other_files
 from rasteer.model.anatomy.parts import is_packed, matrix_of
 from rasteer.model.execution.kernels import differentiable_4bit
 from rasteer.model.loading import pretrained
 from rasteer.model.loading.adapter_folder import AdapterFolder, is_adapter, read_adapter
 from rasteer.model.loading.gguf_file import is_gguf
+from rasteer.model.loading.placement import ON_CPU
 from rasteer.model.loading.skeleton import build_skeleton, find_naming
 from rasteer.patches.patch import Patch
 
@@ -28,7 +29,6 @@ _FACTOR = re.compile(r".+\.\d+\..+\.lora_[AB]\.weight")
 _PLAIN_INITS = (True, False, "gaussian", "eva", "orthogonal")
 _VARIANTS = ("use_dora", "use_qalora", "use_bdlora", "arrow_config", "target_parameters", "layer_replication")
 _LAYERS_COMPARED = 8
-_ON_CPU = {"": "cpu"}
 
 
 def source_for(model: Any, patch: Patch, format: str, options: Options, scratch: Path) -> Source:
@@ -110,7 +110,7 @@ def _merged_share(source: Source, adapter: AdapterFolder, trust_remote_code: boo
         skeleton, _ = build_skeleton(source.name, source.folder, trust_remote_code, adapter.is_text_only)
     weights = Weights(source.shards)
     stored = find_naming(skeleton, weights.headers).stored
-    model = pretrained.load_with_adapter(adapter, trust_remote_code, dtype=torch.float32, device_map=_ON_CPU)
+    model = pretrained.load_with_adapter(adapter, trust_remote_code, dtype=torch.float32, device_map=ON_CPU)
     layers = (
         (stored[f"{path}.weight"], skeleton.get_submodule(path), layer)
         for path, layer in model.named_modules()

@@ -1,1 +1,0 @@
-"""Hugging Face folders: the one that an export starts from, and the one that it writes."""
