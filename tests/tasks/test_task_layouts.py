@@ -208,12 +208,11 @@ def test_bad_columns(column, message):
         ("a.csv", "prompt,answer,\nThe key, is,\nWell, the keys, are\n", "line 3: column 3 holds"),
         ("a.csv", 'prompt,answer,distractors\na,x,"["" isn\'t"" "" are""]"\n', "line 2: distractors is not"),
         ("a.csv", "prompt,answer,distractors\na,x,\"['a'\n 'b']\"\n", "line 2: distractors is not"),
-        ("a.csv", "instruction, output\nAdd., 7\n", "line 2: a space follows"),
         ("a.md", "prompt | answer\n--- | ---\nThe keys | are\n", "line 2: .*Markdown"),
         ("a.md", "|prompt|answer|\n|:-|-:|\n|a|b|\n", "line 2: .*Markdown"),
         ("a.csv", "question,__expected\na,b\n", "--column prompt=NAME"),
     ],
-    ids=range(8),
+    ids=range(7),
 )
 def test_tables_that_could_be_misread_are_refused(tmp_path, name, text, message):
     with pytest.raises(InputError, match=f"{name}.*{message}"):

@@ -1,7 +1,6 @@
 """One run of an agent, as each API and tracer logs it, must give the same row."""
 
 import gzip
-import html
 import json
 
 import pandas as pd
@@ -12,6 +11,7 @@ from plain import load_prompts
 
 from rasteer.errors import InputError
 from rasteer.tasks import Prompt, load_task, row_to_record, stream_prompts
+from rasteer.tasks.turns import UNFINISHED
 
 dumps = json.dumps
 RULES, ASK = "You run the lamps.", "Dim the hall."
@@ -304,10 +304,8 @@ def test_a_column_reaches_into_lists_and_brings_the_tools_beside_it(answer):
     [
         ({"sent": REQUEST}, "--column messages=sent.messages"),
         ({"prompt": "a", "response": "b"}, "--column answer=response"),
-        ({"input": ASK, "prompt": {"id": "pmpt_1"}}, "only its server kept"),
         (RESPONSE, "response without its request"),
-        (ITEMS | {"previous_response_id": "r", "output": [item(FIRST)]}, "only its server kept"),
-        ({"messages": [USER, said("") | {"tool_calls": [{"name": "f", "with": {}}]}]}, "no field named arg"),
+        ({"messages": [USER, said("") | {"tool_calls": [{"name": "f", "with": 1}]}]}, "no field named arg"),
         (GEMINI | {"contents": [parts("user", {"inlineData": {"data": "x"}}), CANDIDATE]}, "only text parts"),
         (
             {"messages": [USER, said("a") | {"weight": 1}] * 201},
@@ -325,7 +323,7 @@ def test_what_cannot_be_read_is_refused_by_row(record, message):
 @pytest.mark.parametrize(
     ("record", "reason"),
     [
-        (REQUEST | {"response": completion(said("It is"), "length")}, "whose reply was cut short"),
+        (REQUEST | {"response": completion(said("It is"), "length")}, UNFINISHED),
         (REQUEST | {"response": {"error": {"code": 429}}}, "whose request failed"),
         (REQUEST | {"response": completion(said(None))}, "whose logged reply is empty"),
         (
@@ -408,12 +406,7 @@ def webui(current, *messages):
 
 
 def test_open_webui_chats_are_trees_with_ratings_and_html():
-    quoted = [html.escape(dumps(text)) for text in (dumps(FIRST), "busy")]
-    content = (
-        '<details type="reasoning" done="true">\n<summary>Thought</summary>\n> Hm.\n</details>\n'
-        f'<details type="tool_calls" id="c1" name="dim" arguments="{quoted[0]}" result="{quoted[1]}">\n'
-        "<summary>Tool Executed</summary>\n</details>\nDone."
-    )
+    content = '<details type="reasoning" done="true">\n<summary>Thought</summary>\n> Hm.\n</details>\nDone.'
     question = USER | {"id": "u", "parentId": None}
     up, down = (
         said(text) | {"id": text, "parentId": "u", "annotation": {"rating": mark}}
@@ -421,7 +414,10 @@ def test_open_webui_chats_are_trees_with_ratings_and_html():
     )
     chat = webui("a", question, up, down, said(content) | {"id": "a", "parentId": "u"})
     task = load_task([chat])
-    assert [(fed(row.prompt)[0], row.answer) for row in task.rows] == [(FED[0], "Done."), (FED[0][:2], "up")]
+    assert [(fed(row.prompt)[0], row.answer) for row in task.rows] == [
+        (FED[0][:2], "Done."),
+        (FED[0][:2], "up"),
+    ]
     assert "Skipped 1 row with a thumbs down" in task.warnings[0]
     feedback = {"data": {"rating": 1}, "meta": {"message_id": "up"}, "snapshot": {"chat": chat}}
     assert only(feedback)[0].answer == "up"

@@ -205,6 +205,22 @@ def test_delimiters_and_titles(tmp_path, delimiter, title):
     assert cells(write(tmp_path / "rows.csv", title + as_text("csv", delimiter=delimiter))) == ROWS
 
 
+def test_spaces_after_delimiters_are_padding_if_the_header_has_them(tmp_path):
+    assert answers(write(tmp_path / "a.csv", 'prompt, answer\na, b\nc, " d, e"\n')) == ["b", " d, e"]
+    assert answers(write(tmp_path / "a.csv", "prompt,answer\na, b\n")) == [" b"]
+    assert answers(write(tmp_path / "a.csv", "prompt, answer\na,b\nc, d\n")) == ["b", " d"]
+
+
+@pytest.mark.parametrize(
+    ("piece", "message"), [(b"\n", "10,000,000 lines"), (b"{},", "line 2: the row is longer than the limit")]
+)
+def test_a_small_gzip_file_that_unpacks_to_much_is_refused(tmp_path, piece, message):
+    start = gzip.compress(b'{"prompt": "a", "answer": "b"}\n{"x": [')
+    (tmp_path / "a.jsonl.gz").write_bytes(start + gzip.compress(piece * 1_000_000) * 11)
+    with pytest.raises(InputError, match=message):
+        load_task(tmp_path / "a.jsonl.gz")
+
+
 @pytest.mark.parametrize("kind", ["jsonl", "csv"])
 def test_files_joined_end_to_end(tmp_path, kind):
     text = as_text(kind, rows=ROWS[:2]) + "\ufeff" + as_text(kind, rows=ROWS[2:])
@@ -228,7 +244,6 @@ def test_json_numbers_keep_their_text(tmp_path):
         ("a.json", '[{"prompt": "a", "answer": "b"},', "line 1: the row is cut off"),
         ("a.csv", "prompt,answer\nf(a, b,)\n", "line 2: the row has 3 cells"),
         ("a.csv", 'prompt,answer\n"a" b,c\n', "line 2: text follows a cell's closing quote"),
-        ("a.csv", 'prompt, answer\n"a", "b"\n', "line 2: a space follows each ','"),
         ("a.csv", "prompt,answer,Answer\na,b,c\n", "line 2: answer is given twice"),
         ("a.csv", "prompt,answer\na,\0\n", "line 2: .* NUL"),
         ("a.csv", "question,answer\na,b\n", "named prompt or messages.*'question,answer'"),
@@ -277,7 +292,7 @@ def test_an_array_reads_alike_wherever_it_is_cut_into_pieces(tmp_path, monkeypat
     text = json.dumps(values, indent=1).replace('"-1.5e3"', "-1.5e3")
     path = write(tmp_path / "a.json", f"```json\n{text}\n```\n[]\n{text}")
     assert [value for value, _ in json_rows.read_json(path)] == values * 2
-    with pytest.raises(InputError, match="line 9: the row is not valid JSON"):
+    with pytest.raises(InputError, match=r"line 2: the row is not valid JSON .* on line 9"):
         list(json_rows.read_json(write(path, text.replace('"b"', "b;"))))
 
 
@@ -313,7 +328,9 @@ def test_workbook_sheets_as_splits(tmp_path):
         (0.25, "0%", "25%"),
         (datetime.date(2024, 1, 2), "yyyy-mm-dd", "2024-01-02"),
         (datetime.date(2024, 1, 2), "d-mmm", None),
-        (3, "$0.00", None),
+        (3, '"$"0.00', "$3.00"),
+        (0.125, "0.00", "0.13"),
+        (3, "0.00E+00", None),
         ("#NAME?", "General", None),
     ],
 )

@@ -6,13 +6,14 @@ from itertools import islice, product
 from typing import Any
 
 from rasteer.errors import InputError
-from rasteer.tasks.chat import answer_text, as_answer, read_reply, read_tools
+from rasteer.tasks.chat import answer_text, as_answer, read_tools
 from rasteer.tasks.fields import ANSWER_FIELDS, Fields, Keys, has
 from rasteer.tasks.limits import MAX_ANSWERS, MAX_DISTRACTORS
 from rasteer.tasks.notes import Notes
+from rasteer.tasks.replies import read_reply
 from rasteer.tasks.rows import Message
 from rasteer.tasks.rules.choosing import load_rule
-from rasteer.tasks.turns import is_call, is_turn
+from rasteer.tasks.turns import is_call, is_turn, refuse_loggers_marks
 from rasteer.tasks.values import as_data, as_text, brief, decoded, is_blank, listed, unpack
 
 Answer = str | Message
@@ -66,7 +67,7 @@ def _is_list_of_answers(value: object) -> bool:
 
 def _answer(value: object, name: str) -> Answer:
     reply = read_reply(value)
-    return as_answer(reply) if reply else as_text(value, name)
+    return as_answer(reply) if reply else refuse_loggers_marks(as_text(value, name))
 
 
 def _calls_in_text(text: str, tools: object) -> list[object] | None:

@@ -16,12 +16,12 @@ EXPECTED_FIELDS = ("answers", "ideal", "ground_truth", "expected", "expected_out
 # What stands beside the messages in a request, and changes what the model is fed.
 CONTEXT_FIELDS = (
     *("system", "instructions", "system_instruction", "system_prompt", "config", "tools", "functions"),
-    *("parallel_tool_calls", "previous_response_id", "cached_content"),
+    *("parallel_tool_calls", "previous_response_id", "conversation", "cached_content", "tool_config"),
 )
 # A table with one of these columns may be a log, though it has no column named prompt or messages.
 _LOG_FIELDS = (
     *("input", "inputs", "request", "body", "contents", "chat", "query", "custom_id", "attributes"),
-    *("attributes.llm.input_messages", "resourcespans", "resourcelogs"),
+    *("attributes.llm.input_messages", "resourcespans", "resourcelogs", "proxy_server_request"),
 )
 _SHAPE_A_PROMPT = (*PROMPT_FIELDS, "system", "tools", "functions", "input", "context", "history")
 _LAYOUT_FIELDS = (

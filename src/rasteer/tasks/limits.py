@@ -6,6 +6,10 @@ MAX_FILE_BYTES = 1_000_000_000
 MAX_ROW_CHARACTERS = 2_000_000
 # One line of a trace exporter holds a whole batch of rows.
 MAX_BUNDLE_CHARACTERS = 100_000_000
+# Decoded, each value takes up to 100 bytes, however short its text.
+MAX_BUNDLE_VALUES = 5_000_000
+# A small gzip file can hold a billion blank lines.
+MAX_PACKED_LINES = 10_000_000
 MAX_NESTING = 64
 # Each distractor is encoded and scored in every pass over the rows.
 MAX_DISTRACTORS = 1_000
@@ -23,6 +27,11 @@ def check_file_size(name: object, size: int) -> None:
             f"{name} holds {size / 1e6:,.0f} MB, over the limit of {MAX_FILE_BYTES / 1e6:,.0f} MB. "
             "Use a sample of it."
         )
+
+
+def is_too_large(json_text: str) -> bool:
+    """Whether text is too much to decode at once."""
+    return len(json_text) > MAX_BUNDLE_CHARACTERS or sum(map(json_text.count, ",[{")) > MAX_BUNDLE_VALUES
 
 
 def check_row_size(record: object) -> None:

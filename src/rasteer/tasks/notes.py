@@ -5,12 +5,8 @@ from dataclasses import dataclass, field
 from rasteer.errors import InputError
 
 
-class UnusableRowError(InputError):
-    """A sound row that no text model can be fed, such as one with an image. Traffic skips it."""
-
-
 class SkippedRowError(InputError):
-    """A row with nothing to learn. The message follows the words "Skipped 3 rows"."""
+    """A row that cannot be used, among others that may be. The message follows the words "Skipped 3 rows"."""
 
 
 class IgnoredRowError(SkippedRowError):
@@ -19,14 +15,24 @@ class IgnoredRowError(SkippedRowError):
 
 @dataclass
 class Notes:
-    """`where` is the row that is being read. No note may quote a row, since model cards show warnings."""
+    """`where` is the row that is being read. No note may quote a row, since model cards show warnings.
+
+    `lost` counts the skipped rows that were meant to be used. `first_error` may quote one, for a refusal.
+    """
 
     where: str = ""
+    lost: int = 0
+    first_error: str = ""
     _skipped: dict[str, tuple[int, str]] = field(default_factory=dict)
     _remarks: dict[str, tuple[int, str]] = field(default_factory=dict)
 
-    def skip(self, reason: str) -> None:
-        self._count(self._skipped, reason)
+    def skip(self, error: InputError) -> None:
+        self.lost += not isinstance(error, IgnoredRowError)
+        if isinstance(error, SkippedRowError):
+            self._count(self._skipped, str(error))
+        else:
+            self._count(self._skipped, "with an image, a broken call or other content that cannot be fed")
+            self.first_error = self.first_error or f"{self.where}: {error}"
 
     def add(self, remark: str) -> None:
         self._count(self._remarks, remark)

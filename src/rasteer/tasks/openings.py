@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from rasteer.tasks.fields import Fields
 from rasteer.tasks.limits import MAX_REPLIES
-from rasteer.tasks.notes import Notes, UnusableRowError
+from rasteer.tasks.notes import Notes
 from rasteer.tasks.rows import SYSTEM_ROLES
 from rasteer.tasks.turns import Turn
 
@@ -40,7 +40,7 @@ class Openings:
         for end, turn in enumerate(turns, 1):
             if turn.problem and all(later.is_reply for later in turns[end - 1 :]):
                 break
-            if isinstance(turn.problem, UnusableRowError) and hashes:
+            if turn.problem and hashes:
                 self.notes.add("the chat is read only up to a turn that cannot be fed, such as an image.")
                 break
             message = turn.checked()

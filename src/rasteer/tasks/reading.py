@@ -1,14 +1,13 @@
 """From a source's records to rows: columns, then layouts, then the replies to learn."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import TypeVar
 
 from rasteer.errors import InputError
 from rasteer.tasks.answers import SEVERAL_ANSWERS, read_answers, read_rules
-from rasteer.tasks.chat import logged_reply
 from rasteer.tasks.fields import (
     ANSWER_FIELDS,
     OPTIONAL_FIELDS,
@@ -23,7 +22,8 @@ from rasteer.tasks.fields import (
     without,
 )
 from rasteer.tasks.layouts import in_native_fields, unbundled
-from rasteer.tasks.notes import Notes, SkippedRowError, UnusableRowError
+from rasteer.tasks.logged import is_logged
+from rasteer.tasks.notes import Notes, SkippedRowError
 from rasteer.tasks.openings import Openings
 from rasteer.tasks.records import (
     is_empty,
@@ -35,6 +35,7 @@ from rasteer.tasks.records import (
     with_turns,
     without_logged_reply,
 )
+from rasteer.tasks.replies import logged_reply
 from rasteer.tasks.rows import Prompt, Row
 from rasteer.tasks.targets import Targets
 from rasteer.tasks.values import as_data, as_text, decoded
@@ -51,6 +52,8 @@ _LIST_OF_TEXTS = re.compile(r"""\s*\[\s*["'].*["']\s*\]\s*\Z""", re.DOTALL)
 _CHOICES = re.compile(r"""\s*\{\s*["']choices["']\s*:\s*\[\s*["']""")
 # Rows with answers seldom need their other columns, so a long one is not worth its memory.
 _LONGEST_COLUMN = 1000
+# The user can look over this many skipped rows, so they never stop a file.
+_FEW_SKIPPED = 7
 
 
 class Reader:
@@ -65,27 +68,40 @@ class Reader:
 
     def read(self, records: Records, convert: Callable[[object], list[T]]) -> Iterator[T]:
         """What `convert`, one of the methods below, makes of each record."""
-        is_empty_so_far = True
+        used = 0
         for record, where in unbundled(records, self._columns):
-            self.notes.where = where
+            self.notes.where, items = where, []
             try:
-                if isinstance(record, SkippedRowError):
-                    raise record
-                items = [] if is_empty(record) else convert(record)
-            except SkippedRowError as reason:
-                self.notes.skip(str(reason))
-                continue
+                with self._skipping(False):
+                    if isinstance(record, SkippedRowError):
+                        raise record
+                    items = [] if is_empty(record) else convert(record)
             except InputError as error:
                 raise InputError(f"{where}: {error}") from error
-            is_empty_so_far = is_empty_so_far and not items
+            used += bool(items)
             yield from items
-        if not is_empty_so_far:
-            return
-        if reasons := self.notes.warnings():
-            raise InputError(f"{self.name}: every row was skipped, so none is left. {' '.join(reasons)}")
-        if self.name == "rows":
-            raise InputError("There are no rows.")
-        raise InputError(f"{self.name} is empty: it holds no rows.")
+        reasons = " ".join([*self.notes.warnings(), self.notes.first_error]).strip()
+        if not used and reasons:
+            raise InputError(f"{self.name}: every row was skipped, so none is left. {reasons}")
+        if self.notes.lost > max(used, _FEW_SKIPPED):
+            raise InputError(
+                f"{self.name}: most rows were skipped, so the {used:,} that are left may not stand for them. "
+                f"To use those, put them in a file of their own. {reasons}"
+            )
+        if not used:
+            raise InputError(
+                "There are no rows." if self.name == "rows" else f"{self.name} is empty: it holds no rows."
+            )
+
+    @contextmanager
+    def _skipping(self, is_log: bool) -> Iterator[None]:
+        """A fault in a row that the user wrote is theirs to fix. One in a log costs only that row."""
+        try:
+            yield
+        except InputError as error:
+            if not is_log and not isinstance(error, SkippedRowError):
+                raise
+            self.notes.skip(error)
 
     def check_columns(self) -> None:
         """Refuse what only the whole source shows to be wrong."""
@@ -105,13 +121,12 @@ class Reader:
         if isinstance(record, TableRow):
             fields = self._with_listed_answers(fields)
         columns, rows = _other_columns(given, _LONGEST_COLUMN), []
-        for target in self._targets.of(self._prepared(fields, given)):
-            try:
-                with _skipping_unusable(_is_logged(target)):
-                    row = read_row(target, given, self.notes)
-            except SkippedRowError as reason:
-                self.notes.skip(str(reason))
-            else:
+        prepared = None
+        with self._skipping(is_logged(fields)):
+            prepared = self._prepared(fields, given)
+        for target in self._targets.of(prepared) if prepared else ():
+            with self._skipping(is_logged(target)):
+                row = read_row(target, given, self.notes)
                 rows.append(replace(row, columns=columns if row.answer else _other_columns(given)))
         return rows
 
@@ -120,34 +135,30 @@ class Reader:
         if isinstance(record, Prompt):
             return [Row(record, "", (), "", "", self.notes.where)]
         given = read_fields({"prompt": record} if isinstance(record, str) else record)
-        fields = self._prepared(self._renamed(given, self._columns), given, needs_answer=False)
-        turns, columns = fields["messages"], _other_columns(given)
-        ends_with_reply = bool(turns) and turns[-1].is_reply
-        has_reply = ends_with_reply or has(fields, *_REPLY_FIELDS)
-        # Beside a reply, a label is a rating or a class, and not the answer.
-        if answers := read_answers(without(fields, "label") if has_reply else fields, Notes()):
-            fields, columns["answer"] = without_logged_reply(fields, answers[0]), answers[0]
-        elif ends_with_reply:
-            reply = turns[-1].message
-            fields = fields | {"messages": turns[:-1]}
-            columns["answer"] = reply if "tool_calls" in reply else reply["content"]
-        with _skipping_unusable(_is_logged(fields)):
-            return [replace(read_prompt(fields, self.notes.where), rules=read_rules(fields), columns=columns)]
+        fields = self._renamed(given, self._columns)
+        with self._skipping(is_logged(fields)):
+            return [
+                _without_answer(self._prepared(fields, given, needs_answer=False), given, self.notes.where)
+            ]
+        return []
 
     def traffic(self, record: object) -> list[Row]:
         """A prompt for each of a chat's replies, and for its unanswered end. Answers are not even read."""
         if isinstance(record, Prompt):
             return self.unanswered(record)
         given = read_fields({"prompt": record} if isinstance(record, str) else record)
-        with _skipping_unusable(True):
-            renamed = self._renamed(given, self._columns.for_prompts(given))
-            fields = without(self._prepared(renamed, given, needs_answer=False), "split", "group")
-            turns = fields["messages"]
-            ends = self._openings.new_in(fields)
-            row = read_prompt(fields | {"messages": turns[: ends[-1]]}, self.notes.where)
-        messages, added = row.prompt.messages, len(row.prompt.messages) - ends[-1]
-        earlier = [(Prompt("", messages[: end + added], row.prompt.tools), end + 1) for end in ends[:-1]]
-        return [*(Row(prompt, "", where=f"{row.where}, turn {n}") for prompt, n in earlier), row]
+        with self._skipping(True):
+            fields = self._prepared(
+                self._renamed(given, self._columns.for_prompts(given)), given, needs_answer=False
+            )
+            *earlier, last = self._openings.new_in(fields)
+            fields = without(fields, "split", "group", "answer") | {"messages": fields["messages"][:last]}
+            row = read_prompt(fields | {"is_log": True}, self.notes.where)
+            prompts = {
+                end: replace(row.prompt, messages=row.prompt.messages[: end - last]) for end in earlier
+            }
+            return [*(Row(prompts[end], "", where=f"{row.where}, turn {end + 1}") for end in earlier), row]
+        return []
 
     def passages(self, record: object) -> list[str | Row]:
         """Text to keep as it is, or task rows."""
@@ -166,7 +177,7 @@ class Reader:
         for name, _ in columns.pairs:
             if name in ("prompt", "messages") and Keys(fields[name]).get("messages", "contents"):
                 fields[name] = decoded(fields[name])
-            elif name in ANSWER_FIELDS:
+            elif name in ANSWER_FIELDS and name != "chosen":
                 fields[name] = logged_reply(fields[name]) or fields[name]
         return fields
 
@@ -211,25 +222,22 @@ class Reader:
         return fields
 
 
-def _is_logged(fields: Fields) -> bool:
-    """Whether the row is as a log has it, and not one that the user chose and answered."""
-    return bool(fields.get("is_request") or fields.get("is_log")) and not has(fields, "answer")
-
-
-@contextmanager
-def _skipping_unusable(is_logged: bool) -> Iterator[None]:
-    """One image in a log must not cost the user all its other rows."""
-    try:
-        yield
-    except UnusableRowError as error:
-        if not is_logged:
-            raise
-        raise SkippedRowError("with an image, a broken call or other content that cannot be fed") from error
+def _without_answer(fields: Fields, given: Fields, where: str) -> Row:
+    turns, columns = fields["messages"], _other_columns(given)
+    ends_with_reply = bool(turns) and turns[-1].is_reply
+    has_reply = ends_with_reply or has(fields, *_REPLY_FIELDS)
+    # Beside a reply, a label is a rating or a class, and not the answer.
+    if answers := read_answers(without(fields, "label") if has_reply else fields, Notes()):
+        fields, columns["answer"] = without_logged_reply(fields, answers[0]), answers[0]
+    elif ends_with_reply:
+        reply = turns[-1].message
+        fields = fields | {"messages": turns[:-1]}
+        columns["answer"] = reply if "tool_calls" in reply else reply["content"]
+    return replace(read_prompt(fields, where), rules=read_rules(fields), columns=columns)
 
 
 def _other_columns(given: Fields, longest: int | None = None) -> dict[str, object]:
-    stored = given.get("other_columns")
-    columns = without(given, *_NATIVE_FIELDS) | dict(stored if isinstance(stored, Mapping) else {})
+    columns = without(given, *_NATIVE_FIELDS) | dict(Keys(given.get("other_columns")).mapping)
     names = (name for name in columns if longest is None or len(str(columns[name])) <= longest)
     return {name: _plain(columns[name], name) for name in names}
 

@@ -1,7 +1,7 @@
 """Between records (a line of JSON, a row of a table) and task rows."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 
 from rasteer.errors import InputError
@@ -18,9 +18,10 @@ from rasteer.tasks.fields import (
     merge_fields,
 )
 from rasteer.tasks.limits import check_row_size
-from rasteer.tasks.notes import Notes, SkippedRowError
+from rasteer.tasks.logged import check_logged_prompt, check_logged_reply, is_logged
+from rasteer.tasks.notes import Notes
 from rasteer.tasks.rows import SPLITS, Message, Prompt, Row
-from rasteer.tasks.turns import Turn, is_turn, read_turns
+from rasteer.tasks.turns import Turn, is_turn, read_turns, refuse_loggers_marks
 from rasteer.tasks.values import as_flag, as_text, brief, decoded, is_blank, listed, turns_in_cell
 
 SPLIT_NAMES = {name: name for name in SPLITS} | dict.fromkeys(("validation", "val", "valid"), "dev")
@@ -73,8 +74,8 @@ def read_row(fields: Fields, given: Fields, notes: Notes) -> Row:
     answers, rules, distractors = read_answers(fields, notes), read_rules(fields), read_distractors(fields)
     if not answers and not rules and not any(name in fields for name in ANSWER_FIELDS):
         raise InputError(_why_no_answer(fields, given))
-    if answers == [""] and (fields.get("is_request") or fields.get("is_log")):
-        raise SkippedRowError("whose logged reply is empty")
+    if is_logged(fields) and isinstance(fields.get("completion"), Turn):
+        check_logged_reply(answers[0])
     if not all(answers) or not (answers or rules):
         raise InputError("the answer is empty.")
     for answer in answers:
@@ -95,11 +96,12 @@ def _check_answer(answer: Answer, distractors: tuple[Answer, ...], fields: Field
 def without_logged_reply(fields: Fields, answer: Answer) -> Fields:
     """An answer continues a last assistant turn, unless that turn is plainly a whole reply."""
     turns: list[Turn] = fields["messages"]
-    if not turns or not turns[-1].is_reply or isinstance(fields.get("completion"), Turn):
+    is_taken_out = isinstance(fields.get("completion"), Turn) and not fields.get("is_request")
+    if not turns or not turns[-1].is_reply or is_taken_out:
         return fields
     last = turns[-1].message
     has_call = "tool_calls" in last or not isinstance(answer, str)
-    is_whole = turns[-1].problem or has_call or fields.get("is_log")
+    is_whole = turns[-1].problem or has_call or has(fields, "target", "label") or fields.get("is_log")
     return fields | {"messages": turns[:-1]} if is_whole or last["content"] == answer else fields
 
 
@@ -108,10 +110,12 @@ def read_prompt(fields: Fields, where: str) -> Row:
     text, messages = as_text(fields["prompt"], "prompt"), [turn.checked() for turn in fields["messages"]]
     if not text and not messages:
         raise InputError("messages has no turn before the answer.")
+    if is_logged(fields):
+        check_logged_prompt(messages or [{"role": "user", "content": text}])
     if messages or needs_chat(fields):
         prompt = _chat_prompt(messages or [{"role": "user", "content": text}], fields)
     else:
-        prompt = Prompt(text)
+        prompt = Prompt(refuse_loggers_marks(text))
     group = as_text(fields["group"], "group") if has(fields, "group") else UNSET
     conversation = str(Keys(fields).get(*_CONVERSATION_KEYS) or "")
     return Row(prompt, "", (), group, read_split(fields.get("split")), where, conversation=conversation)
@@ -158,27 +162,16 @@ def row_to_record(row: Row) -> Fields:
 def _why_no_prompt(fields: Fields, given: Fields) -> str:
     if "prompt" in fields or "messages" in fields:
         return "the prompt is empty."
-    keys = Keys(given)
-    if chat.is_response(keys):
-        return (
-            "this is a response without its request. Log both in one row, or put a batch's two files in one."
-        )
-    nested = [(path, value) for path, value in _paths_in(given) if "." in path or not isinstance(value, str)]
-    pairs = [f"messages={path}" for path, value in nested if isinstance(value, list) and is_turn(value[0])]
-    pairs += [f"prompt={path}" for path, value in nested if type(value) is str]
-    hint = f" For a nested field, give its path, as in --column {pairs[0]}." if pairs else ""
+    nested = (
+        (f"{name}.{key}", item) for name, value in given.items() for key, item in Keys(value).others(())
+    )
+    chats = (f"messages={path}" for path, item in nested if isinstance(item, list) and is_turn(item[0]))
+    example = next(chats, "prompt=vars.question")
     return (
         "there is no prompt. A row needs a field named prompt or messages; "
-        f"this one has {listed_names(given)}. {HOW_TO_MAP}{hint}"
+        f"this one has {listed_names(given)}. {HOW_TO_MAP} "
+        f"For a nested field, give its path, as in --column {example}."
     )
-
-
-def _paths_in(value: object, prefix: str = "") -> Iterator[tuple[str, object]]:
-    """Each value that is not blank in an object and in the objects within it, with its `--column` path."""
-    for name, item in Keys(value).others(()):
-        yield prefix + name, item
-        if isinstance(item, Mapping):
-            yield from _paths_in(item, f"{prefix}{name}.")
 
 
 def _why_no_answer(fields: Fields, given: Fields) -> str:
@@ -223,8 +216,9 @@ def needs_chat(fields: Fields) -> bool:
     """Whether a text prompt comes with something that only a chat template can express."""
     answers = map(fields.get, ANSWER_FIELDS)
     replies = [reply for given in answers for reply in listed(given)]
-    has_turn = any(isinstance(reply, Turn | Mapping) and "choices" not in Keys(reply) for reply in replies)
-    return has_turn or has(fields, "system", "tools")
+    has_turn = any(isinstance(reply, Turn) and not reply.is_raw for reply in replies)
+    has_object = any(isinstance(reply, Mapping) and "choices" not in Keys(reply) for reply in replies)
+    return has_turn or has_object or has(fields, "system", "tools")
 
 
 def _chat_prompt(messages: list[Message], fields: Fields) -> Prompt:

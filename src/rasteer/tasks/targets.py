@@ -7,8 +7,9 @@ from dataclasses import dataclass, field, replace
 from rasteer.errors import InputError
 from rasteer.tasks.fields import ANSWER_FIELDS, Fields, Keys, has, without
 from rasteer.tasks.limits import MAX_REPLIES
-from rasteer.tasks.notes import Notes, SkippedRowError
-from rasteer.tasks.turns import Turn
+from rasteer.tasks.notes import IgnoredRowError, Notes, SkippedRowError
+from rasteer.tasks.replies import read_response
+from rasteer.tasks.turns import STOP_REASONS, UNFINISHED, Turn, is_unfinished
 from rasteer.tasks.values import as_flag, as_thumb, brief, decoded, is_blank
 
 _THUMBS_DOWN = "with a thumbs down"
@@ -31,13 +32,16 @@ class Targets:
         """A copy of `fields` for each reply to learn, with that reply taken out of `messages`."""
         fields = self._rated_up(fields)
         turns: list[Turn] = fields["messages"]
+        is_cut = is_unfinished(Keys({"finish_reason": Keys(fields).get(*STOP_REASONS)}))
+        if is_cut and not has(fields, "answer", "label", "target", "chosen", "validate"):
+            raise SkippedRowError(UNFINISHED)
         if has(fields, *ANSWER_FIELDS):
             return [fields]
         # In a table of failures, bare text under `response` is as likely the wrong reply as the right one.
         if fields.get("is_request") and not has(fields, "validate"):
             if not has(fields, "response"):
                 raise SkippedRowError(_NO_REPLY)
-            return [fields | {"completion": fields["response"]}]
+            return [fields | {"completion": read_response(fields["response"])}]
         # A blank answer after a user's turn is an omission, not a wish to learn an earlier reply.
         is_judged = any(name in fields for name in ANSWER_FIELDS) or has(fields, "response", "validate")
         if is_judged and not (turns and turns[-1].is_reply):
@@ -67,7 +71,7 @@ class Targets:
         turns: list[Turn] = fields["messages"]
         ends_with_reply = bool(turns) and turns[-1].is_reply
         if (rating := self._label_rating(fields, ends_with_reply)) is False:
-            raise SkippedRowError(_THUMBS_DOWN)
+            raise IgnoredRowError(_THUMBS_DOWN)
         if rating and not has(fields, "kto_tag"):
             fields = without(fields, "label")
         rating = self._column_rating(fields) if rating is None else rating
@@ -78,7 +82,7 @@ class Targets:
         if not rating and _given_answers(fields) and ends_with_reply:
             return fields | {"messages": turns[:-1]}
         if not rating and not (_given_answers(fields) and has(fields, "response")):
-            raise SkippedRowError(_THUMBS_DOWN)
+            raise IgnoredRowError(_THUMBS_DOWN)
         if ends_with_reply:
             return fields | {"messages": [*turns[:-1], replace(turns[-1], mark=None)]}
         return fields | {"is_request": True} if has(fields, "response") else fields
@@ -165,7 +169,7 @@ def _weighted(turns: list[Turn], replies: list[int]) -> list[int]:
         if is_wanted is None:
             raise InputError(f"the weight of turn {at + 1} must be 0 or 1, not {brief(turns[at].weight)}.")
     if not any(wanted.values()):
-        raise SkippedRowError("with a weight of 0 on every reply")
+        raise IgnoredRowError("with a weight of 0 on every reply")
     return _within_limit([at for at in replies if wanted[at]])
 
 

@@ -64,7 +64,7 @@ def brief(value: object) -> str:
 
 
 def is_blank(value: object) -> bool:
-    if isinstance(value, (str, list, tuple)):
+    if isinstance(value, (str, list, tuple, dict)):
         return not value
     return value is None or (isinstance(value, float) and math.isnan(value))
 

@@ -11,6 +11,14 @@ from rasteer.tasks import SYSTEM_ROLES, Message, Prompt
 
 # Instructions are the task's own, filled in otherwise, if they have this share of its words.
 _SAME_INSTRUCTIONS = 0.85
+# How many of a log's prompts `TaskSystems` should be shown.
+LOOK_AHEAD = 2000
+# A clause belongs to a template if it is at least this common, beside the commonest. Retrieved text is rarer.
+_TEMPLATE_SHARE = 0.3
+_SHORTEST_TEMPLATE = 10
+# More system prompts than this around the same clauses are one template, even if each recurs.
+_MOST_FIXED_JOBS = 20
+_CLAUSE_END = re.compile(r'[\n.:!?<>"。：！？]')  # noqa: RUF001
 
 
 def _system_turns(prompt: Prompt) -> list[Message]:
@@ -45,24 +53,62 @@ def _system_key(prompt: Prompt) -> str:
     return digest(re.sub(r"\d+|\s+", "", instructions(prompt)), prompt.tools, bool(prompt.messages))
 
 
+def _clauses(prompt: Prompt) -> set[str]:
+    parts = (
+        " ".join(words_of(part)) for part in _CLAUSE_END.split(re.sub(r"\d+", "0", instructions(prompt)))
+    )
+    return set(filter(None, parts))
+
+
+def _form(prompt: Prompt) -> tuple[object, ...]:
+    return prompt.tools, bool(prompt.messages)
+
+
+def _template(task: Prompt, others: Sequence[tuple[str, set[str]]]) -> set[str]:
+    """The clauses of a system prompt that stay the same, if the rest is filled in anew for each request.
+
+    `others` has the key and the clauses of each system prompt that has been seen with the same tools.
+    """
+    own, distinct = _clauses(task), dict(others)
+    counts = Counter(clause for clauses in distinct.values() for clause in clauses & own)
+    most = max(counts.values(), default=0)
+    template = {clause for clause, count in counts.items() if count > max(1, _TEMPLATE_SHARE * most)}
+    uses = [key for key, clauses in others if template <= clauses]
+    is_filled_in = len(set(uses)) > min(max(2, len(uses) / 2), _MOST_FIXED_JOBS)
+    return template if is_filled_in and sum(map(len, template)) >= _SHORTEST_TEMPLATE else set()
+
+
 class TaskSystems:
     """The system prompts of a task's rows, against which a log's are matched. There are `count` of them.
 
-    Where most rows have one of their own, as with a user's name or retrieved text in it, they count as one.
-    One with under a third of the commonest's rows is left out: review.jsonl may hold a few of other jobs.
+    Those that fill in one template, as with retrieved text, count as one. `logged` is a part of the log,
+    which shows the template even if the task has one row. A system prompt with under a third of the
+    commonest's rows is left out: a file of reviewed rows may hold a few of other jobs.
     """
 
-    def __init__(self, task: Sequence[Prompt]) -> None:
-        counts, by_key = Counter(map(_system_key, task)), {_system_key(prompt): prompt for prompt in task}
+    def __init__(self, task: Sequence[Prompt], logged: Sequence[Prompt] = ()) -> None:
+        seen = [(_form(prompt), _system_key(prompt), _clauses(prompt)) for prompt in (*task, *logged)]
+        self._templates: dict[str, tuple[tuple[object, ...], set[str]]] = {}
+        for prompt in list({_system_key(prompt): prompt for prompt in task}.values())[:_MOST_FIXED_JOBS]:
+            others = [(key, clauses) for form, key, clauses in seen if form == _form(prompt)]
+            if not self._template_key(prompt) and (template := _template(prompt, others)):
+                self._templates[digest(sorted(template), prompt.tools)] = _form(prompt), template
+        keys = [self._template_key(prompt) or _system_key(prompt) for prompt in task]
+        counts, by_key = Counter(keys), dict(zip(keys, task, strict=True))
         self._usual = by_key[counts.most_common(1)[0][0]] if task else Prompt()
-        self._words = {key: words_in(instructions(prompt)) for key, prompt in by_key.items()}
-        self._tools = {key: (prompt.tools, bool(prompt.messages)) for key, prompt in by_key.items()}
-        shared = set.intersection(*self._words.values()) if task else set()
-        is_filled_in = len(counts) > max(2, len(task) / 2) and len(shared) >= 3
-        if not is_filled_in:
-            most = max(counts.values(), default=0)
-            self._words = {key: words for key, words in self._words.items() if 3 * counts[key] >= most}
-        self._shared, self.count = (shared, 1) if is_filled_in else (set(), len(self._words))
+        self._jobs = {
+            key: (_form(prompt), words_in(instructions(prompt)))
+            for key, prompt in by_key.items()
+            if 3 * counts[key] >= max(counts.values())
+        }
+        self.count = len(self._jobs)
+
+    def _template_key(self, prompt: Prompt) -> str | None:
+        clauses = _clauses(prompt) if self._templates else set()
+        fitting = (
+            key for key, (form, own) in self._templates.items() if own <= clauses and form == _form(prompt)
+        )
+        return next(fitting, None)
 
     def as_asked(self, prompt: Prompt) -> Prompt:
         """Beside a task of chats, plain text is a user's message under the task's usual system prompt."""
@@ -73,14 +119,12 @@ class TaskSystems:
 
     def key(self, prompt: Prompt) -> tuple[str, bool]:
         """The same for prompts of one job, and whether that is a job of the task."""
-        key = _system_key(prompt)
-        if key in self._words:
-            return "task" if self._shared else key, True
+        key = self._template_key(prompt) or _system_key(prompt)
+        if key in self._jobs:
+            return key, True
         words = words_in(instructions(prompt))
-        if self._shared and len(self._shared & words) >= _SAME_INSTRUCTIONS * len(self._shared):
-            return "task", True
-        for known, known_words in self._words.items():
+        for known, (form, known_words) in self._jobs.items():
             is_alike = len(known_words & words) > _SAME_INSTRUCTIONS * len(known_words | words)
-            if is_alike and self._tools[known] == (prompt.tools, bool(prompt.messages)):
+            if is_alike and form == _form(prompt):
                 return known, True
         return key, False

@@ -1,10 +1,11 @@
 """Other tools' layouts. A layout is one function, which leaves alone any record that it does not recognise.
 
 Those in `_LAYOUTS` put a record into rasteer's own fields. Turns, tools and replies stay as they were logged,
-for `turns` and `chat` to read. A layout may also set these fields:
+for `turns` and `replies` to read. A layout may also set these fields:
 
 - `response`: the logged reply, which is learnt unless the row gives an answer.
 - `is_request`: the messages are what an API was sent, so none of them is the reply.
+- `finish_reason`: why the logged reply ended, where the reply itself does not say.
 - `is_log`: a last assistant turn is a whole reply, and never one to continue.
 - `lists_answers`: a list of answers is known to mean that any of them is right.
 - `unjudged`: why the row's reply cannot be judged. Its prompt may still serve as traffic.
@@ -13,16 +14,16 @@ Those in `_BUNDLES` give the records inside one that holds many, or None.
 """
 
 from rasteer.tasks.fields import Columns, Fields, Keys, Records
-from rasteer.tasks.layouts import apis, evals, open_webui, spans, training_sets
+from rasteer.tasks.layouts import apis, evals, inspect_ai, langfuse, open_webui, spans, training_sets
 from rasteer.tasks.values import is_blank
 
 _LAYOUTS = (
-    *(training_sets.openai_preference, training_sets.sharegpt, training_sets.alpaca),
-    *(spans.span, apis.langfuse, open_webui.chat, evals.label_studio, evals.bfcl, evals.xlam),
-    *(apis.request, apis.tools_elsewhere, training_sets.functions, evals.promptfoo, evals.expected_answers),
+    *(training_sets.openai_preference, training_sets.sharegpt, training_sets.alpaca, inspect_ai.sample),
+    *(langfuse.generation, spans.span, open_webui.chat, evals.label_studio, evals.bfcl, evals.xlam),
+    *(apis.request, training_sets.functions, evals.promptfoo, evals.expected_answers),
 )
-_BUNDLES = (spans.exported_spans, apis.listed_records, open_webui.branches)
-_NATIVE_FIELDS = {"prompt", "messages", "answer", "distractors", "group", "split", "system", "id"}
+_BUNDLES = (spans.exported_spans, apis.page, langfuse.observations, inspect_ai.samples, open_webui.branches)
+_NATIVE_FIELDS = {"prompt", "messages", "tools", "answer", "distractors", "group", "split", "system", "id"}
 
 
 def in_native_fields(fields: Fields) -> Fields:
@@ -33,8 +34,12 @@ def in_native_fields(fields: Fields) -> Fields:
 
 def _is_native(fields: Fields) -> bool:
     """Looking for each layout would double the time to read a plain file."""
-    is_chat = isinstance(fields.get("messages"), list) and "tool" not in str(fields["messages"][-1:])
-    return fields.keys() <= _NATIVE_FIELDS and (is_chat or isinstance(fields.get("prompt"), str))
+    has_prompt = isinstance(fields.get("messages"), list) or isinstance(fields.get("prompt"), str)
+    return has_prompt and fields.keys() <= _NATIVE_FIELDS
+
+
+def is_bundle(record: object) -> bool:
+    return any(bundle(Keys(record)) for bundle in _BUNDLES)
 
 
 def unbundled(records: Records, columns: Columns) -> Records:

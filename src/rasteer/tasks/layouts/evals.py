@@ -7,7 +7,6 @@ from collections.abc import Mapping
 from rasteer.errors import InputError
 from rasteer.tasks.fields import ANSWER_FIELDS, EXPECTED_FIELDS, Fields, Keys, has, has_prompt, without
 from rasteer.tasks.rules.choosing import load_rule
-from rasteer.tasks.turns import read_turns
 from rasteer.tasks.values import as_data, as_text, brief, decoded
 
 # promptfoo reads a cell that starts with one of these as an assertion, and any other as `equals`.
@@ -26,44 +25,74 @@ def promptfoo(fields: Fields) -> Fields:
     """`equals` gives the answer, and other assertions become rules."""
     names = [name for name in fields if name.startswith("__expected")]
     cells = [as_text(fields[name], name) for name in names if has(fields, name)]
-    listed = decoded(fields.get("assert"))
+    given = decoded(fields.get("assert"))
     assertions = [_assertion_in(cell) for cell in cells if cell.strip()]
-    for keys in map(Keys, listed if isinstance(listed, list) else ()):
-        assertions.append((str(keys.get("type")), keys.get("value")))
-    if isinstance(fields.get("prompt"), str) and has(fields, "__prefix", "__suffix"):
-        parts = [name for name in ("__prefix", "prompt", "__suffix") if has(fields, name)]
-        fields = fields | {"prompt": "".join(as_text(fields[name], name) for name in parts)}
+    assertions += map(Keys, given if isinstance(given, list) else ())
+    options = Keys(fields.get("options") if assertions else None)
+    prefix, suffix = (fields.get(f"__{name}") or options.get(name) or "" for name in ("prefix", "suffix"))
+    if isinstance(fields.get("prompt"), str):
+        fields = fields | {"prompt": f"{prefix}{fields['prompt']}{suffix}"}
     if not assertions:
         return fields
     # --column answer=__expected has copied an assertion into the answer.
     fields = without(fields, *names, *(name for name in ANSWER_FIELDS if str(fields.get(name)) in cells))
-    rules = []
-    for kind, value in assertions:
-        if (equivalents := _rules_for(kind, value)) is None:
-            return fields | {"unjudged": f"with the assertion {brief(kind)}, for which there is no rule"}
-        rules += equivalents
-    equal = next((rule.removeprefix("equals:") for rule in rules if rule.startswith("equals:")), None)
+    assertions = [assertion for assertion in assertions if _weight(assertion) != 0]
+    if reason := _why_unjudged(assertions, options, Keys(fields).get("threshold", "__threshold")):
+        return fields | {"unjudged": reason}
+    rules = [rule for assertion in assertions for rule in _rules_for(assertion) or ()]
+    equal = next((one.get("value") for one in assertions if one.get("type") == "equals"), None)
     if equal is not None and not has(fields, *ANSWER_FIELDS):
-        return fields | {"answer": equal, "validate": rules if len(rules) > 1 else []}
+        return fields | {"answer": _as_json(equal), "validate": rules if len(rules) > 1 else []}
     return fields | {"validate": rules}
 
 
-def _assertion_in(cell: str) -> tuple[str, object]:
+def _why_unjudged(assertions: list[Keys], options: Keys, threshold: object) -> str:
+    if not assertions:
+        return "with a weight of 0 on every assertion"
+    if any(keys.get("transform", "postprocess", "transform_vars") for keys in (*assertions, options)):
+        return "with a promptfoo transform, which is code"
+    if unknown := [assertion for assertion in assertions if _rules_for(assertion) is None]:
+        return f"with the assertion {brief(unknown[0].get('type'))}, for which there is no rule"
+    # Rules must all pass, so a threshold is honoured only if no assertion may fail under it.
+    weights = list(map(_weight, assertions))
+    if threshold is not None and not 1 - min(weights) / sum(weights) < _number(threshold) <= 1:
+        return "with a threshold that lets some assertions fail"
+    return ""
+
+
+def _weight(assertion: Keys) -> float:
+    return _number(assertion.get("weight")) if "weight" in assertion else 1
+
+
+def _number(value: object) -> float:
+    if not re.fullmatch(r"\d*\.?\d+", str(value)):
+        raise InputError(f"a weight or threshold must be a number from 0 up, not {brief(value)}.")
+    return float(str(value))
+
+
+def _as_json(value: object) -> object:
+    is_data = isinstance(value, Mapping | list)
+    return json.dumps(as_data(value, "assertion"), ensure_ascii=False) if is_data else value
+
+
+def _assertion_in(cell: str) -> Keys:
     match = _ASSERTION.fullmatch(cell.strip())
-    return (match["type"], (match["value"] or "").strip()) if match else ("equals", cell)
+    kind, value = (match["type"], (match["value"] or "").strip()) if match else ("equals", cell)
+    return Keys({"type": kind, "value": value})
 
 
-def _rules_for(kind: str, value: object) -> list[str] | None:
+def _rules_for(assertion: Keys) -> list[str] | None:
+    kind, value = str(assertion.get("type")), assertion.get("value")
     negation, name = ("not-", kind.removeprefix("not-")) if kind.startswith("not-") else ("", kind)
-    if isinstance(value, Mapping):
-        value = json.dumps(as_data(value, "assertion"), ensure_ascii=False)
     items = [str(item) for item in value] if isinstance(value, list) else re.split(r"\s*,\s*", str(value))
     if "{{" in str(value) or "file://" in str(value):
         return None
     if name in ("is-json", "contains-json") and not value:
         rules = [kind]
     elif name == "is-json" and not negation:
-        rules = [kind, f"schema:{value}"]
+        rules = [kind, f"schema:{_as_json(value)}"]
+    elif kind == "equals" and isinstance(value, Mapping | list):
+        rules = ["is-json", f"schema:{_as_json({'const': value})}"]
     elif name.endswith("contains-all") and not negation:
         rules = [f"{name.removesuffix('-all')}:{item}" for item in items]
     elif name.endswith("contains-any") and not any("," in item for item in items):
@@ -130,11 +159,8 @@ def expected_answers(fields: Fields) -> Fields:
     expected = Keys(fields).get(*EXPECTED_FIELDS)
     if expected is None or has(fields, *ANSWER_FIELDS):
         return fields
-    is_whole_chat = has(fields, "messages") and not fields.get("is_request") and not fields.get("is_log")
-    if is_whole_chat and any(turn.is_reply for turn in read_turns(fields["messages"])[-1:]):
-        return fields
     if has(fields, "answers") and isinstance(listed := decoded(expected), list):
         if not listed:
             return fields | {"unjudged": "with an empty list of answers"}
         expected = listed
-    return fields | {"answer": expected, "lists_answers": True}
+    return fields | {"answer": expected, "lists_answers": True, "is_log": has(fields, "messages")}

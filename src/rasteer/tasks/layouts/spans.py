@@ -1,26 +1,34 @@
 """OpenTelemetry spans, in the GenAI conventions (attributes or events), OpenLLMetry's and OpenInference's."""
 
+import re
 from collections.abc import Mapping
-from itertools import groupby
+from itertools import groupby, product
 from typing import Any
 
 from rasteer.tasks.fields import Fields, Keys, has_prompt
+from rasteer.tasks.layouts.apis import NO_MODEL_CALL, find_request
 from rasteer.tasks.limits import MAX_NESTING
-from rasteer.tasks.notes import SkippedRowError
-from rasteer.tasks.values import Numeral, decoded, is_blank
+from rasteer.tasks.notes import IgnoredRowError
+from rasteer.tasks.values import Numeral, decoded, is_blank, listed
 
-_PREFIXES = ("gen_ai.", "llm.", "openinference.", "session.")
+_PREFIXES = ("gen_ai.", "llm.", "openinference.", "session.", "ai.", "gcp.", "model_request_parameters.")
 _MODEL_CALLS = (None, "chat", "text_completion", "completion", "generate_content", "LLM")
-_IMAGE_AND_TOOL_PARTS = ("image", "image_url", "tool_use", "tool_result")
-_PART_TYPES = ("text", "input_text", "output_text", "thinking", *_IMAGE_AND_TOOL_PARTS)
+_PART_TYPE = re.compile(r"(input_|output_)?(text|image|audio|file)(_url)?|thinking|tool[_-](use|call|result)")
+_REPLY_PATHS = ("gen_ai.output.messages", "llm.output_messages", "gen_ai.completion")
+_TOOL_PATHS = (
+    *("gen_ai.tool.definitions", "llm.request.functions", "llm.tools", "llm.invocation_parameters.tools"),
+    "ai.prompt.tools",
+)
 _EVENT_ROLES = {f"gen_ai.{role}.message": role for role in ("system", "user", "assistant", "tool")}
 
 
 def exported_spans(keys: Keys) -> list[object] | None:
     """The spans in a line of OTLP JSON. Log records that one span emitted become that span's events."""
-    spans = _under(keys, "resource_spans", "scope_spans", "spans")
-    spans += [item for item in _under(keys, "spans") if "span_id" in Keys(item)]
-    spans += _under(keys, "batches", "scope_spans", "spans")
+    spans = [item for item in _under(keys, "spans") if "span_id" in Keys(item)]
+    for outer, inner in product(
+        ("resource_spans", "batches"), ("scope_spans", "instrumentation_library_spans")
+    ):
+        spans += _under(Keys(keys.get("trace") or keys.mapping), outer, inner, "spans")
     records = _under(keys, "resource_logs", "scope_logs", "log_records")
     for span_id, group in groupby(records, lambda record: Keys(record).get("span_id")):
         events = list(group)
@@ -45,51 +53,100 @@ def span(fields: Fields) -> Fields:
     events = [Keys(event) for event in _as_list(keys.get("events"))]
     for event in events:
         flat |= _pairs(event.get("attributes"))
-    known = {name: value for name, value in flat.items() if f"{name}.".startswith(_PREFIXES)}
-    attributes = Keys(_nested(known))
-    if not attributes.mapping and not events and keys.at("span_id", "context.span_id") is None:
+    is_traced = any(f"{name}.".startswith(_PREFIXES) for name in flat)
+    if not is_traced and not events and keys.at("span_id", "context.span_id") is None:
         return fields
-    logged = _from_attributes(attributes)
+    logged = read_attributes(flat)
     if not logged["messages"]:
         logged |= _from_events(events)
     if not logged["messages"] and keys.is_given("input", "inputs", "request", "contents", "chat"):
         return fields
-    operation = attributes.at("gen_ai.operation.name", "openinference.span.kind", "llm.request.type")
-    if operation not in _MODEL_CALLS or not logged["messages"]:
-        raise SkippedRowError("that record no call of a model, or not its messages")
-    session = attributes.at("gen_ai.conversation.id", "session.id")
+    if not logged["messages"]:
+        raise IgnoredRowError(NO_MODEL_CALL)
+    status = str(keys.at("status.code", "status.status_code", "status_code") or flat.get("otel.status_code"))
+    conversation = flat.get("gen_ai.conversation.id") or flat.get("session.id")
+    failure = flat.get("error.type") or status == "2" or "ERROR" in status.upper()
     trace = keys.at("trace_id", "context.trace_id")
-    return fields | logged | {"conversation_id": session or trace, "is_request": True}
+    return fields | logged | {"conversation_id": conversation or trace, "error": failure, "is_request": True}
 
 
-def _from_attributes(attributes: Keys) -> Fields:
-    sent = attributes.at("gen_ai.input.messages", "llm.input_messages", "gen_ai.prompt", "llm.prompts")
-    turns = _as_list(sent) or ([] if sent is None else [sent])
-    reply = attributes.at("gen_ai.output.messages", "llm.output_messages", "gen_ai.completion")
-    replies = [_turn(item, "assistant") for item in _as_list(reply) if isinstance(item, Mapping)]
+def read_attributes(flat: Fields) -> Fields:
+    """The request, the response and the stop reason in a span's attributes, under their dotted names."""
+    attributes = Keys(
+        _nested({name: item for name, item in flat.items() if f"{name}.".startswith(_PREFIXES)})
+    )
+    operation = attributes.at("gen_ai.operation.name", "openinference.span.kind", "llm.request.type")
+    # Vercel's AI SDK has a span for a whole run of steps, and within it a `doGenerate` for each call.
+    if operation not in _MODEL_CALLS or ".do" not in str(attributes.at("ai.operation_id") or ".do"):
+        raise IgnoredRowError(NO_MODEL_CALL)
+    sent = attributes.at("gen_ai.input.messages", "llm.input_messages", "gen_ai.prompt", "ai.prompt.messages")
+    # Google's ADK logs its request whole.
+    sent = sent or attributes.at("gcp.vertex.agent.llm_request") or _only_prompt(attributes)
+    request = find_request(Keys({"input": sent}), "span") or {}
     instructions = attributes.at("gen_ai.system_instructions")
-    tools = attributes.at("gen_ai.tool.definitions", "llm.request.functions", "llm.tools")
-    tools = _as_list(tools or attributes.at("llm.invocation_parameters.tools"))
-    return {
-        "messages": [_turn(item, "user") for item in turns],
+    return request | {
+        "messages": [read_turn(turn) for turn in request.get("messages", ())],
         "system_instructions": _as_list(instructions) or instructions,
-        "tools": [Keys(_dotted(tool)).at("tool.json_schema") or tool for tool in tools],
-        "response": replies[0] if replies else reply,
+        "tools": request.get("tools") or _tools(attributes),
+        "response": _response(attributes),
+        "finish_reason": _stop_reason(attributes),
     }
 
 
-def _turn(item: object, role: str) -> Fields:
-    """`role` is for a turn that names none."""
-    turn: Fields = _dotted(item) if isinstance(item, Mapping) else {"content": item}
-    turn = {"role": role, **(turn["message"] if isinstance(turn.get("message"), Mapping) else turn)}
-    return turn | {"content": _content(turn.get("content"))}
+def _only_prompt(attributes: Keys) -> object:
+    prompts = _as_list(attributes.at("llm.prompts"))
+    return Keys(prompts[0]).at("prompt.text") or prompts[0] if len(prompts) == 1 else None
+
+
+def _tools(attributes: Keys) -> list[object]:
+    pydantic_ai = Keys(attributes.get("model_request_parameters"))
+    tools = _as_list(attributes.at(*_TOOL_PATHS))
+    tools = tools or [
+        *_as_list(pydantic_ai.get("function_tools")),
+        *_as_list(pydantic_ai.get("output_tools")),
+    ]
+    return [Keys(_dotted(tool)).at("tool.json_schema") or tool for tool in tools]
+
+
+def _response(attributes: Keys) -> object:
+    reply = attributes.at(*_REPLY_PATHS, "gcp.vertex.agent.llm_response")
+    if turns := [read_turn(item, "assistant") for item in _as_list(reply) if isinstance(item, Mapping)]:
+        return turns
+    text, calls = attributes.at("ai.response.text"), attributes.at("ai.response.tool_calls")
+    return reply or (
+        {"role": "assistant", "content": text, "tool_calls": decoded(calls)} if text or calls else None
+    )
+
+
+def _stop_reason(attributes: Keys) -> object:
+    reasons = attributes.at(
+        "gen_ai.response.finish_reasons", "llm.finish_reason", "ai.response.finish_reason"
+    )
+    if reason := next(iter(listed(decoded(reasons))), None):
+        return reason
+    limit = attributes.at("gen_ai.request.max_tokens", "llm.invocation_parameters.max_tokens")
+    used = attributes.at(
+        "gen_ai.usage.output_tokens", "gen_ai.usage.completion_tokens", "llm.token_count.completion"
+    )
+    return "length" if limit is not None and str(limit) == str(used) else None
+
+
+def read_turn(item: object, role: str = "user") -> object:
+    """A turn with dotted names, or with its parts as JSON text. `role` is for one that names none."""
+    if not isinstance(item, Mapping):
+        return item
+    turn = item if "role" in item else _dotted(item)
+    turn = dict(turn["message"] if isinstance(turn.get("message"), Mapping) else turn)
+    turn = turn if turn.keys() & {"role", "type"} else turn | {"role": role}
+    return turn | {"content": _content(turn["content"])} if "content" in turn else turn
 
 
 def _content(content: object) -> object:
     """An attribute cannot hold objects, so a list of parts is written as JSON text."""
     parts = [Keys(part) for part in _as_list(content)]
     are_parts = parts and all(
-        part.get("type") in _PART_TYPES or set(part.mapping) in ({"text"}, {"toolUse"}, {"toolResult"})
+        _PART_TYPE.fullmatch(str(part.get("type")))
+        or set(part.mapping) in ({"text"}, {"toolUse"}, {"toolResult"})
         for part in parts
     )
     return [part.mapping for part in parts] if are_parts else content
@@ -109,9 +166,9 @@ def _from_events(events: list[Keys]) -> Fields:
             message = content.get("message")
             is_turn = Keys(message).is_given("role", "content", "tool_calls")
             turn = _event_turn(Keys(message if is_turn else {"content": message}), "assistant")
-            replies.append(turn | {"finish_reason": content.get("finish_reason")})
+            replies.append({"response": turn, "finish_reason": content.get("finish_reason")})
     is_recorded = any(turn["content"] for turn in turns)
-    return {"messages": turns if is_recorded else [], "response": replies[0] if replies else None}
+    return {"messages": turns if is_recorded else []} | (replies[0] if replies else {})
 
 
 def _event_turn(body: Keys, role: str) -> Fields:

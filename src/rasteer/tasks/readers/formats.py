@@ -7,10 +7,12 @@ from pathlib import Path
 from rasteer.errors import InputError
 from rasteer.storage import expanded
 from rasteer.tasks.fields import Columns, Records
-from rasteer.tasks.files import first_bytes, open_text, read_lines, read_paragraphs
+from rasteer.tasks.files import first_bytes, read_lines, read_paragraphs
+from rasteer.tasks.layouts import is_bundle
 from rasteer.tasks.readers import grid
 from rasteer.tasks.readers.arrow import ARROW_FILE, ARROW_STREAM, read_arrow, read_parquet, read_saved_dataset
-from rasteer.tasks.readers.delimited import find_header, read_delimited
+from rasteer.tasks.readers.delimited import find_header, is_unmistakable, read_delimited
+from rasteer.tasks.readers.eval_archive import read_eval_archive
 from rasteer.tasks.readers.json_rows import read_json
 from rasteer.tasks.readers.server_log import is_server_log, read_server_log
 from rasteer.tasks.readers.workbook import read_workbook
@@ -65,7 +67,7 @@ def read_unless_plain_text(path: Path, columns: Columns = _NO_RENAMING) -> Recor
     if start == b"PAR1":
         return read_parquet(path, columns)
     if start == b"PK\x03\x04":
-        return read_workbook(path, columns)
+        return read_eval_archive(path) if path.suffix.lower() == ".eval" else read_workbook(path, columns)
     if start in _UNSUPPORTED:
         raise InputError(f"{path} {_UNSUPPORTED[start]}")
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
@@ -74,7 +76,7 @@ def read_unless_plain_text(path: Path, columns: Columns = _NO_RENAMING) -> Recor
     if not _first_line(path):
         raise InputError(f"{path} is empty.")
     header = find_header(path, columns)
-    if header and (suffix in _TABLE_SUFFIXES or header.is_unmistakable):
+    if header and (suffix in _TABLE_SUFFIXES or is_unmistakable(header, columns)):
         return read_delimited(path, header)
     if suffix in (*_TABLE_SUFFIXES, ".xlsx", ".parquet"):
         raise _no_header(path, columns)
@@ -83,14 +85,11 @@ def read_unless_plain_text(path: Path, columns: Columns = _NO_RENAMING) -> Recor
 
 def _holds_json_rows(path: Path, columns: Columns) -> bool:
     """Plain text may start with a brace too, as prompts for the `json` rule do."""
-    with open_text(path) as file:
-        if not file.read(4096).lstrip().startswith(("{", "[")):
-            return False
     try:
         first, _ = next(read_json(path), (None, ""))
     except InputError:
         return False
-    return isinstance(first, Mapping) and columns.is_header(first)
+    return isinstance(first, Mapping) and (columns.is_header(first) or is_bundle(first))
 
 
 def _first_line(path: Path) -> str:

@@ -2,10 +2,13 @@
 
 import re
 from collections.abc import Iterable, Sequence
+from typing import TypeVar
 
 from rasteer.errors import InputError
 from rasteer.tasks.fields import HOW_TO_MAP, Columns, Fields, TableRow, field_name, merge_fields
 from rasteer.tasks.values import brief, is_blank
+
+T = TypeVar("T")
 
 # How far down a title and notes may push the header.
 HEADER_ROWS = 50
@@ -17,6 +20,12 @@ def no_header(columns: Columns, details: str) -> str:
         f"none of the first {HEADER_ROWS} rows is a header with a column named "
         f"{' or '.join(names or ['prompt', 'messages'])}{details} {HOW_TO_MAP}"
     )
+
+
+def find_header(rows: Iterable[tuple[T, Sequence[object]]], columns: Columns) -> tuple[T, list[str]] | None:
+    """The place and names of the first row that names two known columns, or else of one with the prompt's."""
+    headers = ((place, column_names(cells)) for place, cells in rows if columns.is_header(cells))
+    return max(headers, key=lambda header: columns.is_wide_header(header[1]), default=None)
 
 
 def column_names(cells: Iterable[object]) -> list[str]:

@@ -1,4 +1,4 @@
-"""Reads JSONL a line at a time, and other JSON a row at a time."""
+"""Reads JSONL and JSON, a row at a time."""
 
 import json
 import re
@@ -7,8 +7,8 @@ from pathlib import Path
 
 from rasteer.errors import InputError
 from rasteer.tasks.fields import Records
-from rasteer.tasks.files import open_text, read_lines, refuse_binary
-from rasteer.tasks.limits import MAX_BUNDLE_CHARACTERS, MAX_ROW_CHARACTERS, TOO_DEEP, TOO_LONG
+from rasteer.tasks.files import open_text, refuse_binary
+from rasteer.tasks.limits import TOO_DEEP, TOO_LONG, is_too_large
 from rasteer.tasks.values import DECODER
 
 # Files that were joined end to end keep their BOMs, and rows copied from a chat come in a Markdown fence.
@@ -19,34 +19,23 @@ _PIECE = 65536
 
 def read_json(path: Path) -> Records:
     """Each row and where it is. Rows may span lines, and may sit inside one array."""
-    if _has_a_row_on_each_line(path):
-        for number, text in enumerate(read_lines(path, MAX_BUNDLE_CHARACTERS), 1):
-            scanner = _Scanner(path, text, number, lambda _: "")
-            while scanner.peek():
-                yield scanner.value(), f"{path}, line {number}"
-        return
     with open_text(path) as file:
-        scanner = _Scanner(path, "", 1, file.read)
+        scanner = _Scanner(path, file.read)
+        is_lines = scanner.peek() == "{"
         while start := scanner.peek():
-            if start == "[":
+            if start == "[" and not is_lines:
                 yield from ((row, f"{path}, row {number}") for number, row in enumerate(scanner.items(), 1))
             else:
                 where = f"{path}, line {scanner.line}"
                 yield scanner.value(), where
 
 
-def _has_a_row_on_each_line(path: Path) -> bool:
-    with open_text(path) as file:
-        first = file.read(MAX_ROW_CHARACTERS).lstrip().partition("\n")[0].rstrip()
-    return first.startswith("{") and first.endswith("}")
-
-
 class _Scanner:
-    """Decodes JSON values one after another from `text`, which starts on `line`. `read` gives more of it."""
+    """Decodes JSON values one after another, from the text that `read` gives in pieces."""
 
-    def __init__(self, path: Path, text: str, line: int, read: Callable[[int], str]) -> None:
-        self._path, self._text, self.line, self._read = path, text, line, read
-        self._at = 0
+    def __init__(self, path: Path, read: Callable[[int], str]) -> None:
+        self._path, self._read = path, read
+        self._text, self._at, self.line = "", 0, 1
 
     def peek(self) -> str:
         """Pass any gap, and give the next character, or "" at the end."""
@@ -87,26 +76,23 @@ class _Scanner:
         self._at += 1
 
     def _advance(self, end: int) -> None:
-        self.line += self._text.count("\n", self._at, min(end, len(self._text) - 1))
+        self.line += self._text.count("\n", self._at, end)
         self._at = end
 
     def _read_more(self) -> bool:
         """Double what is held, so that decoding a long value again and again stays linear."""
-        size = len(self._text) - self._at
-        if not (more := self._read(max(size, _PIECE))):
+        if not (more := self._read(max(len(self._text) - self._at, _PIECE))):
             return False
-        if size > MAX_BUNDLE_CHARACTERS:
+        self._text, self._at = refuse_binary(self._path, self._text[self._at :] + more, self.line), 0
+        if is_too_large(self._text):
             raise self._error(TOO_LONG)
-        self._text, self._at = self._text[self._at :] + more, 0
-        refuse_binary(self._path, self._text, self.line)
         return True
 
     def _invalid(self, cause: str | None, position: int) -> InputError:
-        self._advance(position)
         if cause is None:
             return self._error("the row is cut off, or is not valid JSON.")
-        following = self._text[position : position + 20]
-        return self._error(f"the row is not valid JSON ({cause}, before {following!r}).")
+        line, following = self.line + self._text.count("\n", self._at, position), self._text[position:][:20]
+        return self._error(f"the row is not valid JSON ({cause}, before {following!r} on line {line}).")
 
     def _error(self, message: str) -> InputError:
         return InputError(f"{self._path}, line {self.line}: {message}")

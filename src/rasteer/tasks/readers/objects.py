@@ -12,7 +12,7 @@ from rasteer.tasks.limits import MAX_NESTING
 from rasteer.tasks.readers import grid
 from rasteer.tasks.records import SPLIT_NAMES, in_split, row_to_record
 from rasteer.tasks.rows import Row
-from rasteer.tasks.values import brief, is_blank, without_nulls
+from rasteer.tasks.values import brief, without_nulls
 
 
 def read_object(source: Any, name: str = "row") -> Records:
@@ -23,9 +23,8 @@ def read_object(source: Any, name: str = "row") -> Records:
     elif hasattr(source, "with_format"):
         yield from _read_dataset(source, name)
     elif isinstance(source, Iterable) and not isinstance(source, str | bytes):
-        if isinstance(source, list) and any(map(_holds_array, source)):
-            source = _without_padding([_plain(item) for item in source])
         for number, item in enumerate(source, 1):
+            item = _without_padding(_plain(item)) if _holds_array(item) else item
             yield row_to_record(item) if isinstance(item, Row) else _plain(item), f"{name} {number}"
     else:
         raise InputError(f"Rows must be a path, a list, a DataFrame or a Dataset, not {brief(source)}.")
@@ -69,24 +68,13 @@ def _holds_array(cell: Any) -> bool:
     return any(_is_numpy(item) and item.ndim for item in items)
 
 
-def _without_padding(cells: list[Any]) -> list[Any]:
+def _without_padding(value: Any) -> Any:
     """Undo what Arrow and pandas do to a key that only some objects have: nulls, and floats for integers."""
-    leaves: dict[tuple[str, ...], list[tuple[dict[str, Any], str]]] = {}
-    pending: list[tuple[Any, tuple[str, ...]]] = [(cell, ()) for cell in cells]
-    while pending:
-        value, path = pending.pop()
-        if isinstance(value, list) and len(path) < MAX_NESTING:
-            pending += [(item, (*path, "")) for item in value]
-        elif isinstance(value, dict) and len(path) < MAX_NESTING:
-            for key, item in value.items():
-                leaves.setdefault((*path, key), []).append((value, key))
-                pending.append((item, (*path, key)))
-    for places in leaves.values():
-        given = [(owner, key) for owner, key in places if not is_blank(owner[key])]
-        whole = all(isinstance(owner[key], float) and owner[key].is_integer() for owner, key in given)
-        for owner, key in given if whole and len(given) < len(places) else ():
-            owner[key] = int(owner[key])
-    return [without_nulls(cell) for cell in cells]
+    if isinstance(value, dict):
+        return {key: _without_padding(item) for key, item in value.items() if item is not None}
+    if isinstance(value, list):
+        return list(map(_without_padding, value))
+    return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 def _read_dataset(dataset: Any, name: str) -> Records:

@@ -6,7 +6,7 @@ import warnings
 import zipfile
 import zlib
 from collections.abc import Iterator
-from decimal import ROUND_HALF_UP, Context, Decimal
+from decimal import ROUND_HALF_UP, Decimal, localcontext
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -23,7 +23,8 @@ from rasteer.tasks.values import Unreadable
 # What openpyxl and the modules under it raise for a damaged file. XML errors are SyntaxErrors.
 _DAMAGED_ZIP = (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError)
 _DAMAGED_XML = (LookupError, SyntaxError, TypeError, ValueError)
-_PLAIN_FORMAT = re.compile(r"(?P<commas>#,##)?(?P<whole>0+)(?:\.(?P<decimals>0+))?(?P<percent>%?)")
+# The part of Excel's number formats that Unicode's patterns share.
+_PLAIN_FORMAT = re.compile(r"[$€£]?[#,]*0+(\.0+)?%?")
 _RETYPE = "Format the column as Text, and type it again."
 
 
@@ -45,7 +46,8 @@ def read_workbook(path: Path, columns: Columns) -> Records:
 
 def _read_book(path: Path, book: Any, formulas: Any, columns: Columns) -> Records:
     visible = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
-    tables = [(sheet, header) for sheet in visible if (header := _find_header(sheet, formulas, columns))]
+    tops = ((sheet, islice(_rows(sheet, formulas), grid.HEADER_ROWS)) for sheet in visible)
+    tables = [(sheet, header) for sheet, rows in tops if (header := grid.find_header(rows, columns))]
     tables = [(sheet, header) for sheet, header in tables if columns.is_wide_header(header[1])] or tables
     if not tables:
         raise InputError(f"{path}: {grid.no_header(columns, ', in any sheet.')}")
@@ -61,13 +63,6 @@ def _read_book(path: Path, book: Any, formulas: Any, columns: Columns) -> Record
                 where = f"{path}, sheet {sheet.title}, row {number}"
                 record = grid.as_record(names, cells, where)
                 yield in_split(record, sheet.title) if len(tables) > 1 else record, where
-
-
-def _find_header(sheet: Any, formulas: Any, columns: Columns) -> tuple[int, list[str]] | None:
-    """The first row that names two known columns, or else the first that names the prompt's."""
-    rows = islice(_rows(sheet, formulas), grid.HEADER_ROWS)
-    headers = [(at, grid.column_names(cells)) for at, cells in rows if columns.is_header(cells)]
-    return max(headers, key=lambda header: columns.is_wide_header(header[1]), default=None)
 
 
 def _rows(sheet: Any, formulas: Any) -> Iterator[tuple[int, list[object]]]:
@@ -112,11 +107,8 @@ def _number(value: float, number_format: str) -> str | Unreadable:
     number = Decimal(value if isinstance(value, int) else f"{value:.15g}")
     if number_format in ("General", "@"):
         return f"{number:f}"
-    plain = _PLAIN_FORMAT.fullmatch(number_format)
-    if not plain:
+    if not _PLAIN_FORMAT.fullmatch(pattern := number_format.replace('"', "")):
         return Unreadable(f"is the number {value} in the format {number_format}, which is unclear. {_RETYPE}")
-    places = len(plain["decimals"] or "")
-    number *= 100 if plain["percent"] else 1
-    number = number.quantize(Decimal(10) ** -places, ROUND_HALF_UP, Context(prec=1000))
-    width = (number < 0) + len(plain["whole"]) + (places + 1 if places else 0)
-    return f"{number:0{width}{',' if plain['commas'] else ''}f}{plain['percent']}"
+    numbers = require("babel.numbers", "tables", "Reading formatted numbers in an .xlsx file")
+    with localcontext(prec=1000, rounding=ROUND_HALF_UP):
+        return numbers.format_decimal(number, pattern, locale="en_US")
