@@ -1,15 +1,15 @@
 import json
 import subprocess
 import sys
-from types import SimpleNamespace
 
 import pytest
 from chat_shapes import MARKERS, SHAPES
 from tiny import tiny_model, tiny_tokenizer
 
 from rasteer import InputError, evaluate, harvest, workers
-from rasteer.harvesting import targets, writing
-from rasteer.harvesting.targets import edited_targets, sampled_targets
+from rasteer.harvesting import writing
+from rasteer.harvesting.edits import Unmended
+from rasteer.harvesting.targets import targets_of
 from rasteer.measure.accuracy import score_change
 from rasteer.measure.examples import encode_rows
 from rasteer.model.execution.runner import Runner
@@ -238,18 +238,14 @@ def test_a_harvest_takes_columns_several_rules_and_a_mend_and_shows_its_rows(cre
     assert [row.get("passing_output") for row in result.rows] == [None, "[2]", "[3]"]
 
 
-def test_targets_come_from_edits_and_then_from_samples(creature_of_habit, monkeypatch):
+def test_repair_and_harvest_mend_alike_and_leave_out_the_same_rows(creature_of_habit, caplog):
     rows = load_task(["a", "b", "c"], chat=True, answers=False).rows
     runner = Runner(*creature_of_habit)
     examples = encode_rows(
         runner.encoder, rows, rule=load_rule(["json-only", "not-contains:3"]), max_new_tokens=16
     )
     outcomes = score_change(runner, examples, Change(), "Scoring")
-    assert list(edited_targets(examples, outcomes)) == [None, '{"k": [2]}', None]
-    samples = iter(["I'm here to help.", '{"other": "subject"}', '{"k": [3]}', '{"k": [4]} yes'])
-
-    def sample(*arguments, **options):
-        return [SimpleNamespace(tokens=runner.encoder.after_break(next(samples)), ended=True)]
-
-    monkeypatch.setattr(targets, "generate_tokens", sample)
-    assert sampled_targets(runner, examples[2:], outcomes[2:]) == ['{"k": [4]}']
+    assert list(targets_of(examples, outcomes)) == ['{"k": [1]}', '{"k": [2]}', Unmended.NO_EDIT]
+    result = harvest(creature_of_habit, ["a", "b", "c"], ["json-only", "not-contains:3"], chat=True)
+    assert [row.get("passing_output") for row in result.rows] == [None, '{"k": [2]}']
+    assert "Left out 1 of 2 failing replies" in caplog.text

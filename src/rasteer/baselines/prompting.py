@@ -7,7 +7,7 @@ from functools import partial
 
 from rasteer.config.baselines import BASELINES, PromptingOptions
 from rasteer.errors import InputError
-from rasteer.harvesting.targets import edited_targets
+from rasteer.harvesting.targets import targets_of
 from rasteer.measure.accuracy import Outcome, score_change
 from rasteer.measure.examples import Example, begun, encode_rows, reply_context
 from rasteer.measure.replies import WholeReply, greedy_replies
@@ -105,8 +105,7 @@ class Prefill(Method):
     def _common_starts(self, train: Sequence[Example]) -> list[str]:
         """The commonest first token of passing and mended replies, and the longest starts that many share."""
         encoder, outcomes = self.context.runner.encoder, self.context.base(train)
-        texts = [outcome.said for outcome in outcomes if outcome.by_text]
-        texts += filter(None, edited_targets(train, outcomes, self.context.mend))
+        texts = [text for text in targets_of(train, outcomes, self.context.mend) if isinstance(text, str)]
         replies = [tokens for text in texts if (tokens := encoder.after_break(text))]
         if not replies:
             raise NotApplicable("No train reply passes or can be mended. Give a start with --prefill.")

@@ -26,7 +26,7 @@ def harvest(
     """Turn prompts and a rule for good outputs into task rows.
 
     `prompts` is a file, a list of strings, or anything that can be a task. `validate` is a rule, or
-    several. Where no edit makes a failing output pass, others are sampled.
+    several. A failing output gets the least edit that passes and keeps what it says, or no row.
     """
     file = None if config.output is None else expanded(config.output)
     if file:
@@ -87,12 +87,5 @@ def _asked(row: Row, chat: bool, system: str | None) -> Prompt:
 def _advise(result: Harvest) -> None:
     if not result.failing:
         log.warning("Every output passes the rule, so there is nothing to repair. Try harder prompts.")
-    if result.cut_off:
-        log.warning("%d outputs were right until they were cut off. Raise --max-new-tokens.", result.cut_off)
-    if result.unsolved - result.cut_off > result.failing / 2:
-        log.warning(
-            "No passing output was found for most failing prompts. Check the rule, "
-            "or raise --samples, --temperature or --max-new-tokens."
-        )
     if not result.rows:
         log.warning("There are no rows, so no file is written.")

@@ -6,16 +6,14 @@ from typing import Any
 
 from rasteer.errors import log
 from rasteer.harvesting.cutting import cut_failures, cut_passes, near_misses
-from rasteer.harvesting.edits import Editor
-from rasteer.harvesting.mending import mend, only_unfinished, sample
+from rasteer.harvesting.edits import Editor, Unmended, left_out_warnings
 from rasteer.harvesting.rows import as_record, confirmed
+from rasteer.harvesting.sampling import sample
 from rasteer.harvesting.writing import Case, Output, Writer
 from rasteer.scoring.by_rule import ByRule
 from rasteer.scoring.gaming import gaming_warnings
 from rasteer.tasks import Row
 from rasteer.tasks.rules.custom import Mender
-
-Solved = list[tuple[Case, Output]]
 
 
 def gather(
@@ -26,11 +24,17 @@ def gather(
     passing = [case for case in cases if case.output.passes]
     failing = [case for case in cases if not case.output.passes]
     log.info("%d of %d outputs fail the rule %s.", len(failing), len(cases), writer.rule.name)
-    replies = [(ByRule(case.rule, case.start.row, writer.max_new_tokens), case.output.text) for case in cases]
-    for warning in gaming_warnings(replies):
+    scorers = {id(case): ByRule(case.rule, case.start.row, writer.max_new_tokens) for case in cases}
+    replies = [(scorers[id(case)], case.output.text, case.output.passes) for case in cases]
+    editor = Editor(replies, mender)
+    targets = [
+        editor.target(scorers[id(case)], case.output.text, not case.output.cut_off) for case in failing
+    ]
+    for warning in gaming_warnings([reply[:2] for reply in replies]) + left_out_warnings(targets):
         log.warning("%s", warning)
-    editor = Editor([case.output.text for case in passing], mender)
-    mended, unmended, cut_off = _mend_all(writer, editor, failing)
+    pairs = list(zip(failing, targets, strict=True))
+    mended = [(case, _as_output(writer, case, target)) for case, target in pairs if isinstance(target, str)]
+    unmended = [case for case, target in pairs if not isinstance(target, str)]
     sampled = zip(unmended, sample(writer, unmended, samples, temperature), strict=True)
     failures = cut_failures(writer, mended + [(case, output) for case, output in sampled if output])
     passes = [
@@ -50,20 +54,17 @@ def gather(
         "mended": mended_rows,
         "sampled": sampled_rows,
         "unsolved": len(failing) - mended_rows - sampled_rows,
-        "cut_off": cut_off,
+        "cut_off": sum(target is Unmended.CUT_OFF and id(case) not in with_row for case, target in pairs),
         "rows": [as_record(with_row[id(case)]) for case in cases if id(case) in with_row],
     }
 
 
-def _mend_all(writer: Writer, editor: Editor, failing: list[Case]) -> tuple[Solved, list[Case], int]:
-    """Those that are mended, those that are not, and how many were merely unfinished."""
-    mended, unmended, cut_off = [], [], 0
-    for case in failing:
-        output = mend(writer, editor, case)
-        if output is None:
-            unmended.append(case)
-        elif only_unfinished(case, output):
-            cut_off += 1
-        else:
-            mended.append((case, output))
-    return mended, unmended, cut_off
+def _as_output(writer: Writer, case: Case, text: str) -> Output:
+    """Where the edit only cuts the output short, the answer is to stop: by a newline, if that will do."""
+    failed, end = case.output, writer.end_of(case.prompt)
+    if not failed.text.startswith(text):
+        # A raw output that the rule clipped has no end, and needs none.
+        return Output(text, end if failed.cut_off and case.prompt.messages else failed.end, True)
+    going_on = f"{text}\nx"
+    is_clipped = case.rule.clip(case.prompt.opening, going_on) != going_on
+    return Output(text, "\n" if is_clipped and not failed.text.startswith(text + "\n") else end, True)

@@ -1,27 +1,28 @@
-"""JSON that keeps what a reply says: closed early, parsed leniently, or brought into a schema's shape."""
+"""JSON with the values that a reply has: read leniently, or brought into a schema's shape."""
 
 import ast
 import json
 import re
 import warnings
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
-from rasteer.tasks.rules.prose import loop_start, sentence_ends
+from rasteer.scoring.content import json_values
+from rasteer.tasks import Prompt
 from rasteer.tasks.rules.scanning import CLOSER_OF
 from rasteer.tasks.rules.schema import is_json
 from rasteer.tasks.rules.syntax import without_trailing_commas
 
 Schema = dict[str, Any]
+# A schema, and a reply that shows how the model lays it out, or "".
+Shape = tuple[Schema, str]
+Shorten = Callable[[str], str | None]
 
 _START = re.compile(r"""\{\s*["'\w}]|\[\s*["{\[\d-]""")
-_TOKEN = re.compile(r'(?P<string>"(?:\\.|[^"\\])*")|(?P<unclosed>".*)|[{}\[\],]', re.DOTALL)
-_STRING_MEMBER = re.compile(r'^(\s*"[^"\n]+": ")(.*".*)"([.,]?)$', re.MULTILINE)
-_STRAY_FULL_STOP = re.compile(r'(?<=")\.(?=\s*[}\]])')
-_REPEATED_DIGIT = re.compile(r"(\d)\1{11}")
-_BARE_KEY = re.compile(r"(?<=[{,])(\s*)(\w+)(?=\s*:)")
-_NUMBER = re.compile(r"-?\d[\d,]*(?:\.\d+)?")
+_TOKEN = re.compile(r'"(?:\\.|[^"\\])*"|(?P<unclosed>".*)|(?P<comma>,(?=\s*(?:"|\Z)))|.', re.DOTALL)
+_QUOTED_WORD = re.compile(r"""["'`](\w+)["'`]""")
 _TYPES = {dict: "object", list: "array", str: "string", bool: "boolean", int: "number", float: "number"}
 
 
@@ -31,68 +32,63 @@ def json_start(text: str) -> int | None:
     return next((at for at in starts if text[at] == "{" or not text[:at].rpartition("\n")[2].strip()), None)
 
 
-def closed_early(text: str) -> list[str]:
-    """Valid JSON that begins as `text` does and is closed after one of its values, the longest first."""
-    escaped = _STRING_MEMBER.sub(_with_escaped_quotes, text)
-    for reading in (text, _STRAY_FULL_STOP.sub("", escaped), _from_python(text)):
-        if closed := [
-            candidate for candidate in _closings(without_trailing_commas(reading)) if _is_sound(candidate)
-        ]:
-            return closed[::-1]
-    return []
+def json_edits(
+    text: str, ended: bool, shapes: Sequence[Shape], shorten: Shorten
+) -> Iterator[tuple[str, bool]]:
+    """Edits of a text that opens with JSON, each with whether it has all the values.
+
+    Members are dropped only if a shape has no place for them, and each of its places is filled.
+    """
+    readings = [*_readings(text, ended, shorten), (_from_python(text), True)]
+    read, is_whole = next((one for one in reversed(readings) if _is_sound(one[0])), ("", False))
+    if not read:
+        return
+    if is_whole:
+        yield read, True
+    value = json.loads(read)
+    for schema, _ in shapes:
+        if is_whole:
+            yield _dumped_like(read, _conformed(value, schema, schema, drop=False)), True
+        keys = _resolved(schema, schema).get("properties", {})
+        if is_whole or (keys and isinstance(value, dict) and keys.keys() <= value.keys()):
+            yield _dumped_like(read, _conformed(value, schema, schema, drop=True)), False
 
 
-def _closings(text: str) -> Iterator[str]:
-    # For each bracket that is open, what closes it in the reply's own layout.
-    closers: list[str] = []
+def wrapped(prose: str, shapes: Sequence[Shape]) -> Iterator[str]:
+    """The whole text as the value of a shape's one key."""
+    for schema, layout in shapes:
+        if len(keys := list(_resolved(schema, schema).get("properties", ()))) == 1:
+            yield _dumped_like(layout, _conformed({keys[0]: prose}, schema, schema, drop=False))
+
+
+def _readings(text: str, ended: bool, shorten: Shorten) -> Iterator[tuple[str, bool]]:
+    """The text closed after each outermost member, and then, if it gets that far, the whole of it."""
+    read, closers = "", ""
     for token in _TOKEN.finditer(text):
-        mark, start = token.group(), token.start()
-        if mark in CLOSER_OF:
-            line = text[:start].rpartition("\n")[2]
-            indent = line[: len(line) - len(line.lstrip())]
-            closers.insert(0, (f"\n{indent}" if text.startswith("\n", token.end()) else "") + CLOSER_OF[mark])
-        elif token.lastgroup == "unclosed":
-            if end := _string_end(mark):
-                yield _one_line_strings(text[:start] + mark[:end].rstrip(":") + '"') + "".join(closers)
-        elif token.lastgroup is None:
-            body = _one_line_strings(text[:start])
-            if mark != "," and len(closers) == 1 and is_json(body + mark):
-                yield body + mark
-                return
-            yield body.rstrip().removesuffix(",") + "".join(closers)
-            if mark != "," and not (closers := closers[1:]):
-                return
-    if text.rstrip().endswith(('"', "]", "}")):
-        yield _one_line_strings(text.rstrip()) + "".join(closers)
-
-
-def _string_end(unclosed: str) -> int | None:
-    """Where to close a string that was cut off: after its whole sentences, and short of any loop."""
-    loop = loop_start(unclosed)
-    ends = [end for end in sentence_ends(unclosed) if loop is None or end <= loop]
-    if ends or loop is None:
-        return max(ends, default=None)
-    # A real number may repeat a digit, so a shorter cut would teach the model to end those early.
-    digits = _REPEATED_DIGIT.match(unclosed, loop - 1)
-    return digits.end() if digits else len(unclosed[:loop].rstrip(", "))
-
-
-def _one_line_strings(text: str) -> str:
-    return _TOKEN.sub(lambda token: token.group().replace("\n", "\\n"), text)
-
-
-def _with_escaped_quotes(member: re.Match[str]) -> str:
-    return member[1] + json.dumps(member[2], ensure_ascii=False)[1:] + member[3].strip(".")
+        mark = token.group()
+        if token.lastgroup == "unclosed":
+            if len(closers) == 1 and (cut := shorten(mark[1:].replace("\\n", "\n"))):
+                yield read + '"' + cut.replace("\n", "\\n") + '"' + closers, False
+            return
+        if token.lastgroup == "comma" and len(closers) == 1:
+            yield read + closers, False
+        if mark in "{[":
+            closers = CLOSER_OF[mark] + closers
+        elif mark in "}]":
+            mark, closers = closers[0], closers[1:]
+        read += mark.replace("\n", "\\n") if mark[0] == '"' else mark
+        if not closers:  # More JSON after it may be the real answer.
+            yield without_trailing_commas(read), json_start(text[token.end() :]) is None
+            return
+    yield without_trailing_commas(read.rstrip() + closers), ended
 
 
 def _from_python(text: str) -> str:
-    """Single quotes, True and None, or keys without quotes."""
-    literal = text[: text.rfind(CLOSER_OF[text[0]]) + 1]
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            return dumped_like(text, ast.literal_eval(literal))
-    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-        return _BARE_KEY.sub(r'\1"\2"', text)
+    """Single quotes, True and None."""
+    with warnings.catch_warnings(action="ignore"), suppress(ValueError, SyntaxError, TypeError, MemoryError):
+        literal = text[: text.rfind(CLOSER_OF[text[0]]) + 1]
+        return "" if '"' in literal[:2] else _dumped_like(text, ast.literal_eval(literal))
+    return ""
 
 
 def _is_sound(text: str) -> bool:
@@ -104,44 +100,62 @@ def _is_sound(text: str) -> bool:
     return all(len(dict(pairs)) == len(pairs) for pairs in objects)
 
 
-def dumped_like(model: str, value: object) -> str:
+def _dumped_like(model: str, value: object) -> str:
     """In the layout of `model`, which is JSON that the model wrote."""
     indented = re.match(r"\s*[{\[]\n([ \t]*)", model)
     return json.dumps(value, ensure_ascii=False, indent=indented[1] if indented else None)
 
 
-def usual_shapes(passing: Sequence[str]) -> list[tuple[Schema, str]]:
-    """What an opaque rule seems to want: the commonest shapes of passing replies, each with an example."""
+def usual_shapes(passing: Sequence[str]) -> list[Shape]:
+    """What an opaque rule seems to want: the commonest shapes of passing replies, the largest first."""
     shaped = [(json.dumps(_shape(json.loads(reply))), reply) for reply in passing if is_json(reply)]
-    commonest = Counter(shape for shape, _ in shaped).most_common(3)
-    return [(json.loads(shape), dict(shaped)[shape]) for shape, _ in commonest]
+    commonest = [shape for shape, _ in Counter(shape for shape, _ in shaped).most_common(3)]
+    return [(json.loads(shape), dict(shaped)[shape]) for shape in sorted(commonest, key=len, reverse=True)]
+
+
+def named_keys(prompt: Prompt) -> list[Shape]:
+    """If no reply passes, the shape is the words in quotes in a prompt that asks for JSON."""
+    asked = " ".join([prompt.text, *(turn.get("content") or "" for turn in prompt.messages)])
+    keys = _QUOTED_WORD.findall(asked) if "json" in asked.lower() else []
+    kinds: list[Schema] = [{}, {"type": "string"}, {"type": "number"}] if keys else []
+    return [({"properties": dict.fromkeys(keys, kind)}, "") for kind in kinds]
 
 
 def _shape(value: object) -> Schema:
     if isinstance(value, dict):
-        return {"properties": {key: _shape(item) for key, item in value.items()}, "required": list(value)}
+        return {"properties": {key: _shape(item) for key, item in value.items()}}
     if isinstance(value, list) and value:
         return {"type": "array", "items": _shape(value[0])}
     return {"type": _TYPES.get(type(value), "null")}
 
 
-def conformed(value: Any, schema: Any, root: Schema) -> Any:
-    """`value`, nearer to `schema`. Nothing is made up, so it may still not fit."""
+def _conformed(value: Any, schema: Any, root: Schema, drop: bool) -> Any:
+    """`value`, nearer to `schema`. Only the spelling and type of a value change, so it may still not fit."""
     schema = _resolved(schema, root)
-    if "const" in schema:
-        return schema["const"]
-    if "enum" in schema:
-        return _listed(value, schema["enum"])
-    if "properties" in schema:
-        return _as_object(value, schema, root)
     kinds = schema.get("type", [])
-    kinds = [kinds] if isinstance(kinds, str) else kinds
-    if isinstance(value, dict) and len(value) == 1 and kinds and "object" not in kinds:
-        return conformed(next(iter(value.values())), schema, root)
+    if isinstance(value, dict):
+        properties = schema.get("properties", {})
+        members = _renamed(value, properties)
+        is_filled = bool(properties) and properties.keys() <= members.keys()
+        return {
+            key: _conformed(item, properties.get(key), root, drop)
+            for key, item in members.items()
+            if key in properties or not (drop and is_filled)
+        }
+    if isinstance(value, list):
+        return [_conformed(item, schema.get("items"), root, drop) for item in value]
+    if "enum" in schema:
+        spelled = [one for one in schema["enum"] if str(one).casefold() == str(value).casefold().rstrip(".")]
+        return spelled[0] if len(spelled) == 1 else value
+    if value is None or not kinds or _TYPES[type(value)] in kinds:
+        return value
     if "array" in kinds:
-        items = value if isinstance(value, list) else [value]
-        return [conformed(item, schema.get("items"), root) for item in items[: schema.get("maxItems")]]
-    return _as_scalar(value, kinds)
+        return [value]
+    if "string" in kinds:
+        return json.dumps(value)
+    # Only a string that spells its number or truth value exactly: "1.000" may mean a thousand.
+    is_exact = isinstance(value, str) and is_json(value) and json_values(value) == [value]
+    return json.loads(value) if is_exact else value
 
 
 def _resolved(schema: Any, root: Schema) -> Schema:
@@ -156,49 +170,18 @@ def _resolved(schema: Any, root: Schema) -> Schema:
     return schema if isinstance(schema, dict) else {}
 
 
-def _listed(value: object, choices: list[object]) -> object:
-    """The choice that the value names, if it names only one."""
-    named = [c for c in choices if re.search(rf"(?<!\w){re.escape(str(c))}(?!\w)", str(value), re.IGNORECASE)]
-    return named[0] if value not in choices and len(named) == 1 else value
+def _renamed(value: dict[str, Any], properties: Schema) -> dict[str, Any]:
+    """Keys as the schema spells them. If just one key is wrong, it becomes the one that is missing.
 
-
-def _as_object(value: object, schema: Schema, root: Schema) -> dict[str, object]:
-    """A required key that is missing takes over a value whose key the schema does not know."""
-    properties = schema["properties"]
-    required = schema.get("required") or list(properties)[:1]
-    if isinstance(value, dict) and len(value) == 1 and not set(value) & set(properties):
-        (inner,) = value.values()
-        value = inner if isinstance(inner, dict) else value
-    given = value if isinstance(value, dict) else {"": value}
-    spelled = {_plain_key(key): key for key in properties}
-    names = {key: spelled.get(_plain_key(key)) for key in given}
-    missing = [key for key in required if key not in names.values()]
-    members = {}
-    for key, item in given.items():
-        if name := names[key] or (missing.pop(0) if missing else None):
-            members[name] = conformed(item, properties.get(name), root)
-    for name in missing:
-        wanted = _resolved(properties.get(name), root)
-        if wanted.keys() & {"const", "default"}:
-            members[name] = wanted.get("const", wanted.get("default"))
-    return members
+    That is only for text, since a number or a truth value means what its key says: {"denied": true}.
+    """
+    spelled = {_plain_key(key): key for key in properties if key not in value}
+    names = {key: spelled.pop(_plain_key(key), key) for key in value}
+    unknown = [key for key, name in names.items() if name not in properties]
+    if len(unknown) == len(spelled) == 1 and isinstance(text := value[unknown[0]], str) and not is_json(text):
+        (names[unknown[0]],) = spelled.values()
+    return {names[key]: item for key, item in value.items()}
 
 
 def _plain_key(key: str) -> str:
     return re.sub(r"[\W_]", "", key).casefold()
-
-
-def _as_scalar(value: object, kinds: list[str]) -> object:
-    if _TYPES.get(type(value), "null") in kinds or isinstance(value, dict):
-        return value
-    if "string" in kinds and value is not None:
-        items = value if isinstance(value, list) else [value]
-        return value if any(isinstance(item, dict) for item in items) else ", ".join(map(str, items))
-    if "boolean" in kinds:
-        return {"true": True, "yes": True, "false": False, "no": False}.get(
-            str(value).lower().strip(" ."), value
-        )
-    if {"number", "integer"} & set(kinds) and len(numbers := _NUMBER.findall(str(value))) == 1:
-        number = numbers[0].replace(",", "")
-        return float(number) if "." in number else int(number)
-    return value

@@ -3,7 +3,8 @@
 from collections.abc import Iterator, Sequence
 from statistics import mean
 
-from rasteer.harvesting.targets import edited_targets, rule_scorer, with_answer
+from rasteer.harvesting.edits import left_out_warnings
+from rasteer.harvesting.targets import rule_scorer, targets_of, with_answer
 from rasteer.measure.accuracy import Outcome
 from rasteer.measure.examples import Example
 from rasteer.measure.records import Content, Rewording
@@ -20,17 +21,19 @@ def with_answers(context: Context, examples: Sequence[Example]) -> Iterator[Exam
     """An answer is the base model's reply if that passes, else its least edit. Unsolved rows drop out."""
     yield from (example for example in examples if example.answer.tokens)
     ruled = [example for example in examples if not example.answer.tokens]
-    outcomes = context.base(ruled)
-    targets = edited_targets(ruled, outcomes, context.mend)
-    for example, outcome, target in zip(ruled, outcomes, targets, strict=True):
-        if answer := outcome.said if outcome.by_text else target:
-            yield with_answer(context.runner.encoder, example, answer)
+    for example, target in zip(ruled, targets_of(ruled, context.base(ruled), context.mend), strict=True):
+        if isinstance(target, str) and target:
+            yield with_answer(context.runner.encoder, example, target)
 
 
 def rule_warnings(context: Context) -> list[str]:
+    """How the rule can be gamed, and which failing train rows cannot be taught."""
     ruled = [example for example in context.train if example.has_rule]
-    pairs = zip(ruled, context.base(ruled), strict=True)
-    return gaming_warnings([(rule_scorer(example), outcome.said) for example, outcome in pairs])
+    outcomes = context.base(ruled)
+    scored = [(rule_scorer(example), outcome.said) for example, outcome in zip(ruled, outcomes, strict=True)]
+    targets = zip(targets_of(ruled, outcomes, context.mend), outcomes, strict=True)
+    failing = [target for target, outcome in targets if not outcome.by_text]
+    return gaming_warnings(scored) + left_out_warnings(failing)
 
 
 def _shown(outcome: Outcome) -> str:

@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Sequence
 from difflib import SequenceMatcher
+from functools import cached_property
 
 from rasteer.config.methods import RoundsConfig
-from rasteer.errors import log
-from rasteer.harvesting.targets import edited_targets, sampled_targets, with_answer
+from rasteer.harvesting.targets import targets_of, with_answer
 from rasteer.measure.accuracy import Outcome, score
 from rasteer.measure.examples import Example
 from rasteer.measure.guard import Passage, answer_passage, reply_passage
@@ -28,49 +28,46 @@ class Rounds:
         return [self._reply(example, outcome) for example, outcome in pairs if outcome.by_text]
 
     def first(self, steer: Steer) -> list[Marked]:
-        return self._mended(self.ruled, self._context.base(self.ruled), steer, may_sample=False)
+        return self._marked(self._context.base([example for example, _ in self._targets]))
 
     def later(self, steer: Steer, learn: Callable[[list[Marked]], None]) -> float:
-        """A mended reply parts from the model's own, so what follows an edit shows only once it is learnt.
+        """A target parts from the model's own reply, so what follows an edit shows only once it is learnt.
 
-        Returns the share of the failures that the last round began with.
+        Returns the share of the rows with a target that still failed as the last round began.
         """
-        failing, share = self._context.wrong(self.ruled), 0.0
-        for number in range(2, self._config.rounds + 1 if failing else 0):
+        rows, share = [example for example, _ in self._targets], 0.0
+        for number in range(2, self._config.rounds + 1 if rows else 0):
             with heading(f"Round {number}"):
                 with self._context.base_model() as runner, steer():
-                    outcomes = score(runner, failing, "Writing replies")
-                share = sum(not outcome.by_text for outcome in outcomes) / len(failing)
-                if not (mended := self._mended(failing, outcomes, steer, may_sample=True)):
+                    marked = self._marked(score(runner, rows, "Writing replies"))
+                share = len(marked) / len(rows)
+                if not marked:
                     break
-                learn(mended)
+                learn(marked)
         return share
+
+    @cached_property
+    def _targets(self) -> list[tuple[Example, Passage]]:
+        """Always edits of the base model's replies, since a half-trained model's may say something else."""
+        outcomes, encoder = self._context.base(self.ruled), self._context.runner.encoder
+        targets = targets_of(self.ruled, outcomes, self._context.mend)
+        return [
+            (example, answer_passage(with_answer(encoder, example, target)))
+            for example, outcome, target in zip(self.ruled, outcomes, targets, strict=True)
+            if isinstance(target, str) and not outcome.by_text
+        ]
 
     def _reply(self, example: Example, outcome: Outcome) -> Passage:
         encoder = self._context.runner.encoder
         return reply_passage(encoder, example.context, tuple(outcome.tokens), outcome.ended)
 
-    def _mended(
-        self, examples: list[Example], outcomes: list[Outcome], steer: Steer, may_sample: bool
-    ) -> list[Marked]:
-        """Each failing reply's least change that passes, with the tokens that make the change marked."""
-        context = self._context
-        targets = list(edited_targets(examples, outcomes, context.mend))
-        unsolved = [at for at, target in enumerate(targets) if not (target or outcomes[at].by_text)]
-        if unsolved and (may_sample or not any(targets)):
-            rows, replies = [examples[at] for at in unsolved], [outcomes[at] for at in unsolved]
-            with context.base_model() as runner, steer():
-                samples = sampled_targets(runner, rows, replies, self._config.samples, seed=context.seed)
-            for at, target in zip(unsolved, samples, strict=True):
-                targets[at] = target
-        if failing := sum(not outcome.by_text for outcome in outcomes):
-            log.info("Found a passing reply for %d of the %d that fail.", sum(map(bool, targets)), failing)
-        marked = []
-        for example, outcome, target in zip(examples, outcomes, targets, strict=True):
-            if target:
-                passage = answer_passage(with_answer(context.runner.encoder, example, target))
-                marked.append(Marked(passage, edited_places(self._reply(example, outcome), passage)))
-        return marked
+    def _marked(self, outcomes: Sequence[Outcome]) -> list[Marked]:
+        """The targets whose rows still fail, with the tokens marked where the reply differs."""
+        return [
+            Marked(target, edited_places(self._reply(example, outcome), target))
+            for (example, target), outcome in zip(self._targets, outcomes, strict=True)
+            if not outcome.by_text
+        ]
 
 
 def edited_places(old: Passage, new: Passage) -> list[int]:
