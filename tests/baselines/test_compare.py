@@ -43,7 +43,7 @@ def test_every_row_that_can_be_named_is_registered():
     assert {"base", *registry.ROWS, "control"} == set(ALL_ROWS)
 
 
-@pytest.mark.parametrize(("method", "max_kl"), [("fit", 1.0), ("fit", 0.02), ("adapt", 1.0), ("rank", 0.05)])
+@pytest.mark.parametrize(("method", "max_kl"), [("fit", 1.0), ("fit", 0.02), ("adapt", 1.0), ("rank", 0.5)])
 def test_repair_and_compare_choose_alike(method, max_kl, monkeypatch, tmp_path):
     model = tiny_model("llama"), tiny_tokenizer()
     task, options = colour_rows(*model, count=100), {"max_kl": max_kl, "guard_tokens": 512}
@@ -54,9 +54,8 @@ def test_repair_and_compare_choose_alike(method, max_kl, monkeypatch, tmp_path):
     assert [(c["label"], c["kl"]) for c in row.candidates] == [
         (c["label"], c["kl"]) for c in repair.candidates
     ]
-    assert repair.repaired or max_kl < 1
-    if repair.repaired:
-        assert (row.candidates, row.kl, row.test) == (repair.candidates, repair.kl, repair.after)
+    assert repair.repaired
+    assert (row.candidates, row.kl, row.test) == (repair.candidates, repair.kl, repair.after)
 
 
 def test_held_out_rows_cannot_be_kept(rows, caplog):

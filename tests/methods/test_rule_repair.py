@@ -1,6 +1,7 @@
 """Repairing against a rule, with no answers."""
 
 import json
+from functools import partial
 
 import pytest
 from deployed import chat, deployed_model, messages, traffic
@@ -119,11 +120,18 @@ def test_a_rule_that_no_reply_can_pass_is_no_repair(model, tmp_path):
     assert (result.ship, result.before.accuracy) == ("no", 0)
 
 
-def test_a_base_model_s_continuations_are_repaired_too(model):
-    rows = [{"prompt": text} for text in messages(12, 1, "yes")]
-    result = rasteer.repair(model, rows, validate="max-words:1", **QUICK | {"max_kl": 5})
-    assert result.before.match == "rule"
-    assert result.fixed or not result.repaired
+def test_raw_continuations_are_repaired_too(model, rules):
+    as_text = partial(model[1].apply_chat_template, tokenize=False, add_generation_prompt=True)
+    rows = [{"prompt": as_text(row["messages"]), "split": row["split"]} for row in prompts()]
+    result = rasteer.repair(model, rows, **rules, **QUICK)
+    assert (result.repaired, result.before.match, result.after.accuracy) == (True, "rule", 1)
+    assert result.fixed > 0
+
+
+def test_a_decision_that_breaks_the_rule_is_not_taught_as_another(model, rules):
+    result = rasteer.repair(model, prompts(), validate=rules["validate"], **QUICK)
+    assert (result.ship, result.patch) == ("no", None)
+    assert any("other words or values" in warning and "--mend" in warning for warning in result.warnings)
 
 
 def test_only_adapt_takes_a_rule():

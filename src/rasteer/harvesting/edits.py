@@ -47,7 +47,8 @@ def left_out_warnings(targets: Sequence[str | Unmended]) -> list[str]:
     listed = "; ".join(f"{count:,} {reason.value}" for reason, count in reasons.most_common())
     return [
         f"Left out {reasons.total():,} of {len(targets):,} failing replies, since no edit both passes the "
-        f"rule and surely keeps what they say: {listed}. To teach them, give --mend, or rows with answers."
+        f"rule and surely keeps what they say: {listed}. To teach them, give a function with --mend, or "
+        "repair from rows with answers, without --validate."
     ]
 
 
