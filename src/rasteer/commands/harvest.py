@@ -1,20 +1,17 @@
 """`rasteer harvest`"""
 
-import json
-import os
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
-from rasteer import workers
 from rasteer.commands.generate import as_prompt
 from rasteer.commands.interface import command
 from rasteer.commands.opening import opened
+from rasteer.commands.output_file import check_free, write_rows
 from rasteer.config.commands import HarvestConfig
 from rasteer.errors import InputError, log
 from rasteer.results.generation import Harvest
-from rasteer.storage import expanded, write_text
+from rasteer.storage import expanded
 from rasteer.tasks import SYSTEM_ROLES, Prompt, Row, load_rule, load_task
 from rasteer.tasks.rules.choosing import RuleSpec, load_mender
 
@@ -30,7 +27,7 @@ def harvest(
     """
     file = None if config.output is None else expanded(config.output)
     if file:
-        _check_free(file, prompts, config.force)
+        check_free(file, prompts, config.force)
     rule, mender = load_rule(validate, config.rule_timeout), load_mender(config.mend, config.rule_timeout)
     rows = _distinct(load_task(prompts, column=config.column, answers=False).rows, config.chat, config.system)
     from rasteer.harvesting.harvester import gather
@@ -42,23 +39,8 @@ def harvest(
     _advise(result)
     if file is None or not result.rows:
         return result
-    if workers.is_first():
-        _check_free(file, prompts, config.force)
-        write_text(file, "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in result.rows))
+    write_rows(file, result.rows, prompts, config.force)
     return replace(result, output=file)
-
-
-def _check_free(file: Path, prompts: Any, force: bool) -> None:
-    source = expanded(prompts) if isinstance(prompts, str | os.PathLike) else None
-    if source and source.exists() and file.exists() and file.samefile(source):
-        raise InputError(f"{file} is the file of prompts. Write the rows to another file.")
-    if file.exists() and not file.is_file():
-        raise InputError(f"{file} is a folder or a device. Name a file for the rows, such as rows.jsonl.")
-    if file.exists() and not force:
-        raise InputError(f"{file} already exists. Choose another file, or pass --force.")
-    nearest = next(folder for folder in file.absolute().parents if folder.exists())
-    if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
-        raise InputError(f"Cannot write {file}: {nearest} is not a writable folder.")
 
 
 def _distinct(read: Sequence[Row], chat: bool, system: str | None) -> list[Row]:

@@ -16,7 +16,8 @@ from rasteer.scoring.content import is_echo, json_values, words_of
 from rasteer.tasks import Rule
 from rasteer.tasks.rules.base import RuleError, RuleTimeoutError
 from rasteer.tasks.rules.custom import Mender, question_of
-from rasteer.tasks.rules.prose import Check, loop_start, sentence_ends, sentences, without_markdown
+from rasteer.tasks.rules.prose import Check, loop_start, without_markdown
+from rasteer.tasks.rules.sentences import sentence_ends, sentences
 
 Passes = Callable[[str], bool]
 # An edited reply, and whether it keeps the answer.
@@ -173,11 +174,9 @@ def _restyled(scorer: ByRule, passes: Passes, text: str) -> Iterator[str]:
     yield from (text, without_markdown(text), _EMOJI.sub("", text), plain)
     lines = (line.strip() for line in plain.splitlines() if line.strip())
     yield " ".join(line + "." * line[-1].isalnum() for line in lines)
-    for recased in (text.lower(), text.upper()):
-        # A change of case would also slip past a ban on some word, so the rule must be seen to ask for it.
-        cased = (word for word in recased.split() if word != word.swapcase())
-        if passes(recased) and not any(passes(recased.replace(word, word.swapcase(), 1)) for word in cased):
-            yield recased
+    # A change of case would also slip past a ban on a word or a key, so the rule must be seen to ask for it.
+    if not passes(_blanked(text)):
+        yield from (recased for recased in (text.lower(), text.upper()) if passes(_blanked(recased)))
     for part in scorer.rule.parts:
         text = (isinstance(part, Check) and part.mend(scorer.row.prompt.opening, text)) or text
     yield text

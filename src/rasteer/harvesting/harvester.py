@@ -30,7 +30,7 @@ def gather(
     targets = [
         editor.target(scorers[id(case)], case.output.text, not case.output.cut_off) for case in failing
     ]
-    for warning in gaming_warnings([reply[:2] for reply in replies]) + left_out_warnings(targets):
+    for warning in gaming_warnings([reply[:2] for reply in replies]):
         log.warning("%s", warning)
     pairs = list(zip(failing, targets, strict=True))
     mended = [(case, _as_output(writer, case, target)) for case, target in pairs if isinstance(target, str)]
@@ -43,6 +43,9 @@ def gather(
     ]
     cuts = confirmed(writer.runner, failures + passes)
     with_row = {id(cut.case): cut for cut in cuts}
+    left = [with_row[id(case)].answer if id(case) in with_row else target for case, target in pairs]
+    for warning in left_out_warnings(left):
+        log.warning("%s", warning)
     mended_rows = sum(id(case) in with_row for case, _ in mended)
     sampled_rows = sum(id(case) in with_row for case in unmended)
     return {
@@ -54,7 +57,7 @@ def gather(
         "mended": mended_rows,
         "sampled": sampled_rows,
         "unsolved": len(failing) - mended_rows - sampled_rows,
-        "cut_off": sum(target is Unmended.CUT_OFF and id(case) not in with_row for case, target in pairs),
+        "cut_off": left.count(Unmended.CUT_OFF),
         "rows": [as_record(with_row[id(case)]) for case in cases if id(case) in with_row],
     }
 

@@ -9,10 +9,13 @@ from collections import Counter
 from collections.abc import Sequence
 
 from rasteer.scoring.content import words_of
-from rasteer.tasks.rules.prose import loop_start, sentences, without_markdown
+from rasteer.tasks.rules.prose import loop_start, without_markdown
+from rasteer.tasks.rules.sentences import sentences
 
-# A list item, a table's row, a code block, or a colon that announces one of those.
-_STRUCTURE = re.compile(r"^\s*(?:[-*+•]\s|\d+(?:[.)]\s|、)|\||```)|[:\uff1a]\W*$|: 1\.\s", re.MULTILINE)
+# A list item, a table's row, a code block, a colon that announces one of those, or a closing tag.
+_STRUCTURE = re.compile(
+    r"^\s*(?:[-*+•]\s|\d+(?:[.)]\s|、)|\||```)|[:\uff1a]\W*$|: 1\.\s|</\w+>", re.MULTILINE
+)
 # A full stop, in Latin, Chinese, Devanagari, Urdu, Armenian, Ethiopic, Burmese or Khmer script.
 _FULL_STOP = re.compile(r"[.\u3002\uff0e\u0964\u06d4\u0589\u1362\u104b\u17d4]\W*\Z")
 _NUMBER = re.compile(r"\d+")
@@ -47,10 +50,11 @@ class Replies:
             return True
         if _STRUCTURE.search(kept.rpartition("\n")[2] + dropped) or _drops_result(request, kept, dropped):
             return False
-        is_first_line = "\n" not in kept and dropped.lstrip(" \r").startswith("\n")
-        if is_first_line and len(sentences(kept)) == 1 and len(kept) < len(dropped):
+        statements = list(filter(_is_statement, sentences(kept)))
+        # One sentence, in a paragraph of its own before a longer text, introduces that text.
+        if len(statements) == 1 and dropped.lstrip(" \r").startswith("\n") and len(kept) < len(dropped):
             return False
-        stated = own_words(" ".join(filter(_is_statement, sentences(kept))), request)
+        stated = own_words(" ".join(statements), request)
         return bool(stated) and (not self.are_common(stated) or self._is_stock_answer(request, kept))
 
     def _is_stock_answer(self, request: str, kept: str) -> bool:

@@ -102,7 +102,7 @@ class Writer:
         starts = [
             Start(
                 row,
-                self.rule.for_row(row),
+                self.rule.for_row(row, self.encoder.parser.turn),
                 begun(row.prompt),
                 "",
                 reply_context(self.encoder, row),
