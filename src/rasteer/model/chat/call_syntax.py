@@ -9,6 +9,8 @@ import json
 import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import partial
+from itertools import islice
 from typing import Any, NamedTuple, Protocol
 
 from rasteer.model.chat.literals import bare_text, parse_literal, typed
@@ -22,6 +24,8 @@ _TEXTS, _NUMBERS = {_KEY: _TEXT, _LAST_KEY: _LAST_TEXT}, {_KEY: 70707, _LAST_KEY
 _NAME = r"[\w$@][\w./-]*(?: [\w./-]+)*?"
 # What differs from call to call: an id, an index, or a name that is written a second time.
 _VARYING = re.compile(r"\w*Zq7\w*|\d+")
+# Within one value. Without a limit, a reply that loops over malformed pairs would take seconds to refuse.
+_MOST_FALSE_ENDINGS = 16
 
 # What the template writes for so many calls with these arguments; "" if it refuses them.
 Write = Callable[[Message, int], str]
@@ -143,12 +147,10 @@ class NameThenPairs:
         if self._data:
             with suppress(ValueError):
                 begin = _match(self._data.assign, text, start).end()
-                return _literal_until(
-                    self._data.ending, text, begin, lambda raw: parse_literal(raw, self._quote)
-                )
-        return _literal_until(
-            self._text.ending, text, _match(self._text.assign, text, start).end(), bare_text
-        )
+                parse = partial(parse_literal, quote=self._quote)
+                return _literal_until(self._data.ending, text, begin, parse, _MOST_FALSE_ENDINGS)
+        begin = _match(self._text.assign, text, start).end()
+        return _literal_until(self._text.ending, text, begin, bare_text)
 
 
 def _markup(text: str, arguments: Message) -> list[str]:
@@ -199,10 +201,10 @@ def _match(pattern: re.Pattern[str], text: str, start: int) -> re.Match[str]:
 
 
 def _literal_until(
-    ending: re.Pattern[str], text: str, start: int, parse: Callable[[str], Any]
+    ending: re.Pattern[str], text: str, start: int, parse: Callable[[str], Any], tries: int | None = None
 ) -> tuple[Any, re.Match[str]]:
     """A value may itself hold the markup that ends it, so it ends at the first place where it is whole."""
-    for match in ending.finditer(text, start):
+    for match in islice(ending.finditer(text, start), tries):
         with suppress(ValueError, RecursionError):
             return parse(text[start : match.start()]), match
     raise ValueError("the value is malformed, or never ends")
