@@ -69,6 +69,7 @@ def test_lora_warns_past_the_cap_of_vllm(tmp_path, caplog, rank, warnings):
     result, _ = adapter(patch, "lora", tmp_path / "out")
     assert result.rank == rank
     assert len(result.notes) == caplog.text.count("vLLM loads at most 512") == warnings
+    assert ("--max-lora-rank 512" in result.usage) == (not warnings)
 
 
 def test_lora_is_exact_on_a_16_bit_base_unless_narrowed(tmp_path):

@@ -51,7 +51,8 @@ def write_lora(plan: Plan, draft: Path) -> Written:
     written = _write_adapter(plan, draft, title, settings, tensors, lora_dtype(plan))
     cautions = written.cautions + vllm.on_lora(plan, rank) + vllm.on_chat(plan) + vllm.on_penalty(plan)
     needs_patch = bool(plan.source.adapter) or any(edit.has_gains for edit in plan.edits)
-    return replace(written, rank=rank, cautions=cautions, needs_patch=needs_patch)
+    usage = written.usage + vllm.lora_options(plan, rank)
+    return replace(written, usage=usage, rank=rank, cautions=cautions, needs_patch=needs_patch)
 
 
 def _write_adapter(

@@ -3,7 +3,9 @@
 from rasteer.exporters.chat import generation_settings
 from rasteer.exporters.plan import Plan
 
-_LARGEST_RANK = 512
+# The values that --max-lora-rank takes, from its default on.
+_RANK_LIMITS = (16, 32, 64, 128, 256, 320, 512)
+_LARGEST_RANK = _RANK_LIMITS[-1]
 _WITHOUT_LORA = {"gpt2": "GPT-2", "bloom": "BLOOM", "falcon": "Falcon"}
 _INSTEAD = "peft loads it; for vLLM, export with --format checkpoint."
 
@@ -14,6 +16,14 @@ def on_lora(plan: Plan, rank: int) -> tuple[str, ...]:
     if rank > _LARGEST_RANK:
         return (f"This adapter's rank is {rank}, and vLLM loads at most {_LARGEST_RANK}. {_INSTEAD}",)
     return ()
+
+
+def lora_options(plan: Plan, rank: int) -> str:
+    """A comment line that says how to serve the adapter, or nothing if vLLM cannot."""
+    if on_lora(plan, rank):
+        return ""
+    limit = min(limit for limit in _RANK_LIMITS if limit >= rank)
+    return f"\n# For vLLM, pass --enable-lora --max-lora-rank {limit}"
 
 
 def on_chat(plan: Plan) -> tuple[str, ...]:
