@@ -102,7 +102,7 @@ def explain(
     model, tokenizer, case: tuple[str, str, str], seconds: Counter
 ) -> tuple[dict, list[int], list[int]]:
     """The explanation, the tokens that it ran on, and its right and wrong token."""
-    measure_causes = attribution.measure_causes
+    measure_causes = attribution._measure_causes
 
     def measure(*arguments):
         with timed(seconds, "causes"):
@@ -110,11 +110,11 @@ def explain(
 
     with (
         timed(seconds, "explain"),
-        mock.patch.object(attribution, "measure_causes", side_effect=measure) as spy,
+        mock.patch.object(attribution, "_measure_causes", side_effect=measure) as spy,
     ):
         result = rasteer.explain((model, tokenizer), case[0], case[1], against=case[2], top=WORST)
-    _, tokens, right, wrong, *_ = spy.call_args.args
-    return result.before, list(tokens), [right, wrong]
+    _, tokens, pair, *_ = spy.call_args.args
+    return result.before, list(tokens), [pair.right, pair.wrong]
 
 
 def measure_model(name: str) -> Counter:

@@ -1,12 +1,14 @@
 """The measured half of an explanation, against plain passes of models with edited weights."""
 
+from functools import partial
+
 import pytest
 from plain import folded, logits_of, low_rank_patch, merged, running, state_of
 from tiny import tiny_model, tiny_tokenizer
 
 import rasteer
 from rasteer.diagnosis.causal.prompt_tokens import token_effects
-from rasteer.model.hooks.silencing import silencing_effects
+from rasteer.model.hooks.silencing import locate, silencing_effects
 
 TOKENIZER = tiny_tokenizer()
 (RED,), (BLUE,) = TOKENIZER.encode(" red"), TOKENIZER.encode(" blue")
@@ -53,7 +55,7 @@ def test_the_shortlist_holds_the_worst_of_all_components():
     assert [cause["name"] for cause in listed[:3]] == worst
 
 
-def test_a_long_prompts_tokens_are_removed_in_runs_and_the_strongest_singly():
+def test_a_long_prompts_tokens_are_removed_in_runs_and_the_last_singly():
     model, text = tiny_model(), "naïve 中文 " + "x = 1\n" * 18
     tokens = tuple(TOKENIZER.encode(text))
     with running(model) as runner:
@@ -61,10 +63,36 @@ def test_a_long_prompts_tokens_are_removed_in_runs_and_the_strongest_singly():
         lone = token_effects(runner, tokens[:1], (), RED, BLUE)
     assert "".join(token["text"] for token in listed) == text
     alone = [at for at, token in enumerate(listed) if token["span"] == 1]
-    assert 16 <= len(alone) < len(tokens)
+    assert alone == list(range(len(tokens)))[-32:]
     expected = difference(model, tokens) - difference(model, tokens[: alone[0]] + tokens[alone[0] + 1 :])
     assert listed[alone[0]]["effect"] == pytest.approx(expected, abs=1e-4)
     assert [(token["effect"], token["span"]) for token in lone] == [(0, 0)]
+
+
+@pytest.mark.parametrize("family", ["llama", "bloom", "lfm2"])
+def test_in_a_long_prompt_components_are_silenced_on_its_last_tokens(family):
+    model, text = tiny_model(family), "x = 1\n" * 40 + PROMPT
+    tokens, patch = TOKENIZER.encode(text), low_rank_patch(model, L1H0=2.0)
+    result = rasteer.explain((model, TOKENIZER), text, " red", against=" blue", patch=patch, top=2)
+    for side, own in ((result.before, model), (result.after, merged(model, patch))):
+        whole = difference(own, tokens)
+        assert side["logit_difference"] == pytest.approx(whole, abs=1e-3)
+        with running(own) as runner:
+            homes = [locate(runner, runner.shape.position(cause["name"])) for cause in side["causes"]]
+        for cause, (site, inputs) in zip(side["causes"], homes, strict=True):
+            with site.module.register_forward_pre_hook(partial(silence_last_tokens, inputs)):
+                assert cause["effect"] == pytest.approx(whole - difference(own, tokens), abs=1e-3)
+
+
+def silence_last_tokens(inputs, module, args):
+    args[0][:, -32:, inputs] = 0
+
+
+def test_a_long_prompt_is_explained_in_about_twenty_passes_over_it():
+    model, text, sizes = tiny_model("llama"), "x = 1\n" * 55 + PROMPT, []
+    model.get_input_embeddings().register_forward_pre_hook(lambda _, args: sizes.append(args[0].numel()))
+    rasteer.explain((model, TOKENIZER), text, " red", against=" blue")
+    assert sum(sizes) < 25 * len(TOKENIZER.encode(text))
 
 
 def test_a_chat_reply_that_goes_on_is_explained_at_its_end_of_turn():

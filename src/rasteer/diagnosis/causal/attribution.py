@@ -6,7 +6,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from rasteer.diagnosis.causal.prompt_tokens import token_effects
+from rasteer.diagnosis.causal.prompt_tokens import first_studied, token_effects
 from rasteer.diagnosis.lens.decisions import Decider, Decision, mistake
 from rasteer.diagnosis.lens.logits import Lens, directions_of
 from rasteer.diagnosis.lens.tokens import standing_out, writes_of
@@ -16,11 +16,12 @@ from rasteer.measure.accuracy import score
 from rasteer.measure.examples import Example
 from rasteer.measure.readout import read
 from rasteer.model.chat.encoding import Tokens
-from rasteer.model.execution.batching import Span, lay_out
+from rasteer.model.execution.batching import lay_out
 from rasteer.model.execution.generation import generate_tokens
+from rasteer.model.execution.kv_cache import PrefixCache
 from rasteer.model.execution.runner import Runner
 from rasteer.model.hooks.capture import capture, write_sizes
-from rasteer.model.hooks.silencing import locate, silencing_effects
+from rasteer.model.hooks.silencing import last_tokens_batch, locate, silencing_effects
 from rasteer.model.hooks.steering import gain_gradients, to_vector
 from rasteer.patches.change import Change
 
@@ -69,15 +70,17 @@ def explain_row(
     runner: Runner, example: Example, change: Change, pair: TokenPair, top: int, match: str, new_tokens: int
 ) -> ModelExplanation:
     """What the model says under `change`, whether that is right, its causes, and the attribution."""
-    direct = attribute(runner, example, pair, change, top)
     prefix = example.answer.tokens[: pair.position]
     if example.answer.ends_turn:
         new_tokens = max(new_tokens, len(example.answer.tokens) + _PAST_THE_END)
-    with change.steer(runner)():
-        (outcome,) = score(runner, [example])
-        (written,) = generate_tokens(runner, [example.context], new_tokens)
-        tokens = token_effects(runner, example.context, prefix, pair.right, pair.wrong)
-    effects = _measure_causes(runner, example.context + prefix, pair, change, top or _ALL_CAUSES)
+    # Every pass here is under `change`, so the early tokens of a long prompt need to run only once.
+    with runner.reusing_prefix():
+        direct = attribute(runner, example, pair, change, top)
+        effects = _measure_causes(runner, example.context + prefix, pair, change, top or _ALL_CAUSES)
+        with change.steer(runner)():
+            tokens = token_effects(runner, example.context, prefix, pair.right, pair.wrong)
+            (outcome,) = score(runner, [example])
+            (written,) = generate_tokens(runner, [example.context], new_tokens)
     causes = [Cause(name=name, effect=effect) for name, effect in effects.items()]
     return {
         "says": runner.encoder.continuation(example.context, written.tokens),
@@ -98,7 +101,7 @@ def attribute(runner: Runner, example: Example, pair: TokenPair, change: Change,
     blocks, and the effect of a logit cap.
     """
     tokens = example.context + example.answer.tokens[: pair.position]
-    batch = lay_out([Span(tokens, len(tokens) - 1)], 0)
+    batch = last_tokens_batch(runner, tokens, first_studied(len(tokens)))
     with Change(update=change.update).steer(runner)():
         seen = capture(runner, batch, runner.anatomy.sites, change.gains)
     lens, slot = Lens(runner), 0
@@ -146,28 +149,33 @@ def _measure_causes(
 
     An effect is (right logit - wrong logit) after `tokens`, less the same with that component's gain at 0.
     """
-    estimates, sizes = _estimates(runner, tokens, pair, change)
+    start = first_studied(len(tokens))
+    estimates, sizes = _estimates(runner, tokens, start, pair, change)
     shortlist = []
     for kind, multiples in _SHORTLIST.items():
         span = runner.shape.span(kind)
         counts = [multiple * max(top, _LEAST_LISTED) for multiple in multiples]
         shortlist += [span.start + at for at in _shortlist(estimates[span], sizes[span], counts)]
     with change.steer(runner)():
-        effects = silencing_effects(runner, tokens, pair.right, pair.wrong, shortlist)
+        effects = silencing_effects(runner, tokens, pair.right, pair.wrong, shortlist, start)
     return {runner.shape.name(at): effects[at] for at in sorted(effects, key=effects.__getitem__)}
 
 
-def _estimates(runner: Runner, tokens: Tokens, pair: TokenPair, change: Change) -> tuple[Tensor, Tensor]:
+def _estimates(
+    runner: Runner, tokens: Tokens, start: int, pair: TokenPair, change: Change
+) -> tuple[Tensor, Tensor]:
     """Each component's effect by attribution patching, and the size of its write: both [components]."""
-    batch, gains = lay_out([Span(tokens, len(tokens) - 1)], 0), to_vector(runner.shape, change.gains)
+    batch, gains = last_tokens_batch(runner, tokens, start), to_vector(runner.shape, change.gains)
+    with torch.no_grad(), change.steer(runner)():
+        cache = PrefixCache(runner.prefix_of(batch)) if batch.prefix else None
 
     def difference() -> Tensor:
-        logits = runner.logits(batch)[0]
+        logits = runner.anatomy.logits(runner.hidden(batch, cache))[0]
         return logits[pair.right] - logits[pair.wrong]
 
-    everywhere = torch.ones(1, len(tokens)).to_sparse()
+    studied = (torch.arange(len(batch.prefix), len(tokens)) >= start).float()[None].to_sparse()
     with Change(update=change.update).steer(runner)(), write_sizes(runner.anatomy) as sizes:
-        gradients = gain_gradients(runner.anatomy.sites, gains, everywhere, difference)[0]
+        gradients = gain_gradients(runner.anatomy.sites, gains, studied, difference)[0]
     return (gains * gradients).nan_to_num(0), sizes.nan_to_num(0)
 
 

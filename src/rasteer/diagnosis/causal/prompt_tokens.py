@@ -1,16 +1,20 @@
 """Which of a prompt's tokens cause one logit difference, measured by removing them."""
 
-from collections.abc import Callable
-from functools import partial
-
 from rasteer.diagnosis.records import TokenEffect
 from rasteer.model.chat.encoding import Encoder, Tokens
 from rasteer.model.execution.batching import Batch, Span
 from rasteer.model.execution.runner import Runner
 
-# A longer prompt gets about as many passes: half for runs of tokens, half within the strongest runs.
-_PASSES = 64
+# Every token after a change must run again. So in a longer sequence, only the last tokens are studied singly.
+_LONGEST_WHOLE, _LAST_TOKENS = 64, 32
+# The earlier ones are removed in as many runs as cost about this many tokens in all.
+_TOKENS_FOR_RUNS, _FEWEST_RUNS = 1024, 4
 _LONGEST_CHARACTER = 4
+
+
+def first_studied(length: int) -> int:
+    """From this token of a sequence on, tokens are removed singly, and components are silenced."""
+    return 0 if length <= _LONGEST_WHOLE else length - _LAST_TOKENS
 
 
 def token_effects(
@@ -23,20 +27,19 @@ def token_effects(
     """
     effects = dict.fromkeys(range(len(prompt)), (0.0, 0))
     if len(prompt + prefix) > 1:
-        effects = _by_token(len(prompt), partial(_removal_effects, runner, prompt + prefix, right, wrong))
+        removed = _removal_effects(runner, prompt + prefix, right, wrong, _runs(len(prompt), len(prefix)))
+        effects = {at: (effect / len(run), len(run)) for run, effect in removed.items() for at in run}
     texts = _texts(runner.encoder, prompt)
     return [{"text": text, "effect": effects[at][0], "span": effects[at][1]} for at, text in enumerate(texts)]
 
 
-def _by_token(
-    length: int, measure: Callable[[list[range]], dict[range, float]]
-) -> dict[int, tuple[float, int]]:
-    count = length if length <= _PASSES else _PASSES // 2
-    effects = measure([range(length * n // count, length * (n + 1) // count) for n in range(count)])
-    if count < length:
-        strongest = sorted(effects, key=lambda run: -abs(effects[run]))[: max(1, count * count // length)]
-        effects |= measure([range(at, at + 1) for run in strongest for at in run])
-    return {at: (effect / len(run), len(run)) for run, effect in effects.items() for at in run}
+def _runs(length: int, following: int) -> list[range]:
+    """The runs of a prompt to remove in turn. `following` tokens of the answer come after it."""
+    start = first_studied(length)
+    mean_cost = length - start // 2 + following
+    count = min(start, max(_FEWEST_RUNS, _TOKENS_FOR_RUNS // mean_cost))
+    early = [range(start * n // count, start * (n + 1) // count) for n in range(count)]
+    return early + [range(at, at + 1) for at in range(start, length)]
 
 
 def _removal_effects(
