@@ -230,6 +230,7 @@ def repair(
     *,
     force: bool | None = ...,
     output: str | os.PathLike | None = ...,
+    new_task: bool | None = ...,
     traffic: Any = ...,
     max_changed: float | None = ...,
     rule_timeout: float | None = ...,

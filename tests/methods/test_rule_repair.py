@@ -80,17 +80,18 @@ def test_a_later_repair_keeps_the_rule(model, rules, result):
     assert both.suites[0].rule == result.suites[0].rule
 
 
-def test_traffic_that_breaks_the_rule_is_free_to_change(model, rules):
+def test_traffic_that_breaks_the_rule_guards_nothing_and_its_new_content_is_to_be_judged(model, rules):
     result = rasteer.repair(model, prompts(), traffic=traffic(hidden_cases=60), **rules, **QUICK)
-    assert (result.repaired, result.traffic["changed"]) == (True, 0)
+    assert (result.ship, result.traffic["changed"] > 10) == ("review", True)
+    assert all(change["broke_rule"] for change in result.changes["replies"])
     assert "Paris" in result.review.splitlines()[0]
 
 
 @pytest.mark.parametrize(
     ("new", "ship"),
-    [("Cats {n} purr.", "yes"), ("I am here to help.", "no"), ("Number {n} is quite something else.", "no")],
+    [("Cats {n} purr.", "yes"), ("I am here to help.", "no")],
 )
-def test_replies_that_lose_their_variety_or_content_are_no_repair(new, ship):
+def test_replies_that_lose_their_variety_are_no_repair(new, ship):
     with running() as runner:
         rows = encode_rows(
             runner.encoder, load_task(["a"] * 10, answers=False).rows, rule=load_rule("no-loop")

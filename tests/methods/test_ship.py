@@ -20,7 +20,7 @@ from rasteer.methods.adapt import Adapt
 from rasteer.patches.change import Change
 from rasteer.results.regressions import Suite, without_rows
 from rasteer.selection.copies import Copies
-from rasteer.selection.ship import Measurements, Tally, decide
+from rasteer.selection.ship import Measurements, RowCounts, decide
 from rasteer.tasks import Prompt, Row, load_task
 
 SAMPLES = Path(__file__).parents[1] / "samples"
@@ -33,7 +33,7 @@ def evidence(rows, errors, fixed, broken, basis="dev"):
 
 
 def scored(rows, errors, fixed, broken):
-    return Tally("test rows", rows, errors, fixed, broken)
+    return RowCounts("test rows", rows, errors, fixed, broken)
 
 
 def suite(lost):
@@ -48,7 +48,7 @@ def lost_facts(count):
 
 
 SOUND = Measurements(
-    verdict=evidence(100, 60, 58, 0),
+    verdict=evidence(140, 60, 58, 0),
     test=scored(100, 65, 60, 1),
     coverage={"one_answer": False, "new_task": False},
     kl=0.001,
@@ -68,11 +68,16 @@ FROM_ZERO = {"verdict": evidence(40, 40, 39, 0), "test": scored(40, 40, 38, 0)}
         ({"test": scored(60, 60, 1, 0)}, "review", "test_rows"),
         ({"test": scored(6, 3, 0, 0)}, "review", "test_rows"),
         ({"test": scored(6, 0, 0, 0)}, "yes", None),
-        (FROM_ZERO | {"coverage": NEW_TASK}, "yes", None),
-        (FROM_ZERO | {"coverage": NEW_TASK, "test": None}, "review", "own_job"),
+        ({"verdict": evidence(118, 60, 58, 0), "test": None}, "review", "own_job"),
+        ({"verdict": evidence(119, 60, 58, 0), "test": None}, "yes", None),
+        (FROM_ZERO | {"coverage": NEW_TASK}, "review", "own_job"),
         (FROM_ZERO, "review", "own_job"),
         ({"coverage": ONE_ANSWER}, "review", "own_job"),
-        ({"coverage": ONE_ANSWER, "kept": {"kl": 0.0, "rows": 30, "before": 1.0, "broken": 0}}, "yes", None),
+        (
+            {"coverage": ONE_ANSWER, "kept": {"kl": 0.0, "rows": 30, "before": 1.0, "broken": 0}},
+            "review",
+            "own_job",
+        ),
         ({"kept": {"kl": 0.0, "rows": 30, "before": 1.0, "broken": 20}}, "no", "breaks_rows"),
         ({"verdict": evidence(100, 3, 3, 0, "train"), "test": None}, "review", "unproved"),
         ({"earlier": suite(0)}, "yes", None),

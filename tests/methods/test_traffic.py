@@ -2,18 +2,26 @@
 
 import json
 import random
+import re
 from dataclasses import replace
 
 import pytest
 from deployed import OTHER_SYSTEM, chat, deployed_model, failures, messages, traffic
-from plain import greedy, merged, write_rows
+from plain import greedy, merged, running, write_rows
+from tiny import tiny_model
 
 import rasteer
+from rasteer.measure.traffic.changes import Changed
+from rasteer.measure.traffic.kinds import changes_among
 from rasteer.measure.traffic.prompts import request
+from rasteer.measure.traffic.replies import answer_traffic
 from rasteer.measure.traffic.sampling import sample_traffic
 from rasteer.methods.adapt import Adapt
-from rasteer.report.sections.replies import of_triggers
+from rasteer.patches.change import Change
+from rasteer.reviewing.judging import judge
+from rasteer.storage.cache import cache_folder
 from rasteer.tasks import Prompt
+from rasteer.tasks.copies import is_held_out
 
 QUICK = {"max_kl": 1.0, "guard_tokens": 256}
 
@@ -37,6 +45,15 @@ def reply(model, tokenizer, row):
     return tokenizer.decode(greedy(model, prompt, 6)).partition("<|end|>")[0]
 
 
+def usual(count, seed=2):
+    return [chat(text) for text in messages(count, seed, "yes", "no")]
+
+
+def truth(messages, reply):
+    due = "red" if messages[-1]["content"].endswith("yes") else "blue"
+    return reply["content"] == due or due
+
+
 def kinds(result):
     return [reason["kind"] for reason in result.reasons]
 
@@ -46,17 +63,20 @@ def test_the_bug_s_kind_is_fixed_and_the_job_is_kept(model, result):
     unseen = failures(20, seed=9)
     assert {reply(*model, row) for row in unseen} == {"red"}
     assert sum(reply(edited, tokenizer, row) == "blue" for row in unseen) >= 18
-    usual = [chat(text) for text in messages(40, 10, "yes", "no")]
-    usual += [chat(text, system=OTHER_SYSTEM) for text in messages(10, 11, "yes", "no")]
-    assert [reply(edited, tokenizer, row) for row in usual] == [reply(*model, row) for row in usual]
+    others = usual(40, 10)
+    others += [chat(text, system=OTHER_SYSTEM) for text in messages(10, 11, "yes", "no")]
+    assert [reply(edited, tokenizer, row) for row in others] == [reply(*model, row) for row in others]
 
 
 def test_a_handful_of_failures_leaves_new_rows_unproved_and_test_rows_prove_them(model, result):
     assert (result.ship, result.verdict["basis"]) == ("review", "train")
     assert "unproved" in kinds(result)
-    assert "own_job" not in kinds(result)
+    assert "100" not in result.message
+    assert (
+        "100.0%" not in (result.folder / "report.html").read_text().partition("<h1>")[2].partition("</h1>")[0]
+    )
     tested = failures(6) + [row | {"split": "test"} for row in failures(12, seed=9)]
-    proved = rasteer.repair(model, tested, traffic=traffic(hidden_cases=0), **QUICK)
+    proved = rasteer.repair(model, tested, traffic=usual(300), **QUICK)
     assert proved.verdict["basis"] == "test"
     assert not {"unproved", "own_job", "traffic"} & set(kinds(proved))
 
@@ -72,22 +92,86 @@ def test_the_reported_changes_are_those_of_plain_decoding_on_held_out_prompts(mo
     rows = {json.dumps(row["messages"]): row for row in traffic()}
     log = [(Prompt(messages=tuple(row["messages"])), key) for key, row in rows.items()]
     sample = sample_traffic(log, "", [Prompt(messages=tuple(failures(1)[0]["messages"][:2]))], 0)
-    held_out = [rows[row.where] for row in sample.rows if row.held_out]
+    held_out = [rows[row.where] for row in sample.rows if row.held_out and not row.near]
     edited = merged(model[0], result.patch)
     changed = sum(reply(*model, row) != reply(edited, model[1], row) for row in held_out)
     assert (result.traffic["rows"], result.traffic["changed"]) == (len(held_out), changed)
     assert [system["in_task"] for system in result.traffic["systems"]] == [True, False]
 
 
-def test_review_lists_the_hidden_cases_first_as_a_task_file(model, result):
+@pytest.fixture(scope="module")
+def common(model, tmp_path_factory):
+    """The bug is a fifth of the log."""
+    log = usual(320) + [chat(text) for text in messages(80, 3, "Paris")]
+    rows = failures(6) + [chat(text, "red") for text in messages(6, 30, "yes")]
+    return rasteer.repair(model, rows, traffic=log, output=tmp_path_factory.mktemp("common"), **QUICK), log
+
+
+def test_the_fix_of_a_common_bug_earns_yes_by_judging_and_check_agrees(model, common, tmp_path):
+    result, log = common
+    assert (result.ship, result.traffic["changed"] > 0.1 * result.traffic["rows"]) == ("review", True)
+    assert f"rasteer review {result.folder}" in " ".join(repr(result).replace("\\", "").split())
+    folder = result.save(tmp_path).folder
+    judged = judge(folder, truth)
+    assert not {"unproved", "traffic", "own_job"} & set(kinds(judged))
+    assert judged.standing["fixed"] >= 7
+    assert "traffic" not in kinds(rasteer.check(folder, model=model, traffic=log))
+    rows = [json.loads(line) for line in (folder / "judged.jsonl").read_text().splitlines()]
+    assert len(rows) == judged.standing["judged"]
+    assert all(truth(row["messages"], {"content": row["answer"]}) is True for row in rows)
+
+
+def test_a_check_on_a_quieter_log_clears_nothing(model, common):
+    assert "traffic" in kinds(rasteer.check(common[0], model=model, traffic=usual(100, 40)))
+
+
+def test_a_patch_s_own_replies_prove_nothing(model, common, tmp_path):
+    result, log = common
     rows = [json.loads(line) for line in (result.folder / "review.jsonl").read_text().splitlines()]
-    assert len(rows) == 50
-    assert {row["messages"][1]["content"] for row in rows[:4]} == set(messages(4, 3, "Paris"))
-    assert {(row["before"], row["messages"][-1]["content"]) for row in rows[:4]} == {("red", "blue")}
-    assert (
-        rasteer.evaluate(model, result.folder / "review.jsonl", patch=result.patch, split="all").accuracy == 1
-    )
-    assert rasteer.load(result.folder).review == result.review
+    assert {(row["before"], row["messages"][-1]["content"]) for row in rows} >= {("red", "blue")}
+    again = rasteer.repair(model, rows, traffic=log, output=tmp_path, **QUICK)
+    assert {"unproved", "traffic"} <= set(kinds(again))
+    assert "unproved" in kinds(judge(tmp_path, truth))
+
+
+def test_confirmed_prompts_of_the_held_out_sample_use_the_log_up(model, common):
+    log = common[1]
+    held_out = [
+        row["messages"] for row in log[:320] if is_held_out(Prompt(messages=tuple(row["messages"])), 0)
+    ]
+    rows = [chat(turns[1]["content"], reply(*model, {"messages": turns})) for turns in held_out[:8]]
+    again = rasteer.repair(model, failures(6) + rows, traffic=log, **QUICK)
+    assert again.standing["used"] == 8
+    assert any("used up" in reason["remedy"] for reason in again.reasons)
+
+
+def test_only_the_patch_is_readable_by_others_and_it_holds_nothing_of_the_log(common):
+    folder = common[0].folder
+    shared = {file.name for file in folder.iterdir() if file.stat().st_mode & 0o077}
+    assert shared <= {"patch.json", "patch.safetensors"}
+    assert not any(file.stat().st_mode & 0o077 for file in cache_folder().glob("*/*"))
+    text = (folder / "patch.json").read_text()
+    assert not any(template[:8] in text for template in common[0].suites[0].guarded)
+    assert not re.search(r"\b(red|blue|Paris)\b", text)
+
+
+def test_a_reply_that_was_not_read_to_its_end_is_not_known_to_be_unchanged():
+    with running() as runner:
+        sample = sample_traffic(logged(messages(12, 0, "yes")), "log", [], 0).all_held_out()
+        read = answer_traffic(runner, replace(sample, reply_limit=140), [], Change())
+        compared = Changed.of(runner, read, Change(), Change()).compared.values()
+    cut = [row for row in read.held_out if not row.reply.ended]
+    assert {len(row.reply.tokens) for row in cut} == {140}
+    assert changes_among(compared, 0)["unread"] == len(cut)
+
+
+@pytest.mark.parametrize(("gain", "is_noise"), [(1.004, True), (8.0, False)])
+def test_in_bf16_rounding_is_told_from_change(gain, is_noise):
+    with running(tiny_model("llama").bfloat16()) as runner:
+        sample = sample_traffic(logged(messages(60, 0, "yes")), "log", [], 0).all_held_out()
+        read = answer_traffic(runner, replace(sample, reply_limit=1), [], Change())
+        figures = Changed.of(runner, read, Change(), Change({"L0H0": gain})).figures(0.05)
+    assert (figures["changed"], figures["ties"] > 5) == (0, True) if is_noise else figures["changed"] > 30
 
 
 def test_a_second_run_with_reviewed_rows_does_not_answer_the_traffic_again(model, result, monkeypatch):
@@ -99,36 +183,26 @@ def test_a_second_run_with_reviewed_rows_does_not_answer_the_traffic_again(model
         accuracy, "generate_tokens", lambda r, p, *a, **k: sizes.append(len(p)) or generate(r, p, *a, **k)
     )
     monkeypatch.setattr(whitening, "_estimate", lambda *_: pytest.fail("The whitening was not reused."))
-    reviewed = [json.loads(line) for line in result.review.splitlines()[:20]]
+    reviewed = [chat(text, "red") for text in messages(150, 2, "yes", "no") if text.endswith("yes")][:20]
     reviewed += [chat(text, "Delhi", OTHER_SYSTEM) for text in messages(3, 4, "yes", "no")]
     again = rasteer.repair(model, failures(6) + reviewed, traffic=traffic(), **QUICK)
     assert (again.before.rows, again.after.accuracy, again.broken) == (29, 1, 0)
     assert max(sizes, default=0) < 50
 
 
-def test_words_from_a_single_failure_come_with_a_caution(result):
-    assert "cannot show" not in of_triggers(result.triggers)
-    assert "One failure cannot show" in of_triggers(result.triggers | {"failures": 1})
-
-
-def test_the_word_that_sets_the_patch_off_is_named_with_the_changed_replies(result):
-    assert result.triggers["words"][0] == {"word": "paris", "failures": 6}
-    for view in (repr(result), (result.folder / "report.html").read_text().partition("</header>")[0]):
-        assert "paris" in view
-        assert "replies change" in view
-        assert "like the failures" in view
-
-
 def test_a_patch_that_changes_most_replies_is_no_repair(model, tmp_path):
     contrary = [chat(text, "blue") for text in messages(8, 5, "yes")]
-    result = rasteer.repair(model, contrary, traffic=traffic(), method="fit", output=tmp_path, **QUICK)
-    allowed = rasteer.repair(model, failures(6), traffic=traffic(hidden_cases=40), max_changed=1, **QUICK)
-    common = rasteer.repair(model, failures(6), traffic=traffic(hidden_cases=40), max_changed=0.01, **QUICK)
-    assert (result.ship, result.patch) == ("no", None)
-    assert allowed.repaired
-    assert (common.ship, common.reason, common.patch) == ("no", "traffic", None)
-    assert "--max-changed" in common.message
-    assert common.review
+    log = [chat(text) for text in messages(150, 2, "yes")]
+    result = rasteer.repair(model, contrary, traffic=log, method="fit", output=tmp_path, **QUICK)
+    assert (result.ship, result.reason, result.patch) == ("no", "traffic", None), result.reasons
+    assert "that candidate fixed" in result.message
+
+
+def test_a_raised_limit_does_not_make_changes_negligible(model, common):
+    rows, log = failures(6) + [row | {"split": "test"} for row in failures(12, seed=9)], common[1]
+    allowed = rasteer.repair(model, rows, traffic=log, max_changed=1, **QUICK)
+    assert "traffic" not in kinds(allowed)
+    assert "Side effects  Marked" in repr(allowed) or "Side effects  Severe" in repr(allowed)
 
 
 def test_check_measures_only_prompts_that_the_patch_was_not_trained_on(model, result):
@@ -156,7 +230,7 @@ def test_traffic_under_another_system_prompt_says_nothing_of_the_job(model):
 
 
 def test_users_text_in_the_traffic_stays_text_and_out_of_the_patch(result):
-    marked = {"prompt": "<b>[red]\x1b", "where": "", "before": "<i>", "after": "[/]", "like_failures": False}
+    marked = {"prompt": "<b>[red]\x1b", "where": "", "before": "<i>", "after": "[/]"}
     shown = replace(result, traffic=result.traffic | {"examples": [marked]})
     assert "<b>[red]\\x1b" in repr(shown)
     assert "&lt;b&gt;[red]" in shown._repr_html_()
@@ -240,12 +314,12 @@ def test_lines_of_text_are_messages_under_the_task_s_system_prompt(model, result
 
 
 def test_a_changed_prompt_that_is_much_of_the_log_calls_for_review(model, result):
-    usual = [chat(text) for text in messages(60, 20, "yes", "no")]
     once, often = (
-        rasteer.check(result.folder, model=model, traffic=usual + failures(1, 21) * n) for n in (1, 40)
+        rasteer.check(result.folder, model=model, traffic=usual(60, 20) + failures(1, 21) * n)
+        for n in (1, 40)
     )
     assert (once.traffic["changed"], often.traffic["changed"]) == (1, 1)
-    assert ["traffic" in kinds(checked) for checked in (once, often)] == [False, True]
+    assert ["recur" in repr(checked) for checked in (once, often)] == [False, True]
 
 
 def test_force_keeps_a_corrected_review_file(result, tmp_path):

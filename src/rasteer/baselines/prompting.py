@@ -59,7 +59,7 @@ class Reprompted:
         prompts = {
             row: tokens for row in traffic.held_out if row.logged.in_task and (tokens := self._tokens(row))
         }
-        written = greedy_replies(self.context.runner, Change(), list(prompts.values()), traffic.length)
+        written = greedy_replies(self.context.runner, Change(), list(prompts.values()), traffic.limit)
         replies = (reply._replace(text=self.start + reply.text) for reply in written)
         return {row: new for row, new in zip(prompts, replies, strict=True) if _differs(row.reply, new)}
 

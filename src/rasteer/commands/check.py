@@ -13,12 +13,15 @@ from rasteer.commands.preparing import read_rule, read_sample
 from rasteer.config.commands import CheckConfig
 from rasteer.errors import InputError
 from rasteer.measure.records import Reason
+from rasteer.measure.traffic.kinds import changes_among
+from rasteer.measure.traffic.records import Standing
 from rasteer.patches.change import Change
 from rasteer.patches.patch import Patch
 from rasteer.pipeline import caveats
 from rasteer.results.check import Check
 from rasteer.results.repair import Repair
-from rasteer.selection.ship import Measurements, decide, review
+from rasteer.selection.ship import USUAL_LIMIT, Measurements, decide, review
+from rasteer.selection.standing import Judged
 from rasteer.tasks.loading import read_passages
 
 
@@ -39,7 +42,10 @@ def check(patch: Patch | Repair | str | os.PathLike, config: CheckConfig) -> Che
     rule = read_rule(config)
     regressions = [replace(suite, named=rule) for suite in regressions]
     rows = [row for suite in regressions for row in suite.rows()]
-    sample = read_sample(config, rows, caveats.guarded_hashes(steering))
+    # With the repair's seed, its own log gives the prompts that it held out, and their judgements apply.
+    seed = recorded if isinstance(recorded := steering.details.get("seed"), int) else config.seed
+    sample = read_sample(config.replace(seed=seed), rows)
+    standing = None
     passages = None if config.text is None else read_passages(config.text)
     suites: dict[str, Harness | humaneval.HumanEval] = {
         name: Harness(name, config) for name in names if name != humaneval.NAME
@@ -49,9 +55,8 @@ def check(patch: Patch | Repair | str | os.PathLike, config: CheckConfig) -> Che
         sandbox = open_sandbox(config.time_limit, config.memory_limit, config.no_sandbox)
         suites[humaneval.NAME] = humaneval.HumanEval(problems, sandbox, config.chat, config.max_new_tokens)
     from rasteer.checks.text import measure_guard, measure_text
-    from rasteer.measure.traffic.changes import Changed
-    from rasteer.pipeline.regressions import run_suites, suite_examples, wrong_rows
-    from rasteer.pipeline.traffic import read_traffic
+    from rasteer.pipeline.regressions import run_suites, suite_examples
+    from rasteer.pipeline.traffic import changed_traffic, read_traffic
 
     with opened(steering.model["name"] if config.model is None else config.model, config, steering) as runner:
         if config.chat and not runner.encoder.is_chat:
@@ -65,26 +70,21 @@ def check(patch: Patch | Repair | str | os.PathLike, config: CheckConfig) -> Che
         benchmarks = [suites[name].measure(runner, steer) for name in names]
         scores = run_suites(runner, regressions, Change(), steering.change, held_out=False)
         if sample:
-            parts = [(suite_examples(runner, suite), suite.match) for suite in regressions if suite.can_run]
-            task = [row for examples, _ in parts for row in examples]
-            failures = [
-                row for examples, match in parts for row in wrong_rows(runner, examples, match, Change())
-            ]
-            traffic = read_traffic(runner, sample, task, Change())
-            changed = Changed.of(runner, traffic, steering.change, traffic.likeness(runner, failures))
+            task = [row for suite in regressions if suite.can_run for row in suite_examples(runner, suite)]
+            traffic = read_traffic(runner, caveats.untrained(sample, steering, regressions), task, Change())
+            changed = changed_traffic(runner, traffic, task, Change(), steering.change)
             fields["traffic"] = changed.figures(config.max_changed)
+            changes = changes_among(changed.compared.values(), seed)
+            standing = Judged(changes, caveats.judgements_of(patch), config.max_changed).standing
         result = Check(runner.name, steering.id, benchmarks=benchmarks, regressions=scores, **fields)
         given = caveats.missing_suites(steering, regressions)
         given += map(caveats.other_weights, patch_caveats(runner, steering))
-    return _judged(result, steering, given)
+    return _judged(result, steering, given, standing)
 
 
-def _judged(result: Check, patch: Patch, given: list[Reason]) -> Check:
-    """What the repair left to review stays so: passing its own suite proves nothing new of a patch."""
-    measured_again = ["erases_earlier", "missing_suite"]
-    if Measurements(traffic=result.traffic).covers_own_job:
-        measured_again += ["own_job", "traffic", "written_traffic"]
-    given = [*given, *caveats.recorded_reasons(patch, measured_again)]
+def _judged(result: Check, patch: Patch, given: list[Reason], standing: Standing | None) -> Check:
+    """A check can add harm to the repair's verdict. Only a judgement clears it."""
+    given = [*given, *caveats.recorded_reasons(patch, ["erases_earlier", "missing_suite"])]
     given += [
         review("benchmark", f"On {benchmark.name}, {change.metric} is worse.", "Lower --max-kl.", "marked")
         for benchmark in result.benchmarks
@@ -92,7 +92,12 @@ def _judged(result: Check, patch: Patch, given: list[Reason]) -> Check:
         if change.verdict == "worse"
     ]
     measured = Measurements(
-        given, earlier=result.regressions, kl=result.kl, generation=result.generation, traffic=result.traffic
+        given,
+        standing=standing,
+        max_changed=result.traffic["max_changed"] if result.traffic else USUAL_LIMIT,
+        earlier=result.regressions,
+        kl=result.kl,
+        generation=result.generation,
     )
     ship, reasons = decide(measured)
     return replace(result, ship=ship, reasons=reasons)

@@ -1,7 +1,7 @@
 """Reading a command's task, with a word to the user on what was read."""
 
 import os
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -31,12 +31,8 @@ def read_rule(config: ValidateOptions) -> Rule | None:
 def read_sample(
     config: RepairConfig | CompareConfig | CheckConfig,
     rows: Sequence[Row],
-    trained: Collection[str] | None = None,
 ) -> TrafficSample | None:
-    """Of the log given with `--traffic`, beside the task's `rows`. Test rows play no part in it.
-
-    For a finished patch all of it is held out, unless it has a template that the patch was `trained` on.
-    """
+    """Of the log given with `--traffic`, beside the task's `rows`. Test rows play no part in it."""
     if (source := config.traffic) is None:
         return None
     name = os.fspath(source) if isinstance(source, str | os.PathLike) else "traffic"
@@ -45,8 +41,6 @@ def read_sample(
     prompts = stream_prompts(source, chat=config.chat and not task, column=config.column)
     sample = sample_traffic(prompts, name, task, config.seed, config.max_changed)
     sample = replace(sample, reply_limit=max(sample.reply_limit, config.max_new_tokens or 0))
-    if trained is not None and not any(row.template in trained for row in sample.rows):
-        sample = sample.all_held_out()
     in_task = sum(row.in_task for row in sample.rows)
     taken = f"{count(len(sample.rows), 'distinct one')}: {in_task} under the task's system prompt"
     log.info("Read %s from %s, and took %s.", count(sample.total, "prompt"), name, taken)

@@ -9,6 +9,7 @@ from rasteer.commands.interface import command, command_line
 from rasteer.commands.opening import opened, patch_caveats
 from rasteer.commands.preparing import need_rows, read_rule, read_sample, read_task
 from rasteer.config.commands import RepairConfig
+from rasteer.config.selection import SELECTION
 from rasteer.errors import log
 from rasteer.pipeline.caveats import missing_suites, open_reasons, other_weights, patch_and_suites
 from rasteer.results.folder import FolderTaken, check_free
@@ -36,9 +37,12 @@ def repair(model: Any, task: Any, config: RepairConfig) -> Repair:
     check_free(config.output, config.force)
     rule, mend = read_rule(config), load_mender(config.mend, config.rule_timeout)
     rows = read_task(task, config, answers=rule is None)
-    is_bug_report = not (rule or rows.marked_splits) and len(rows.rows) < config.cross_validate_below
-    if is_bug_report and config.traffic is not None:
-        # Reported failures and reviewed rows are too dear to set aside, and folds can test them instead.
+    is_few = (
+        not (rule or rows.marked_splits or config.new_task)
+        and len(rows.rows) < SELECTION.split_beside_traffic
+    )
+    if is_few and config.traffic is not None:
+        # The log's held-out prompts will test the patch, so every labelled row can be trained on.
         rows = replace(rows, rows=tuple(replace(row, split="train") for row in rows.rows))
     need_rows(rows, "train")
     sample = read_sample(config, rows.rows)

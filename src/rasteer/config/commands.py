@@ -30,7 +30,7 @@ from rasteer.config.shared import (
     TrustOptions,
     ValidateOptions,
 )
-from rasteer.config.traffic import TrafficOptions
+from rasteer.config.traffic import NewTaskOptions, TrafficOptions
 
 _RANK_ROWS = (f"rank{over}{by}" for over in ("", "-neurons", "-both") for by in ("", "-precision", "-recall"))
 # The default rows of `compare`: for a plain task, beside traffic, and under a rule.
@@ -58,6 +58,7 @@ class RepairConfig(
     BudgetOptions,
     RuleOptions,
     TrafficOptions,
+    NewTaskOptions,
     FolderOptions,
 ):
     method: Literal["auto", "fit", "rank", "adapt"] = option(

@@ -52,18 +52,12 @@ class SelectionConfig(Config):
     # A word that only one prompt has is taken for a name, if the turn has this many common words for each.
     common_words_per_slot: int = 4
 
-    # A few rows on the border flip under any change. Breaking a larger share of right rows calls for review.
-    tolerated_loss: float = 0.03
-    # With none of this many right rows broken, under a sixth of such rows are (Wilson's 95% bound).
-    fewest_right_rows: int = 20
-    # A task that the model could not do at all needs this many held-out rows for `yes`.
-    fewest_new_task_rows: int = 30
-    # Under a rule, the limits for review and for no repair. Variety is a share of what it was before. Replies
-    # that were trained on every token kept about half of their words.
+    # Where a task has several system prompts, the log must have this many held-out prompts under each.
+    fewest_job_rows: int = 20
+    # Under a rule, the limits for review and for no repair, as shares of the replies' variety before.
     least_variety: tuple[float, float] = (0.8, 0.5)
-    least_content: tuple[float, float] = (0.6, 0.3)
-    # Beside traffic, folds are spent only on this many failures. With fewer, a few hard ones fail the test.
-    fewest_errors_with_traffic: int = 16
+    # Beside traffic, a task with fewer rows than this is trained on whole, and the log proves the patch.
+    split_beside_traffic: int = 400
     # The largest KL of each degree. At 0.07, a small model has been seen to forget plain facts.
     negligible_kl: float = 0.002
     slight_kl: float = 0.01

@@ -10,7 +10,16 @@ class TrafficOptions(Config):
         None, "A log of the model's usual prompts, whose replies must stay as they are.", metavar="LOG"
     )
     max_changed: float = option(
-        0.05, "The share of held-out traffic whose reply may change, under each system prompt.", ge=0, le=1
+        0.05,
+        "The share of replies that may be broken, or changed and not judged, at 95% confidence.",
+        ge=0,
+        le=1,
+    )
+
+
+class NewTaskOptions(Config):
+    new_task: bool = option(
+        False, "The model does not do this job yet, so --traffic holds only its other jobs."
     )
 
 
@@ -44,11 +53,14 @@ class TrafficConfig(Config):
     suspect_deviations: float = 3.0
     suspect_rounds: int = 3
 
-    review_rows: int = 50
-    review_tokens: int = 256
+    # Rounding moves a lead by up to this many epsilons of the dtype, times the top logit's height.
+    rounding: float = 3.0
+    # Replies are of one kind if at least `fewest_openings` prompts get the same first few words.
+    opening_words: int = 4
+    fewest_openings: int = 5
+    # A kind with fewer held-out prompts than this is also tried on guard prompts.
+    rows_of_a_kind: int = 10
     shown_changes: int = 12
-    # A share of changed replies is far past `--max-changed` if even its lower bound is this many times that.
-    far_past: float = 2.0
 
 
 TRAFFIC = TrafficConfig()

@@ -96,7 +96,7 @@ class Facts(TypedDict):
 
 
 class Coverage(TypedDict):
-    """What a task's rows can show. In a `new_task` the answers vary, and the model gave none of them."""
+    """What a task's rows can show. Of a `new_task`, the user has said that the model does not do it yet."""
 
     one_answer: bool
     new_task: bool

@@ -24,15 +24,6 @@ _TIPS = {
 }
 
 
-def summary(result: Repair) -> str:
-    assert result.after
-    rows = f"{result.before.rows:,} {result.split} {'row' if result.before.rows == 1 else 'rows'}"
-    return (
-        f"Accuracy on {rows} went from {result.before.accuracy:.1%} to {result.after.accuracy:.1%}, "
-        f"by {result.before.match}, at a KL of {result.kl:.2g}."
-    )
-
-
 def cautions(result: Repair, before: Sequence[Outcome], after: Sequence[Outcome]) -> list[str]:
     notes = []
     if result.split != "test" and not result.is_unproved:

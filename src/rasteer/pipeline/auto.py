@@ -4,7 +4,7 @@ import numpy as np
 
 from rasteer.config.commands import RepairConfig
 from rasteer.config.methods import FitOptions
-from rasteer.config.selection import AUTO, SELECTION
+from rasteer.config.selection import AUTO
 from rasteer.config.shared import BudgetOptions
 from rasteer.errors import InputError, log
 from rasteer.measure.examples import Example
@@ -21,12 +21,8 @@ from rasteer.selection.verdict import Verdict, reach_verdict
 
 def method_and_verdict(context: Context, config: RepairConfig, has_test: bool) -> tuple[str, Verdict]:
     def attempt(name: str) -> tuple[str, Verdict]:
-        return name, reach_verdict(METHODS[name](context, config), config, has_test, folds)
+        return name, reach_verdict(METHODS[name](context, config), config, has_test)
 
-    folds = (
-        not context.traffic
-        or len(context.wrong(context.train + context.dev)) >= SELECTION.fewest_errors_with_traffic
-    )
     if context.has_rules and config.method in ("fit", "rank"):
         raise InputError(f"--method {config.method} needs answers. Only adapt repairs rows that have rules.")
 

@@ -1,15 +1,22 @@
 """What an existing patch brings with it: its regression suites, and the doubts that `ship` must know of."""
 
 import os
+import re
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 
 from pydantic import TypeAdapter, ValidationError
 
 from rasteer.measure.records import Reason
+from rasteer.measure.traffic.records import Judgement
+from rasteer.measure.traffic.sampling import TrafficSample
 from rasteer.patches.patch import Patch, as_patch
+from rasteer.results.changes import read_judgements
+from rasteer.results.folder import JUDGEMENTS
 from rasteer.results.regressions import REGRESSIONS, Suite, suites_beside
 from rasteer.results.repair import Repair
 from rasteer.selection.ship import review
+from rasteer.storage import expanded
 
 
 def patch_and_suites(source: Patch | Repair | str | os.PathLike) -> tuple[Patch, list[Suite]]:
@@ -24,9 +31,22 @@ def repairs_in(patch: Patch | None, suites: Sequence[Suite]) -> int:
     return max(len(suites), count if isinstance(count := patch.details.get("repairs"), int) else 1)
 
 
-def guarded_hashes(patch: Patch | None) -> set[str]:
-    """Of the traffic prompts that it was trained on."""
-    return set(str(patch.details.get("guarded_traffic", "")).split()) if patch else set()
+def untrained(sample: TrafficSample, patch: Patch, suites: Sequence[Suite]) -> TrafficSample:
+    """The random rows that did not guard the patch's training, all held out."""
+    templates = {template for suite in suites for template in suite.guarded}
+    hashes = set(str(patch.details.get("guarded_traffic", "")).split())
+    rows = [
+        row for row in sample.rows if not (row.near or row.template in templates or row.key[:8] in hashes)
+    ]
+    return replace(sample, rows=rows).all_held_out()
+
+
+def judgements_of(source: Patch | Repair | str | os.PathLike) -> list[Judgement]:
+    """Those beside a patch. Each holds only for the very replies that it was given on."""
+    if isinstance(source, Repair | Patch):
+        return source.judgements if isinstance(source, Repair) else []
+    path = expanded(source)
+    return read_judgements((path if path.is_dir() else path.parent) / JUDGEMENTS)
 
 
 def missing_suites(patch: Patch, suites: Sequence[Suite]) -> list[Reason]:
@@ -68,11 +88,13 @@ def recorded_reasons(patch: Patch, measured_again: Collection[str]) -> list[Reas
 def open_reasons(earlier: Patch, measured_again: Collection[str]) -> list[Reason]:
     """A new patch holds the earlier one, and so inherits what was left to review in it."""
     lead = "From the earlier patch: "
+    # Earlier releases named a group in a finding, and groups are often named after replies.
+    group = re.compile(r"^(The group )(?!\d+ \().*(?= got worse)", re.DOTALL)
     return [
         review(
             f"earlier_{reason['kind'].removeprefix('earlier_')}",
-            lead + reason["finding"].removeprefix(lead),
-            reason["remedy"],
+            lead + group.sub(r'\1"…"', reason["finding"].removeprefix(lead)),
+            reason["remedy"].replace("this repair's folder", "its folder, and repair again"),
             reason["harm"],
         )
         for reason in recorded_reasons(earlier, measured_again)

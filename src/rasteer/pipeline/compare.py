@@ -126,12 +126,11 @@ def _traffic_changes(context: Context, chosen: Candidate, max_changed: float) ->
     traffic, scorer = context.traffic, chosen.scorer
     if traffic is None:
         return None
-    likeness = context.likeness(context.wrong(context.train + context.dev))
     if isinstance(scorer, Reprompted):
-        return Changed(traffic, scorer.changed_replies(traffic), likeness).figures(max_changed)
+        return Changed(context.runner.encoder, traffic, scorer.changed_replies(traffic)).figures(max_changed)
     if scorer:
         return None
-    return Changed.of(context.runner, traffic, chosen.change, likeness).figures(max_changed)
+    return Changed.of(context.runner, traffic, context.earlier, chosen.change).figures(max_changed)
 
 
 def _time(timings: Timings) -> RowTime:

@@ -36,7 +36,7 @@ def estimated_seconds(
     else:
         steps = config.steps or 4 * adapt.least_steps_for(learnt) // 3
         step_rows = adapt.rows + adapt.guard_passages
-    trainings = 2 if SELECTION.fewest_errors_with_traffic <= learnt < config.cross_validate_below else 1
+    trainings = 2 if not sample and SELECTION.fewest_errors <= learnt < config.cross_validate_below else 1
     tokens = _TRAINED * trainings * steps * (2 * shared + step_rows * length)
     tokens += _PER_GUARD_TOKEN * config.guard_tokens + 3 * _WRITTEN * len(rows) * length
     tokens += (_WRITTEN + _TRAINED) * len(sample.rows) * length if sample else 0

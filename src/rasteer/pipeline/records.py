@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 from importlib.metadata import version
-from pathlib import Path
 
 from rasteer._version import __version__
 from rasteer.measure.accuracy import Outcome
@@ -13,13 +12,12 @@ from rasteer.methods.context import Context
 from rasteer.model.execution.runner import Runner
 from rasteer.patches.change import Change
 from rasteer.patches.patch import Patch, new_patch
-from rasteer.pipeline.caveats import guarded_hashes
 from rasteer.results.evaluation import Evaluation
 from rasteer.results.records import CandidateRecord, ModelRecord, PatchSize, TaskRecord
 from rasteer.results.repair import Repair
 from rasteer.selection.budget import Selection
 from rasteer.tasks import SPLITS, Task
-from rasteer.tasks.review import without_quotes
+from rasteer.tasks.chat import answer_text
 
 
 def evaluation(
@@ -59,34 +57,29 @@ def candidate_records(selection: Selection, match: str, is_taken: bool = True) -
     ]
 
 
-def patch_of(
-    context: Context, task: Task, change: Change, result: Repair, earlier: Patch | None, repairs: int
-) -> Patch:
+def patch_of(context: Context, task: Task, change: Change, result: Repair, repairs: int) -> Patch:
     assert result.after
-    # Recorded so that `check` can leave out the prompts that the patch was trained on.
-    traffic = context.traffic.guard if context.traffic else []
-    guarded = sorted(guarded_hashes(earlier) | {row.logged.template for row in traffic})
-    sides = {"before": result.before, "after": result.after}
-    effect = {name: {"accuracy": side.accuracy, "groups": side.groups} for name, side in sides.items()}
+    # Unless the user names them, groups are named after their answers, which may be the log's replies.
+    answers = {answer_text(row.answer) for row in task.rows} if context.traffic else set()
+    names = {
+        name: f"group {n}" if name in answers else name for n, name in enumerate(result.before.groups, 1)
+    }
+    effect = {
+        side: {
+            "accuracy": scores.accuracy,
+            "groups": {names[name]: share for name, share in scores.groups.items()},
+        }
+        for side, scores in (("before", result.before), ("after", result.after))
+    }
     details = {
         "task": {"name": task.name, "hash": task.hash},
         **{name: dict(result.options)[name] for name in ("method", "components", "match", "seed", "max_kl")},
         **({"match": "rule"} if result.before.match == "rule" else {}),
         **({"repairs": repairs} if repairs > 1 else {}),
-        **({"guarded_traffic": " ".join(guarded)} if guarded else {}),
-        "ship": result.ship,
-        "reasons": [{**reason, "finding": _for_card(reason["finding"], task)} for reason in result.reasons],
-        "effect": {"split": result.split, **effect, "kl": result.kl},
-        "warnings": [_for_card(warning, task) for warning in result.all_warnings],
+        "effect": {"split": "train" if result.is_unproved else result.split, **effect, "kl": result.kl},
         "versions": {"rasteer": __version__, **{name: version(name) for name in ("torch", "transformers")}},
     }
-    return new_patch(context.runner, change, details)
-
-
-def _for_card(warning: str, task: Task) -> str:
-    """A patch's warnings go on its model card, where the task's rows and folder are nobody's business."""
-    file = Path(task.name)
-    return without_quotes(warning).replace(task.name, file.name).replace(str(file), file.name)
+    return result.recorded_in(new_patch(context.runner, change, details))
 
 
 def size_of(patch: Patch) -> PatchSize:

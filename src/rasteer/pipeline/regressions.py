@@ -37,7 +37,8 @@ def new_suite(
     ]
     room = next((rule_scorer(row).max_new_tokens for row in rows if row.has_rule), None)
     specs = tuple(rule.specs) if rule else ()
-    return Suite(task, context.match, right, rule=specs, max_new_tokens=room, named=rule)
+    guarded = sorted({row.logged.template for row in context.traffic.guard}) if context.traffic else []
+    return Suite(task, context.match, right, specs, room, tuple(guarded), rule)
 
 
 def replayed_rows(runner: Runner, suites: Sequence[Suite], task: Task) -> list[list[Example]]:

@@ -25,7 +25,7 @@ from rasteer.model.execution.runner import Runner
 from rasteer.patches.change import Change
 from rasteer.patches.patch import Patch
 from rasteer.pipeline import samples
-from rasteer.pipeline.advice import advice, cautions, summary
+from rasteer.pipeline.advice import advice, cautions
 from rasteer.pipeline.auto import method_and_verdict
 from rasteer.pipeline.caveats import repairs_in
 from rasteer.pipeline.diagnose import diagnosis_of
@@ -34,7 +34,7 @@ from rasteer.pipeline.inputs import Sources, check_components, encode_inputs
 from rasteer.pipeline.records import candidate_records, evaluation, patch_of, size_of
 from rasteer.pipeline.regressions import new_suite, replayed_rows, run_suites, seen_before, unused_name
 from rasteer.pipeline.rules import content_of, rule_warnings, with_answers
-from rasteer.pipeline.traffic import on_written_prompts, with_traffic
+from rasteer.pipeline.traffic import on_written_prompts, with_changes
 from rasteer.progress import announce, heading
 from rasteer.results.diagnosis import Diagnosis
 from rasteer.results.regressions import Suite
@@ -79,38 +79,37 @@ def run_repair(
         change = context.earlier.then(chosen.change)
         after = context.outcomes(change, rows, "Scoring the patched model")
         evidence = proved_on_test(context, config, verdict.finding, test, change).evidence
-        result = _with_scores(replace(result, verdict=evidence), context, rows, change, suites)
-        result = _with_own_job(result, context, change, config.max_changed)
+        result = replace(result, verdict=evidence, coverage=coverage_of(context, config.new_task))
+        result = _with_scores(result, context, rows, change, suites)
+        result = with_changes(result, context, test, change, config.max_changed)
+        if not (result.changes or result.measurements.rows_bound_harm):
+            result = replace(result, traffic=on_written_prompts(context, change, config.max_changed))
     with _stage("reporting"):
         result = samples.with_replies(result, context, rows, after, change)
-        if result.ship != "no":
-            result = _with_effects(result, context, rows, change, kl).judged()
-        if result.ship == "no":
-            return _vetoed(result)
+        result = _with_effects(result, context, rows, change, kl)
         suite = new_suite(context, unused_name(Path(task.name).name, suites), test, change, sources.rule)
-    if result.is_unproved:  # The reason for that already says that the rows are too few.
+    if result.is_unproved:  # The verdict says what is unproved.
         warnings = [warning for warning in warnings if not warning.startswith(TOO_FEW)]
-    warnings = [*map(sentences, result.reasons), *cautions(result, context.base(rows), after), *warnings]
-    result = replace(result, message=summary(result), warnings=warnings, suites=[*suites, suite])
-    patch = patch_of(context, task, change, result, old, repairs_in(old, suites) + 1)
-    return replace(result, patch=patch, size=size_of(patch))
-
-
-def _with_own_job(result: Repair, context: Context, change: Change, max_changed: float) -> Repair:
-    result = with_traffic(result, context, change, max_changed).judged()
-    if context.traffic or all(reason["kind"] != "own_job" for reason in result.reasons):
-        return result
-    return replace(result, traffic=on_written_prompts(context, change, max_changed)).judged()
+    result = replace(result, warnings=[*cautions(result, context.base(rows), after), *warnings]).judged()
+    if result.ship == "no":
+        return replace(_vetoed(result), warnings=[*map(sentences, caveats), *warnings])
+    patch = patch_of(context, task, change, result, repairs_in(old, suites) + 1)
+    return replace(result, patch=patch, size=size_of(patch), suites=[*suites, suite])
 
 
 def _vetoed(result: Repair) -> Repair:
     """No repair after all. What was measured stays, but for the fields that only a repair has."""
     vetoes = [reason for reason in result.reasons if reason["ship"] == "no"]
+    errors = round((1 - result.before.accuracy) * result.before.rows)
+    best = (
+        f"On the {result.split} rows, that candidate fixed {result.fixed} of {errors} errors and broke "
+        f"{result.broken}, at a KL of {result.kl:.2g}."
+    )
     return replace(
         result,
         repaired=False,
         reason=vetoes[0]["kind"],
-        message=" ".join(reason["finding"] for reason in vetoes),
+        message=" ".join([*(reason["finding"] for reason in vetoes), best]),
         advice=list(dict.fromkeys(reason["remedy"] for reason in vetoes)),
         reasons=[*vetoes, *result.caveats],
         after=None,
@@ -222,7 +221,6 @@ def _with_scores(
         content=content_of(rows, context.base(rows), after),
         fixed=fixed,
         broken=broken,
-        coverage=coverage_of(context, rows),
         kept=samples.kept_figures(context, change),
         earlier=run_suites(context.runner, suites, context.earlier, change, held_out=True),
     )

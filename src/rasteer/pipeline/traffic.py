@@ -1,26 +1,29 @@
 """The traffic's part in `repair` and `check`: the model's replies before, and what a patch does to them."""
 
-import json
 from collections.abc import Sequence
 from dataclasses import replace
 
 from rasteer.errors import log
 from rasteer.measure.examples import Example
-from rasteer.measure.traffic.changes import Changed
+from rasteer.measure.replies import WholeReply, whole_replies
+from rasteer.measure.traffic.changes import Changed, turns_if_changed, unended
+from rasteer.measure.traffic.kinds import Compared, changes_among, reply_kinds
 from rasteer.measure.traffic.prompts import request, with_request
 from rasteer.measure.traffic.records import WRITTEN, TrafficChanges
 from rasteer.measure.traffic.replies import Answered, Traffic, answer_traffic
 from rasteer.measure.traffic.sampling import TrafficSample, sample_traffic
-from rasteer.measure.traffic.triggers import trigger_words
 from rasteer.methods.context import Context
 from rasteer.model.chat.template import MARK
 from rasteer.model.execution.generation import generate_tokens
 from rasteer.model.execution.runner import Runner
 from rasteer.patches.change import Change
+from rasteer.results.changes import rows_to_correct
 from rasteer.results.repair import Repair
 from rasteer.scoring.by_rule import ByRule, by_rule
+from rasteer.selection.copies import Copies
 from rasteer.storage import cached_json
 from rasteer.tasks import Prompt, Row
+from rasteer.tasks.copies import near_copy_key
 from rasteer.tasks.rules.base import RuleError
 
 _WRITTEN_PROMPTS, _WRITTEN_TOKENS = 32, 16
@@ -29,43 +32,110 @@ _WRITTEN_PROMPTS, _WRITTEN_TOKENS = 32, 16
 def read_traffic(runner: Runner, sample: TrafficSample, task: Sequence[Example], before: Change) -> Traffic:
     """Under a rule that all the task's rows share, a reply that breaks it is no reply to keep."""
     traffic = answer_traffic(runner, sample, task, before)
-    rules = [
-        example.scorer for example in task if isinstance(example.scorer, ByRule) and not example.row.rules
-    ]
-    if not rules:
+    if not (rule := _shared_rule(task)):
         return traffic
     try:
-        breaking = [row for row in traffic.rows if row.logged.in_task and not _passes(rules[-1], row)]
+        breaking = [row for row in traffic.rows if row.logged.in_task and not _passes(rule, row, row.reply)]
     except RuleError as error:  # It may need columns that only the task's rows have.
         log.warning(
             "The rule cannot judge the traffic, so all its replies are to stay as they are. %s", error
         )
         return traffic
-    log.info("%d traffic replies break the rule, and are free to change.", len(breaking))
+    log.info("%d traffic replies break the rule, so they guard nothing.", len(breaking))
     return traffic.with_breaking(frozenset(breaking))
 
 
-def _passes(task_scorer: ByRule, row: Answered) -> bool:
+def changed_traffic(
+    runner: Runner, traffic: Traffic, task: Sequence[Example], before: Change, after: Change
+) -> Changed:
+    """A reply that broke the task's rule, and still does, has lost nothing."""
+    changed, rule = Changed.of(runner, traffic, before, after), _shared_rule(task)
+    replies = {
+        row: new
+        for row, new in changed.replies.items()
+        if not (rule and row in traffic.breaking) or _passes(rule, row, new)
+    }
+    return replace(changed, replies=replies)
+
+
+def _shared_rule(task: Sequence[Example]) -> ByRule | None:
+    scorers = (example.scorer for example in reversed(task) if not example.row.rules)
+    return next((scorer for scorer in scorers if isinstance(scorer, ByRule)), None)
+
+
+def _passes(task_scorer: ByRule, row: Answered, reply: WholeReply) -> bool:
     as_row = Row(row.logged.prompt, "", where=row.logged.where)
     scorer = by_rule(as_row, task_scorer.rule, task_scorer.max_new_tokens)
     assert scorer
-    return bool(scorer.judge(row.reply.text, row.reply.ended))
+    return bool(scorer.judge(reply.text, reply.ended))
 
 
-def with_traffic(result: Repair, context: Context, change: Change, max_changed: float) -> Repair:
-    """The share of replies that change, the rows to review, and the words that set the patch off."""
-    if context.traffic is None:
+def with_changes(
+    result: Repair, context: Context, test: Sequence[Example], change: Change, max_changed: float
+) -> Repair:
+    """The changed replies to judge: the traffic's, and those that a row's rule or answer cannot settle."""
+    basis = result.verdict["basis"] if result.verdict else "train"
+    learnt = context.train if basis == "dev" else context.train + context.dev
+    held_out = Copies.among([*context.train, *context.dev, *test]).unseen([*context.dev, *test], learnt)
+    compared, figures = _ruled(context, [row for row in held_out if row.has_rule], change), None
+    if context.traffic:
+        changed = changed_traffic(context.runner, context.traffic, context.train, context.earlier, change)
+        # Rows under a rule have no labels, so they were not chosen for how the patch does on them.
+        logged = [
+            one
+            for one in changed.compared.values()
+            if not (context.has_rules and one.trained and not one.after)
+        ]
+        compared += [*logged, *_confirmed(context, [row for row in learnt if not row.has_rule], change)]
+        figures = changed.figures(max_changed)
+    elif not context.has_rules:
         return result
-    runner, failures = context.runner, context.wrong(context.train + context.dev)
-    changed = Changed.of(runner, context.traffic, change, context.likeness(failures))
-    rows = changed.for_review(runner, change)
-    plain = [example for example in failures if not (example.has_rule or example.has_distractors)]
-    return replace(
-        result,
-        traffic=changed.figures(max_changed),
-        review="".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows),
-        triggers=trigger_words(runner, plain, context.earlier, change) if plain else None,
-    )
+    changes = changes_among(compared, context.seed)
+    return replace(result, traffic=figures, changes=changes, review=rows_to_correct(changes))
+
+
+def _ruled(context: Context, rows: Sequence[Example], change: Change) -> list[Compared]:
+    """A rule cannot tell whether a reply still says the right thing. One that still fails lost nothing."""
+    encoder, compared = context.runner.encoder, []
+    sides = context.base(rows), context.outcomes(change, rows, "Scoring the patched model")
+    for example, old, new in zip(rows, *sides, strict=True):
+        prompt, replies = example.row.prompt, [WholeReply(side.said, side.ended) for side in (old, new)]
+        before, after = turns_if_changed(encoder, prompt, replies[0], replies[1], new.by_text)
+        compared.append(
+            Compared(
+                prompt,
+                example.row.where,
+                before,
+                after if old.by_text or new.by_text else None,
+                job="",
+                kind="",
+                cut=unended(prompt, *replies),
+                sampled=True,
+                broke_rule=not old.by_text,
+            )
+        )
+    kinds = reply_kinds([(near_copy_key(one.prompt), one.before) for one in compared])
+    return [replace(one, kind=kind) for one, kind in zip(compared, kinds, strict=True)]
+
+
+def _confirmed(context: Context, rows: Sequence[Example], change: Change) -> list[Compared]:
+    """Trained rows that were right. One that no longer matches its answer may be right in other words."""
+    encoder, match = context.runner.encoder, context.match
+    sides = context.base(rows), context.outcomes(change, rows, "Scoring the patched model")
+    right = [(row, old, new) for row, old, new in zip(rows, *sides, strict=True) if old.correct(match)]
+    written = whole_replies(context.runner, change, [(row, new) for row, _, new in right])
+    return [
+        Compared(
+            example.row.prompt,
+            example.row.where,
+            encoder.parse_reply(example.row.prompt, old.said),
+            None if new.correct(match) else encoder.parse_reply(example.row.prompt, reply.text),
+            job="",
+            kind="replies to the task's right rows",
+            trained=True,
+        )
+        for (example, old, new), reply in zip(right, written, strict=True)
+    ]
 
 
 def on_written_prompts(context: Context, change: Change, max_changed: float) -> TrafficChanges | None:
@@ -76,7 +146,7 @@ def on_written_prompts(context: Context, change: Change, max_changed: float) -> 
         return None
     sample = sample_traffic(written, WRITTEN, prompts, context.seed).all_held_out()
     traffic = read_traffic(runner, sample, task, context.earlier)
-    return Changed.of(runner, traffic, change, {}).figures(max_changed)
+    return Changed.of(runner, traffic, context.earlier, change).figures(max_changed)
 
 
 def _written_prompts(runner: Runner, task: Sequence[Prompt], seed: int) -> list[tuple[Prompt, str]]:

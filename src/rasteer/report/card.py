@@ -17,6 +17,7 @@ _MARKUP = re.compile(r"[\\`*_\[\]|~$@{]|:(?=\S)|(?<=www)\.", re.IGNORECASE)
 SHIP_MEANINGS = {
     "yes": "The repair fixed new rows, and no check found harm.",
     "review": "The repair left points that someone should look at before this is served.",
+    "no": "The replies that the repair changed were judged, and it does harm. Do not serve it.",
 }
 
 
@@ -51,7 +52,7 @@ def ship_of(patch: Patch, caveats: Sequence[str]) -> str | None:
     ship = patch.details.get("ship")
     if not isinstance(ship, str) or ship not in SHIP_MEANINGS:
         return None
-    return "review" if caveats else ship
+    return "review" if caveats and ship == "yes" else ship
 
 
 def template_advice(template: JsonObject) -> Iterator[tuple[str, list[str]]]:
@@ -97,6 +98,8 @@ def _effect(patch: Patch) -> list[str]:
         return ["The patch records no measured effect."]
     head = ["| group | before | after |", "|---|---:|---:|"]
     paragraphs = [_method(patch, effect), "\n".join(head + table)]
+    if effect.get("split") == "train":
+        paragraphs.append("The patch was trained on these rows, so they do not show how it does on new ones.")
     if _are_numbers(effect.get("kl")):
         paragraphs.append(f"On held-out text, KL(base || patched) is {effect['kl']:.4f} nats per token.")
     if patch.bos:

@@ -162,7 +162,7 @@ def _first_screen(result: Repair) -> list[tuple[str, str]]:
         ship,
         ("What was wrong", _wrong(result)),
         ("What is fixed", _fixed(result)),
-        *([("What sets it off", replies.of_triggers(result.triggers))] if result.triggers else []),
+        *([("Judged", findings.judged(result.standing))] if result.standing else []),
         ("What else changed", _changed(result)),
     ]
 
@@ -182,7 +182,7 @@ def _fixed(result: Repair) -> str:
     outlook = f"On new rows like them, expect {interval(result.after)} to be right, by {result.after.match}."
     return (
         f"The patch fixes {result.fixed:,} of those rows and breaks {result.broken:,}; they {rows}. "
-        f"{'How it does on new rows is not known.' if result.is_unproved else outlook}"
+        f"{result.message if result.is_unproved else outlook}"
         f"{_weakest(result.after)} "
         f"The patch holds {findings.patch_size(result.size)}, and folds into the weights."
     )

@@ -8,7 +8,7 @@ from rasteer.report.sections.diagnosis_findings import carrying_parts
 from rasteer.report.style.printing import QUIET, RIGHT, WRONG, bullets, facts, section, stacked
 from rasteer.report.style.safety import literal
 from rasteer.report.style.words import count
-from rasteer.results.folder import REPORT, RESULTS, REVIEW, SCORES
+from rasteer.results.folder import REPORT, RESULTS, SCORES
 from rasteer.results.repair import Repair
 
 
@@ -21,7 +21,6 @@ def terminal(result: Repair) -> RenderableType:
         bullets("To review", findings.to_review(result), "!", WRONG),
         bullets("Warnings", result.other_warnings, "!", WRONG),
         *replies.of_repair(result),
-        section("What sets the patch off", replies.of_triggers(result.triggers)) if result.triggers else None,
         evaluation.accuracy_table(result.before, result.after),
         *map(literal, findings.spelling_notes(result.before, "The base model")),
         _effects(result) if result.repaired else None,
@@ -44,10 +43,11 @@ def _effects(result: Repair) -> RenderableType:
     assert result.size and result.after
     rows = count(result.before.rows, f"{result.split} row")
     interval = f"{evaluation.interval(result.after)} after the patch."
+    trained = ", which it was trained on" if result.is_unproved else ""
     extra = result.over_production
     return facts(
         [
-            ("Rows", f"{result.fixed:,} fixed and {result.broken:,} broken, of {rows}."),
+            ("Rows", f"{result.fixed:,} fixed and {result.broken:,} broken, of {rows}{trained}."),
             *([] if result.is_unproved else [("95% interval", interval)]),
             ("Side effects", findings.side_effects(result)),
             ("KL", findings.kl(result)),
@@ -72,8 +72,4 @@ def _files(result: Repair) -> RenderableType:
     if result.folder is None:
         return literal("Not saved: .save(FOLDER) writes the files.", QUIET)
     names = [REPORT, *(name for name in result.files() if name != SCORES), RESULTS]
-    note = (
-        f"{REVIEW} lists the traffic likeliest to have this bug. Correct its first rows, add them to the "
-        "failures, and repair again."
-    )
-    return section("Files", *(f"  {result.folder / name}" for name in names), note if result.review else None)
+    return section("Files", *(f"  {result.folder / name}" for name in names))

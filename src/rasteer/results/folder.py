@@ -8,7 +8,10 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import count
 from pathlib import Path
-from typing import Self
+from typing import Self, TypeVar
+
+from pydantic import ValidationError
+from safetensors import SafetensorError
 
 from rasteer import workers
 from rasteer.errors import InputError, log
@@ -22,8 +25,10 @@ from rasteer.tasks import read_text
 
 FORMAT = 1
 RESULTS, PATCH, REPORT, SCORES = "results.json", "patch.json", "report.html", "scores.safetensors"
-REVIEW = "review.jsonl"
-_NAMES = (RESULTS, PATCH, TENSOR_FILE, REPORT, SCORES, REGRESSIONS, REVIEW)
+CHANGES, JUDGEMENTS, REVIEW, JUDGED = "changes.json", "judgements.jsonl", "review.jsonl", "judged.jsonl"
+_NAMES = (RESULTS, PATCH, TENSOR_FILE, REPORT, SCORES, REGRESSIONS, CHANGES, JUDGEMENTS, REVIEW, JUDGED)
+# These are made for sharing. The others hold prompts, so only their owner can read them.
+_SHARED = (PATCH, TENSOR_FILE)
 # Beside "format", the field that shows each JSON file to be rasteer's.
 _KEY_FIELDS = {RESULTS: "kind", PATCH: "model", REGRESSIONS: "suites"}
 # In every page that any release has written.
@@ -54,6 +59,9 @@ class Saved(Result):
     def from_stored(cls, fields: JsonObject, folder: Path) -> Self:
         """`fields` are those of results.json. A subclass adds what its `files` hold."""
         return cls.from_dict(fields | {"folder": folder})
+
+
+S = TypeVar("S", bound=Saved)
 
 
 def new_folder(command: str, model: str, task: str) -> Path:
@@ -108,28 +116,58 @@ def write_folder(folder: Path, results: JsonObject, files: dict[str, str | bytes
         return
     check_free(folder, force)
     folder = folder_for(folder, force, has_patch=PATCH in files)
-    fields = {"format": FORMAT, **results} | ({"folder": str(folder)} if "folder" in results else {})
     # They arrive from last to first. The report comes early, since it marks the files beside it as ours
     # if the run is killed, and results.json, the mark of a finished result, comes last.
     names = sorted(files, key=lambda name: name == REPORT)
-    contents = {RESULTS: json.dumps(fields, indent=1) + "\n", **{name: files[name] for name in names}}
+    contents = {RESULTS: _results_file(folder, results), **{name: files[name] for name in names}}
     folder.mkdir(parents=True, exist_ok=True)
     with locked(folder / ".rasteer.lock"):
         # Another run may have saved here since the check above.
         check_free(folder, force, makes_patch=PATCH in files)
         _refuse_foreign(folder, files)
-        write_files(folder, contents | _earlier_repair(folder, contents))
+        _write(folder, contents | _earlier_repair(folder, contents))
         for name in set(_NAMES) - set(contents):
             (folder / name).unlink(missing_ok=True)
 
 
+def rewrite(result: Saved, folder: Path, files: dict[str, str | bytes]) -> None:
+    """Bring a saved result's results.json, its report and these files up to date. The others stay."""
+    contents = {
+        RESULTS: _results_file(folder, result.to_dict()),
+        REPORT: Result.display().page(result),
+        **files,
+    }
+    with locked(folder / ".rasteer.lock"):
+        # Another repair may have taken the folder since this one was read.
+        if PATCH in files and _changed_part(_fields(folder / PATCH)) != _changed_part(
+            json.loads(files[PATCH])
+        ):
+            raise InputError(f"{folder} now holds another patch, so this verdict is not written there.")
+        _write(folder, contents)
+
+
+def _changed_part(patch: JsonObject) -> list[object]:
+    return [patch.get(name) for name in ("heads", "neurons", "update")]
+
+
+def _results_file(folder: Path, results: JsonObject) -> str:
+    fields = {"format": FORMAT, **results} | ({"folder": str(folder)} if "folder" in results else {})
+    return json.dumps(fields, indent=1) + "\n"
+
+
+def _write(folder: Path, contents: dict[str, str | bytes]) -> None:
+    write_files(folder, contents, private=[name for name in contents if Path(name).name not in _SHARED])
+
+
 def _earlier_repair(folder: Path, contents: dict[str, str | bytes]) -> dict[str, str | bytes]:
-    """Copies, for a subfolder, of a result whose patch or review.jsonl `contents` would replace."""
+    """Copies, for a subfolder, of a result whose patch or whose user's work `contents` would replace."""
     has_patch = (folder / PATCH).exists() and _fields(folder / PATCH) != json.loads(contents[PATCH])
-    # The user may have corrected rows there.
-    review = str(contents.get(REVIEW)).encode(errors="backslashreplace")
-    has_review = (folder / REVIEW).exists() and (folder / REVIEW).read_bytes() != review
-    if not (has_patch or has_review):
+    has_work = any(
+        (folder / name).read_bytes() != str(contents.get(name)).encode(errors="backslashreplace")
+        for name in (JUDGEMENTS, REVIEW, JUDGED)
+        if (folder / name).exists()
+    )
+    if not (has_patch or has_work):
         return {}
     aside = unused_path(folder, "earlier").name
     log.info("The earlier result is kept in %s.", folder / aside)
@@ -173,6 +211,25 @@ def _fields(file: Path) -> JsonObject:
     except InputError:
         return {}
     return fields if isinstance(fields, dict) else {}
+
+
+def load_result(path: str | os.PathLike, *kinds: type[S]) -> S:
+    """The result in a folder, which must be of one of these kinds."""
+    folder, fields = read_results(path)
+    kind = next((kind for kind in kinds if kind.kind == fields["kind"]), None)
+    if kind is None:
+        names = " or ".join(kind.kind for kind in kinds)
+        raise InputError(f"{path} holds a result of kind {fields['kind']!r}, and only a {names} opens here.")
+    damaged = f"The result in {folder} is incomplete or damaged"
+    try:
+        return kind.from_stored(fields, folder)
+    except InputError:
+        raise
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise InputError(f"{damaged}: {'.'.join(map(str, first['loc']))}: {first['msg']}.") from error
+    except (OSError, KeyError, TypeError, ValueError, SafetensorError) as error:
+        raise InputError(f"{damaged}: {error!r}") from error
 
 
 def read_results(path: str | os.PathLike) -> tuple[Path, JsonObject]:

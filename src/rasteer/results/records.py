@@ -17,6 +17,8 @@ class RunOptions(TypedDict, total=False):
     match: str
     seed: int
     max_kl: float
+    max_changed: float
+    alpha: float
     traffic: str | list[str] | None
 
 

@@ -26,6 +26,7 @@ class Suite:
     """One task's rows, as the records of a task file, and the measure by which they were right.
 
     That is `rule`, if it names one. Its code runs only if the user has `named` the same rule again.
+    `guarded` has the templates of the logged prompts that guarded its repair, which `check` leaves out.
     """
 
     task: str
@@ -33,6 +34,7 @@ class Suite:
     records: list[JsonObject]
     rule: tuple[str, ...] = ()
     max_new_tokens: int | None = None
+    guarded: tuple[str, ...] = ()
     named: Unlisted[Any] = field(default=None, compare=False, repr=False)
 
     @property

@@ -1,5 +1,6 @@
 """What a repair did, or why there is none."""
 
+import json
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, Self
@@ -18,17 +19,21 @@ from rasteer.measure.records import (
     Ship,
     SuiteScore,
 )
-from rasteer.measure.traffic.records import TrafficChanges, Triggers
+from rasteer.measure.traffic.kinds import quoted
+from rasteer.measure.traffic.records import Changes, Judgement, Standing, TrafficChanges
 from rasteer.patches.patch import Patch
 from rasteer.results import records
 from rasteer.results.base import Unlisted
+from rasteer.results.changes import judged_rows, read_changes, read_judgements
 from rasteer.results.diagnosis import Diagnosis
 from rasteer.results.evaluation import Evaluation
-from rasteer.results.folder import PATCH, REVIEW, Saved
+from rasteer.results.folder import CHANGES, JUDGED, JUDGEMENTS, PATCH, REVIEW, Saved
 from rasteer.results.regressions import REGRESSIONS, Suite, suites_beside, suites_to_json
-from rasteer.selection.ship import Measurements, Tally, decide, review, sentences, veto
+from rasteer.selection.ship import USUAL_LIMIT, Measurements, RowCounts, decide, review, sentences, veto
+from rasteer.selection.standing import Judged
 from rasteer.storage import JsonObject
 from rasteer.tasks import read_text
+from rasteer.tasks.review import without_quotes
 
 _MEASURED = {measure.name for measure in fields(Measurements)}
 
@@ -64,7 +69,10 @@ class Repair(Saved):
     facts: Facts | None = None
     kept: Kept | None = None
     traffic: TrafficChanges | None = None
-    triggers: Triggers | None = None
+    standing: Standing | None = None
+    changes: Unlisted[Changes | None] = None
+    judgements: Unlisted[list[Judgement]] = field(default_factory=list)
+    triggers: JsonObject | None = None  # Until 0.3.0.
     content: Content | None = None
     review: Unlisted[str] = ""
     candidates: list[records.CandidateRecord] = field(default_factory=list)
@@ -88,8 +96,29 @@ class Repair(Saved):
 
     @property
     def is_unproved(self) -> bool:
-        """Whether the patch was trained on every row that it was tried on."""
-        return any(reason["kind"] == "unproved" for reason in self.reasons)
+        """Whether the patch was trained on the rows of `before` and `after`."""
+        return self.split == "train" or (
+            self.split == "dev" and bool(self.verdict and self.verdict["basis"] == "train")
+        )
+
+    def _effect_in_words(self) -> str:
+        """What the patch does, by rows and replies that it was not trained on."""
+        before, after, verdict, standing = self.before, self.after, self.verdict, self.standing
+        assert after and verdict
+        said = []
+        if not self.is_unproved:
+            rows = f"{before.rows:,} {self.split} {'row' if before.rows == 1 else 'rows'}"
+            shares = f"from {before.accuracy:.1%} to {after.accuracy:.1%}"
+            said.append(f"Accuracy on {rows} went {shares}, by {before.match}.")
+        elif verdict["basis"] == "cross-validation":
+            said.append(f"In cross-validation it fixed {verdict['fixed']} of {verdict['errors']} errors.")
+        if standing and standing["judges"]:
+            said.append(
+                f"{standing['judged']} of {standing['changed']} changed replies were judged, by "
+                f"{' and '.join(standing['judges'])}. On prompts that it was not trained on, the patch fixed "
+                f"{standing['fixed']} and broke {standing['broken']}."
+            )
+        return " ".join(said) or "How the patch does on new prompts has not been judged."
 
     @property
     def other_warnings(self) -> list[str]:
@@ -105,23 +134,53 @@ class Repair(Saved):
         before, after = self.before, self.after
         assert after and self.fixed is not None and self.broken is not None
         errors = round((1 - before.accuracy) * before.rows)
-        test = Tally("test rows", before.rows, errors, self.fixed, self.broken)
+        test = RowCounts("test rows", before.rows, errors, self.fixed, self.broken)
         return Measurements(
             **{name: value for name, value in vars(self).items() if name in _MEASURED},
             given=self.caveats,
             test=test if self.split == "test" else None,
             fallen_groups={
-                name: (share, after.groups[name])
-                for name, share in before.groups.items()
-                if after.group_intervals[name][1] < share - 0.05
+                f"group {number} ({quoted(name)})": (share, after.groups[name])
+                for number, (name, share) in enumerate(before.groups.items(), 1)
+                if after.group_intervals[name][1] < share - 0.05 and not (self.is_unproved and self.changes)
             },
             max_kl=self.options["max_kl"],
+            max_changed=self.options.get("max_changed", USUAL_LIMIT),
+            alpha=self.options.get("alpha", 0.05),
         )
 
     def judged(self) -> Self:
-        """With `ship` and its `reasons`."""
-        ship, reasons = decide(self.measurements)
-        return replace(self, ship=ship, reasons=reasons)
+        """With `ship` and its `reasons`, from what was measured and judged. The patch records them too."""
+        result = self
+        if self.changes and self.repaired:
+            standing = Judged(self.changes, self.judgements, self.measurements.max_changed).standing
+            result = replace(self, standing=standing)
+        ship, reasons = decide(result.measurements)
+        if not self.repaired:
+            return replace(self, ship=ship, reasons=reasons)
+        outdated = list(map(sentences, self.reasons))
+        warnings = [*map(sentences, reasons), *(one for one in self.warnings if one not in outdated)]
+        result = replace(
+            result, ship=ship, reasons=reasons, warnings=warnings, message=result._effect_in_words()
+        )
+        return replace(result, patch=result.recorded_in(self.patch)) if self.patch else result
+
+    def recorded_in(self, patch: Patch) -> Patch:
+        """A patch is shared, so its record of the verdict quotes no row or reply, and names no folder."""
+        task = self.diagnosis.task["name"]
+
+        def shared(text: str) -> str:
+            return (
+                without_quotes(text).replace(task, Path(task).name).replace(str(Path(task)), Path(task).name)
+            )
+
+        details = patch.details.copy()
+        details["ship"], details["warnings"] = self.ship, list(map(shared, self.all_warnings))
+        details["reasons"] = [{**reason, "finding": shared(reason["finding"])} for reason in self.reasons]
+        if standing := self.standing:
+            counts = "changed", "judged", "fixed", "broken", "rows", "bound"
+            details["replies"] = {name: value for name, value in standing.items() if name in counts}
+        return replace(patch, details=details)
 
     def to_frame(self) -> Any:
         """A pandas DataFrame of every component, with its scores and its gain."""
@@ -135,9 +194,21 @@ class Repair(Saved):
             files |= self.patch.files()
         if self.suites:
             files[REGRESSIONS] = suites_to_json(self.suites)
-        if self.review:
+        if self.review or self.changes:
             files[REVIEW] = self.review
+        if self.changes:
+            files[CHANGES] = json.dumps(self.changes) + "\n"
+        if self.judgements:
+            files |= {
+                JUDGEMENTS: "".join(json.dumps(one) + "\n" for one in self.judgements),
+                **self.verdict_files(),
+            }
         return files
+
+    def verdict_files(self) -> dict[str, str | bytes]:
+        """Those that follow from the judgements, beside results.json and the report."""
+        assert self.patch and self.changes
+        return {PATCH: self.patch.to_json(), JUDGED: judged_rows(self.changes, self.judgements)}
 
     @classmethod
     def from_stored(cls, fields: JsonObject, folder: Path) -> Self:
@@ -146,6 +217,8 @@ class Repair(Saved):
             "patch": Patch.load(folder / PATCH) if fields["repaired"] else None,
             "suites": suites_beside(folder),
             "review": read_text(folder / REVIEW) if (folder / REVIEW).is_file() else "",
+            "changes": read_changes(folder / CHANGES),
+            "judgements": read_judgements(folder / JUDGEMENTS),
         }
         stored = super().from_stored(fields | unlisted, folder)
         return stored if "ship" in fields else stored._judged_late()
@@ -153,8 +226,10 @@ class Repair(Saved):
     def _judged_late(self) -> Self:
         """For a result from before there was `ship`. It keeps its patch, so a veto becomes a review."""
         coverage: Coverage = {"one_answer": False, "new_task": False}
-        judged = replace(self, coverage=coverage).judged()
-        if not (self.repaired and judged.ship == "no"):
-            return judged
-        reasons = [review(r["kind"], r["finding"], r["remedy"], r["harm"]) for r in judged.reasons]
-        return replace(judged, ship="review", reasons=reasons)
+        ship, reasons = decide(replace(self, coverage=coverage).measurements)
+        if self.repaired and ship == "no":
+            ship, reasons = (
+                "review",
+                [review(r["kind"], r["finding"], r["remedy"], r["harm"]) for r in reasons],
+            )
+        return replace(self, coverage=coverage, ship=ship, reasons=reasons)

@@ -7,8 +7,8 @@ from typing import Any
 
 from rasteer.errors import InputError
 from rasteer.tasks import Message, Prompt
-from rasteer.tasks.chat import read_reply
 from rasteer.tasks.notes import SkippedRowError
+from rasteer.tasks.replies import read_reply
 from rasteer.tasks.rows import Row
 from rasteer.tasks.rules.custom import awaited, import_function, name_of, question_of
 from rasteer.tasks.values import brief

@@ -1,6 +1,5 @@
-"""Which rows are one piece of evidence: prompts that differ only by spacing, a number, an id or a name."""
+"""Near-copies among labelled rows, whose answers show whether a number or a name in them matters."""
 
-import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -10,10 +9,7 @@ from scipy.cluster.hierarchy import DisjointSet
 from rasteer.config.selection import SELECTION
 from rasteer.measure.examples import Example
 from rasteer.tasks import Prompt
-
-# An address, an id with its hyphens, a word, or any other character.
-_WORD = re.compile(r"[\w.+-]+@\w[\w.-]*\w|(?a:\w+(?:-\w+)+|\w+(?!\w))|\w+|\S")
-_SLOT = "\0"
+from rasteer.tasks.copies import SLOT, TOKEN, is_id, joined
 
 
 @dataclass(frozen=True)
@@ -70,7 +66,7 @@ def _templates(rows: Sequence[Example]) -> Iterator[list[Example]]:
         for example, prompt in zip(rows, turns, strict=True):
             blanks = [slots(words) for words in prompt]
             # An answer that only repeats the prompt's id is still the same answer.
-            answer = _blanked(_WORD.findall(example.label), set().union(*blanks))
+            answer = _blanked(TOKEN.findall(example.label), set().union(*blanks))
             alike[tuple(map(_blanked, prompt, blanks))].append((example, answer))
         for pairs in alike.values():
             template, answers = [example for example, _ in pairs], Counter(answer for _, answer in pairs)
@@ -89,7 +85,7 @@ def _is_named_group(template: list[Example], group_sizes: Counter[str]) -> bool:
 
 def _turns(prompt: Prompt) -> list[list[str]]:
     texts = [prompt.text, *(turn.get("content") or str(turn.get("tool_calls")) for turn in prompt.messages)]
-    return [_WORD.findall(text) for text in texts]
+    return [TOKEN.findall(text) for text in texts]
 
 
 def _vocabulary(turns: list[list[str]]) -> frozenset[str]:
@@ -97,7 +93,7 @@ def _vocabulary(turns: list[list[str]]) -> frozenset[str]:
 
 
 def _ids(words: list[str]) -> set[str]:
-    return {word for word in words if re.search(r"\d|\w@\w", word)}
+    return {word for word in words if is_id(word)}
 
 
 def _ids_and_names(words: list[str]) -> set[str]:
@@ -105,6 +101,4 @@ def _ids_and_names(words: list[str]) -> set[str]:
 
 
 def _blanked(words: list[str], blanks: set[str]) -> str:
-    """A run of slots is one slot, so that a name may have one word or two."""
-    text = " ".join(_SLOT if word in blanks else word.casefold() for word in words)
-    return re.sub(rf"{_SLOT}(?:(?: [.,:/'-])? {_SLOT})+", _SLOT, text)
+    return joined([SLOT if word in blanks else word.casefold() for word in words])

@@ -16,7 +16,7 @@ from rasteer.measure.examples import Example
 from rasteer.measure.records import Evidence
 from rasteer.measure.statistics import mcnemar
 from rasteer.selection.copies import Copies
-from rasteer.selection.ship import Tally
+from rasteer.selection.ship import is_ruinous
 
 Failure = Literal[
     "nothing_to_repair",
@@ -97,8 +97,8 @@ class HeldOut:
             return Finding("no_mechanism", f"{counts}, {guessing}.", evidence)
         if loss := self._sacrificed(before, after):
             return Finding("sacrifices_group", f"{counts}, but {loss}.", evidence)
-        if (tally := Tally(self.basis, len(before), errors, fixed, broken)).is_ruinous:
-            return Finding("breaks_rows", f"{counts}, of only {tally.right} that were right.", evidence)
+        if is_ruinous(broken, right := len(before) - errors):
+            return Finding("breaks_rows", f"{counts}, of only {right} that were right.", evidence)
         return Finding(None, "", evidence)
 
     def _beats_guessing(self, outcomes: Sequence[Outcome], right: np.ndarray, tried: int) -> bool:

@@ -1,6 +1,6 @@
-"""Whether to ship a patch: `yes`, `review` or `no`, from all the evidence. No torch.
+"""Whether to ship a patch: `yes`, `review` or `no`, decided once, from all that was measured. No torch.
 
-Each kind of evidence is one function in `EVIDENCE`, which yields its reasons against shipping.
+`yes` needs evidence of gain and of little harm. Each function in `EVIDENCE` yields what stands in its way.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from rasteer.config.selection import SELECTION
-from rasteer.config.traffic import TRAFFIC
+from rasteer.config.traffic import TrafficOptions
 from rasteer.measure.records import (
     Content,
     Coverage,
@@ -23,20 +23,19 @@ from rasteer.measure.records import (
     Ship,
     SuiteScore,
 )
-from rasteer.measure.traffic.records import WRITTEN, TrafficChanges
+from rasteer.measure.traffic.records import WRITTEN, GroupStanding, Standing, TrafficChanges
+from rasteer.selection.bounds import lower_bound, outnumbers, rows_to_show, upper_bound
+
+USUAL_LIMIT = TrafficOptions().max_changed
+_JUDGE = "Judge them with `rasteer review` on this repair's folder."
+_ANOTHER_ROUND = "Add the rows of judged.jsonl to the task, and repair again with a newer log."
 
 
-def _interval(count: int, rows: int) -> list[float]:
-    from rasteer.measure.statistics import interval  # It imports scipy, which --help can do without.
-
-    return interval(count, rows)
+def is_ruinous(broken: int, right: int) -> bool:
+    return broken >= SELECTION.fewest_rows_lost and lower_bound(broken, right) > SELECTION.largest_group_loss
 
 
-def _is_ruinous(broken: int, right: int) -> bool:
-    return broken >= SELECTION.fewest_rows_lost and _interval(broken, right)[0] > SELECTION.largest_group_loss
-
-
-class Tally(NamedTuple):
+class RowCounts(NamedTuple):
     """What a patch did to some rows. `name` says which, as in "test rows"."""
 
     name: str
@@ -50,10 +49,6 @@ class Tally(NamedTuple):
         """How many the model got right without the patch."""
         return self.rows - self.errors
 
-    @property
-    def is_ruinous(self) -> bool:
-        return _is_ruinous(self.broken, self.right)
-
 
 @dataclass(frozen=True)
 class Measurements:
@@ -61,13 +56,17 @@ class Measurements:
 
     `given` are reasons found elsewhere: why the search found no repair, and caveats about the inputs.
     `fallen_groups` holds the shares of a group's test rows that are right, before and after.
+    Without `coverage`, as in `check`, nothing is to be proved, and only harm counts.
     """
 
     given: Sequence[Reason] = ()
     verdict: Evidence | None = None
-    test: Tally | None = None
+    test: RowCounts | None = None
     fallen_groups: Mapping[str, tuple[float, float]] = field(default_factory=dict)
     coverage: Coverage | None = None
+    standing: Standing | None = None
+    max_changed: float = USUAL_LIMIT
+    alpha: float = 0.05
     earlier: Sequence[SuiteScore] = ()
     kept: Kept | None = None
     kl: float | None = None
@@ -80,32 +79,39 @@ class Measurements:
     content: Content | None = None
 
     @property
-    def tallies(self) -> list[Tally]:
-        """Of the verdict's rows and of the test rows, which never overlap."""
-        tallies = [self.test] if self.test else []
-        if (verdict := self.verdict) and verdict["basis"] != "test":
+    def labelled(self) -> list[RowCounts]:
+        """The verdict's rows and the test rows, which never overlap. Train rows count only with no log."""
+        counted = [self.test] if self.test else []
+        verdict = self.verdict
+        if verdict and verdict["basis"] != "test" and not (verdict["basis"] == "train" and self.standing):
             counts = verdict["rows"], verdict["errors"], verdict["fixed"], verdict["broken"]
-            name = "train rows" if verdict["basis"] == "train" else "held-out rows"
-            tallies.insert(0, Tally(name, *counts))
-        return tallies
+            counted.insert(
+                0, RowCounts("train rows" if verdict["basis"] == "train" else "held-out rows", *counts)
+            )
+        return counted
 
     @property
-    def covers_own_job(self) -> bool:
-        """Whether enough that worked was tried again. A patch that always gives a task's one answer keeps
-        all of that task's rows right, so they do not count.
+    def tried_again(self) -> tuple[int, int]:
+        """How many held-out rows of the task were right and are now broken, and how many were right.
+
+        A patch that always gives a task's one answer keeps all of its rows right, so those do not count.
         """
-        has_one_answer = bool(self.coverage and self.coverage["one_answer"])
-        rows = 0 if has_one_answer else sum(tally.right for tally in self.tallies)
-        kept = round(self.kept["rows"] * self.kept.get("before", 0)) if self.kept else 0
-        return rows + kept + self.logged_rows >= SELECTION.fewest_right_rows
+        if self.coverage and self.coverage["one_answer"]:
+            return 0, 0
+        counted = [counts for counts in self.labelled if counts.name != "train rows"]
+        return sum(counts.broken for counts in counted), sum(counts.right for counts in counted)
 
     @property
-    def logged_rows(self) -> int:
-        """How many held-out prompts of a log lie under the task's system prompt; of several, the rarest."""
-        if not self.traffic or self.traffic["source"] == WRITTEN:
-            return 0
-        counts = [system["rows"] for system in self.traffic["systems"] if system["in_task"]]
-        return min(counts, default=0) if len(counts) >= self.traffic["task_systems"] else 0
+    def rows_bound_harm(self) -> bool:
+        broken, right = self.tried_again
+        return right > 0 and upper_bound(broken, right) <= self.max_changed
+
+    @property
+    def shows_gain(self) -> bool:
+        """On labelled rows that were held out, or on changed replies that were judged."""
+        if self.verdict and self.verdict["basis"] != "train":
+            return True
+        return bool(self.standing and outnumbers(self.standing["fixed"], self.standing["broken"], self.alpha))
 
 
 def decide(measurements: Measurements) -> tuple[Ship, list[Reason]]:
@@ -134,16 +140,164 @@ def sentences(reason: Reason) -> str:
     return f"{reason['finding']} {reason['remedy']}".strip()
 
 
-def _new_rows(measured: Measurements) -> Iterator[Reason]:
-    verdict = measured.verdict
-    if verdict and verdict["basis"] == "train":
-        yield review(
-            "unproved",
-            f"The patch fixes {verdict['fixed']} of {verdict['errors']} failures, but was trained on them. "
-            "That it carries over to new rows is unproved, since they are too few to test, with "
-            "near-copies counted once.",
-            "Try other failures of this kind with `rasteer evaluate --patch`, or add them and repair again.",
+def _gain(measured: Measurements) -> Iterator[Reason]:
+    verdict, standing = measured.verdict, measured.standing
+    if standing and outnumbers(standing["broken"], standing["fixed"], measured.alpha):
+        finding = (
+            f"Of the judged replies, the patch breaks {standing['broken']} and fixes {standing['fixed']}."
         )
+        yield veto("traffic", finding, _ANOTHER_ROUND, "severe")
+    if verdict is None or measured.shows_gain:
+        return
+    finding = (
+        f"The patch fixes {verdict['fixed']} of {verdict['errors']} failures, but was trained on them. "
+        "That it carries over to new prompts is unproved"
+    )
+    remedy = 'Add failures marked "split": "test", or pass a log that holds more of them as --traffic.'
+    if standing and standing["judged"]:
+        finding += f": of those judged, it fixes {standing['fixed']} and breaks {standing['broken']}"
+    if standing and standing["judged"] + standing["skipped"] < standing["changed"]:
+        remedy = "Judge the replies that changed, with `rasteer review` on this repair's folder."
+    yield review("unproved", f"{finding}.", remedy)
+
+
+def _own_job(measured: Measurements) -> Iterator[Reason]:
+    """Prompts that worked must have been tried again: those of a log, or else rows of the task."""
+    coverage, standing, traffic = measured.coverage, measured.standing, measured.traffic
+    if coverage is None or measured.rows_bound_harm:
+        return
+    remedy = "Pass a log of the model's usual prompts with --traffic, or add rows that it gets right."
+    if traffic and traffic["source"] != WRITTEN:
+        counts = [system["rows"] for system in traffic["systems"] if system["in_task"]]
+        rarest = min(counts, default=0) if len(counts) >= traffic["task_systems"] else 0
+        is_new_job = coverage["new_task"] and not counts
+        if is_new_job or rarest >= SELECTION.fewest_job_rows or (counts and traffic["task_systems"] == 1):
+            return
+        cause = f"Only {rarest} held-out traffic prompts have the task's system prompt."
+        remedy = "Pass a log of that job. If the model does not do it yet, say so with --new-task."
+    elif standing:
+        return
+    elif coverage["one_answer"]:
+        cause = "Every row has the same answer, so a patch that always gives it would pass too."
+    else:
+        broken, right = measured.tried_again
+        cause = f"The model got {f'only {right}' if right else 'none'} of the held-out rows right before"
+        cause += f", and {broken} of them break." if broken else "."
+        cause += _needed(measured.max_changed, broken)
+    yield review(
+        "own_job", f"What the patch does to prompts that worked is unknown. {cause}", remedy, "unknown"
+    )
+
+
+def _needed(limit: float, broken: int) -> str:
+    if not limit:
+        return " No sample can show a limit of 0%."
+    return f" To show that at most {100 * limit:g}% break takes {rows_to_show(limit, broken):,}."
+
+
+def _sample(measured: Measurements) -> Iterator[Reason]:
+    """The bound on the share of replies that are broken, or that changed and may be."""
+    standing, limit = measured.standing, measured.max_changed
+    if standing is None or standing["bound"] <= limit:
+        return
+    if not standing["rows"] and any(_own_job(measured)):  # That says it better.
+        return
+    rows, broken, unknown = standing["rows"], standing["sample_broken"], standing["sample_unknown"]
+    is_within = standing["most_broken"] <= limit * rows
+    if is_within and (
+        measured.coverage is None or (measured.rows_bound_harm and not standing["most_broken"])
+    ):
+        return
+    counts = {
+        "are broken": broken,
+        "changed and are not judged": unknown,
+        "were not read to their end": standing["unread"],
+        "were trained on": standing["used"],
+    }
+    said = [f"{count} {what}" for what, count in counts.items() if count] or ["none is broken"]
+    finding = (
+        f"Of {rows} held-out replies, {'; '.join(said)}. So up to {standing['bound']:.1%} of such replies "
+        f"may be broken, where --max-changed allows {100 * limit:g}%."
+    )
+    if broken >= SELECTION.fewest_rows_lost and lower_bound(broken, rows) > limit:
+        yield veto("traffic", finding, _ANOTHER_ROUND, "severe")
+    else:
+        harm: Harm = "marked" if broken > limit * rows else "unknown"
+        yield review(
+            "traffic" if standing["most_broken"] else "own_job", finding, _remedy(standing, limit), harm
+        )
+
+
+def _remedy(standing: Standing, limit: float) -> str:
+    """For the first obstacle that no judging can remove."""
+    rows, broken = standing["rows"], standing["sample_broken"]
+    longer = "Pass more distinct prompts, of which about three in ten are held out."
+    obstacles = (
+        (0, f"{_needed(limit, 0)} {longer}"),
+        (broken, _ANOTHER_ROUND if broken > limit * rows / 2 else f"{_needed(limit, broken)} {longer}"),
+        (
+            broken + standing["used"],
+            "The log is used up: its held-out prompts are now rows. Pass a newer one.",
+        ),
+        (broken + standing["used"] + standing["unread"], "Raise --max-new-tokens, so that the replies end."),
+    )
+    for count, remedy in obstacles:
+        if upper_bound(count, rows) > limit:
+            return remedy.strip() + f" {_JUDGE}".replace("them", "the changes") * bool(
+                standing["sample_unknown"]
+            )
+    if standing["judged"] + standing["skipped"] < standing["changed"]:
+        return _JUDGE
+    return "Skipped replies count as broken. Delete their lines in judgements.jsonl, and judge them."
+
+
+def _groups(measured: Measurements) -> Iterator[Reason]:
+    """A job, or a kind of reply, can be lost whole within the bound on all replies."""
+    if (standing := measured.standing) is None:
+        return
+    for group in standing["open_groups"]:
+        name, broken, unknown = group["name"], group["broken"], group["unknown"]
+        if is_ruinous(broken, group["right"]) or not unknown:
+            finding = f"The patch breaks {broken} of the {group['right']} {name} that may have been right."
+            is_severe = is_ruinous(broken, group["right"]) and broken > measured.max_changed * group["right"]
+            yield _harmful(is_severe, "traffic", finding, _ANOTHER_ROUND)
+        elif _is_overrun(measured, group):
+            finding = f"The patch changes {unknown} of the {group['rows']} {name}."
+            remedy = "Add rows that the model gets right; `rasteer review MODEL LOG` finds them."
+            yield veto("traffic", finding, remedy, "severe")
+        elif standing["bound"] <= measured.max_changed or not group["is_job"]:
+            finding = f"Of {group['rows']} {name}, {unknown} changed and are not judged."
+            yield review("traffic", finding, _JUDGE, "unknown")
+    if standing["repeated"] > measured.max_changed >= standing["most_broken"] / max(standing["rows"], 1):
+        finding = (
+            f"Broken or unjudged changes are to prompts that recur as {standing['repeated']:.0%} of the log."
+        )
+        yield review("traffic", finding, _JUDGE, "unknown")
+
+
+def _is_overrun(measured: Measurements, group: GroupStanding) -> bool:
+    """Most of a job changes, and neither a rule nor a right row has shown the patch where the bug ends."""
+    verdict = measured.verdict
+    if not group["is_job"] or measured.content or (verdict and verdict["rows"] > verdict["errors"]):
+        return False
+    is_judging = bool(measured.standing and measured.standing["judges"])
+    return not is_judging and lower_bound(group["unknown"], group["rows"]) > max(0.5, measured.max_changed)
+
+
+def _written_prompts(measured: Measurements) -> Iterator[Reason]:
+    """They are not users' prompts, so they never earn `yes` or force `no`."""
+    traffic = measured.traffic
+    if (
+        traffic
+        and traffic["source"] == WRITTEN
+        and traffic["changed"] > measured.max_changed * traffic["rows"]
+    ):
+        changed, rows = traffic["changed"], traffic["rows"]
+        finding = (
+            f"Under the task's system prompt, the patch changes the replies to {changed} of {rows} {WRITTEN}."
+        )
+        remedy = "Read them, and pass a log of real prompts with --traffic, which guards their replies."
+        yield review("written_traffic", finding, remedy, "severe" if is_ruinous(changed, rows) else "marked")
 
 
 def _test_rows(measured: Measurements) -> Iterator[Reason]:
@@ -165,77 +319,27 @@ def _test_rows(measured: Measurements) -> Iterator[Reason]:
         yield review("test_rows", finding, remedy)
 
 
-def _fixes_far_fewer(test: Tally, verdict: Evidence) -> bool:
+def _fixes_far_fewer(test: RowCounts, verdict: Evidence) -> bool:
     if not (test.errors and verdict["errors"]):
         return False
     expected = verdict["fixed"] / verdict["errors"]
-    is_clear = _interval(test.fixed, test.errors)[1] < _interval(verdict["fixed"], verdict["errors"])[0]
+    most = upper_bound(test.fixed, test.errors)
     is_large = expected - test.fixed / test.errors > SELECTION.largest_group_loss
-    return (is_clear and is_large) or _interval(test.fixed, test.errors)[1] < expected / 2
+    return (is_large and most < lower_bound(verdict["fixed"], verdict["errors"])) or most < expected / 2
 
 
 def _broken_rows(measured: Measurements) -> Iterator[Reason]:
     """However the rows are grouped, and however many others are fixed."""
     remedy = "See the broken rows in the report. Add train rows like them, or pass them with --keep."
-    tallies = [tally for tally in measured.tallies if tally.broken > SELECTION.tolerated_loss * tally.right]
-    if tallies:
-        worst = max(tallies, key=lambda tally: (tally.is_ruinous, tally.broken))
+    if harmed := [
+        counts for counts in measured.labelled if counts.broken > measured.max_changed * counts.right
+    ]:
+        worst = max(harmed, key=lambda counts: (is_ruinous(counts.broken, counts.right), counts.broken))
         finding = f"The patch breaks {worst.broken} of the {worst.right} {worst.name} that were right."
-        yield _harmful(worst.is_ruinous, "breaks_rows", finding, remedy)
+        yield _harmful(is_ruinous(worst.broken, worst.right), "breaks_rows", finding, remedy)
     for name, (before, after) in measured.fallen_groups.items():
-        finding = f"The group {name} got worse: from {before:.0%} to {after:.0%}."
+        finding = f"The {name} got worse: from {before:.0%} to {after:.0%}."
         yield review("breaks_rows", finding, remedy, "marked")
-
-
-def _own_job(measured: Measurements) -> Iterator[Reason]:
-    """A task that the model could not do at all has nothing to break, if its rows are many and varied."""
-    coverage = measured.coverage
-    if coverage is None or measured.covers_own_job:
-        return
-    held_out = sum(tally.rows for tally in measured.tallies)
-    if coverage["new_task"] and measured.test and held_out >= SELECTION.fewest_new_task_rows:
-        return
-    if measured.traffic and measured.traffic["source"] != WRITTEN:
-        cause = f"Only {measured.logged_rows} held-out traffic prompts have the task's system prompt."
-    elif coverage["one_answer"]:
-        cause = "Every row has the same answer, so a patch that always gives it would pass too."
-    else:
-        right = sum(tally.right for tally in measured.tallies)
-        cause = f"The model got {f'only {right}' if right else 'none'} of the measured rows right before."
-    finding = f"What the patch does to prompts that worked is unknown. {cause}"
-    remedy = "Pass a log of the model's usual prompts with --traffic, or add rows that it gets right."
-    yield review("own_job", finding, remedy, "unknown")
-
-
-def _traffic(measured: Measurements) -> Iterator[Reason]:
-    """Without labels a fix and a break look alike. Prompts that the model wrote never veto."""
-    traffic = measured.traffic
-    if traffic is None:
-        return
-    most, is_logged = traffic["max_changed"], traffic["source"] != WRITTEN
-    if is_logged and traffic["rows"] < SELECTION.fewest_right_rows:
-        finding = f"Only {traffic['rows']} traffic prompts are held out, too few to count changed replies."
-        yield review("traffic", finding, "Pass a longer log, with a hundred distinct prompts or more.")
-    for number, system in enumerate(traffic["systems"], 1):
-        changed, rows = system["changed"], system["rows"]
-        if changed <= most * rows and system["share_of_log"] <= most:
-            continue
-        under = "the task's system prompt" if system["in_task"] else f"system prompt {number} of the traffic"
-        prompts = "held-out traffic prompts" if is_logged else WRITTEN
-        finding = f"Under {under}, the patch changes the replies to {changed} of {rows} {prompts}"
-        is_far = changed >= SELECTION.fewest_rows_lost and system["interval"][0] > TRAFFIC.far_past * most
-        if not is_logged:
-            remedy = "Read them, and pass a log of real prompts with --traffic, which guards their replies."
-            yield review("written_traffic", f"{finding}.", remedy, "severe" if is_far else "marked")
-            continue
-        if system["share_of_log"] > changed / rows + 0.005:
-            finding += f", or {system['share_of_log']:.0%} with their copies"
-        finding += f", where --max-changed allows {100 * most:g}%."
-        remedy = (
-            "Read the changed replies. Correct the wrong ones in review.jsonl, add them to the failures and "
-            "repair again. If they are all fixes, raise --max-changed."
-        )
-        yield _harmful(is_far, "traffic", finding, remedy)
 
 
 def _content(measured: Measurements) -> Iterator[Reason]:
@@ -249,9 +353,6 @@ def _content(measured: Measurements) -> Iterator[Reason]:
     if lost >= SELECTION.fewest_rows_lost and after < SELECTION.least_variety[0] * before:
         finding = f"The replies lose variety: {after:.0%} are distinct, where {before:.0%} were."
         yield _harmful(after < SELECTION.least_variety[1] * before, "collapse", finding, remedy)
-    if content["kept"] < SELECTION.least_content[0] and content["rows"] > SELECTION.fewest_rows_lost:
-        finding = f"Only {content['kept']:.0%} of a new reply's words were in the old one."
-        yield _harmful(content["kept"] < SELECTION.least_content[1], "collapse", finding, remedy)
 
 
 def _earlier_repairs(measured: Measurements) -> Iterator[Reason]:
@@ -279,7 +380,7 @@ def _kept(measured: Measurements) -> Iterator[Reason]:
         right = round(kept["rows"] * kept["before"])
         finding = f"The patch breaks {broken} of the {right} right rows given with --keep."
         remedy = "Check that they do not contradict the task's rows, and add them to the task."
-        yield _harmful(_is_ruinous(broken, right), "breaks_rows", finding, remedy)
+        yield _harmful(is_ruinous(broken, right), "breaks_rows", finding, remedy)
     if measured.max_kl is not None and kept["kl"] > measured.max_kl:
         finding = f"On the kept text alone, the KL is {kept['kl']:.2g}, which is over the budget."
         yield review("kept", finding, "Lower --max-kl.", _harm_of_kl(kept["kl"]))
@@ -327,17 +428,19 @@ def _facts(measured: Measurements) -> Iterator[Reason]:
         f'such as "{lost[0]["answer"]}" for "{lost[0]["question"]}".'
     )
     remedy = "Lower --max-kl, or pass questions that must stay right with --keep."
-    yield _harmful(_is_ruinous(len(lost), facts["known"]), "facts", finding, remedy)
+    yield _harmful(is_ruinous(len(lost), facts["known"]), "facts", finding, remedy)
 
 
 EVIDENCE: list[Callable[[Measurements], Iterator[Reason]]] = [
-    _new_rows,
+    _gain,
     _test_rows,
     _earlier_repairs,
     _broken_rows,
-    _traffic,
-    _content,
     _own_job,
+    _sample,
+    _groups,
+    _written_prompts,
+    _content,
     _kept,
     _kl,
     _over_production,

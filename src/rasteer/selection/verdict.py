@@ -1,5 +1,6 @@
 """Making a patch with a method, and putting it to the test."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
@@ -12,7 +13,6 @@ from rasteer.measure.records import Coverage
 from rasteer.measure.statistics import changes, share_right
 from rasteer.methods.base import Method
 from rasteer.methods.context import Candidate, Context, interleaved
-from rasteer.model.chat.encoding import shared_length
 from rasteer.patches.change import Change
 from rasteer.progress import heading
 from rasteer.selection.budget import Selection, best_over_budget, budget_for, select
@@ -29,8 +29,8 @@ class Verdict:
     selection: Selection = field(default_factory=lambda: Selection([]))
 
 
-def reach_verdict(method: Method, criteria: Criteria, has_test: bool, folds: bool = True) -> Verdict:
-    """With `folds` off, rows that would have been cross-validated are trained on once, and prove nothing."""
+def reach_verdict(method: Method, criteria: Criteria, has_test: bool) -> Verdict:
+    """Beside traffic there are no folds: the rows are trained on once, and the log proves the patch."""
     context = method.context
     rows = context.train + context.dev
     if not _errors(context, context.dev) and not _errors(context, context.train):
@@ -42,7 +42,9 @@ def reach_verdict(method: Method, criteria: Criteria, has_test: bool, folds: boo
     is_weak = copies.count(unseen) < few and _errors(context, unseen, copies) < SELECTION.fewest_errors
     if unseen and not is_weak and copies.count(rows) >= few:
         verdict = _on_dev(method, criteria, copies)
-    elif folds and _is_worth_folds(_held_out(context, criteria, "cross-validation", rows, copies)):
+    elif not context.traffic and _is_worth_folds(
+        _held_out(context, criteria, "cross-validation", rows, copies)
+    ):
         verdict = _cross_validated(method, criteria, copies, rows if has_test else context.train)
     else:
         verdict = _trained_once(method, criteria)
@@ -69,22 +71,8 @@ def proved_on_test(
     return finding if on_test.reason else on_test
 
 
-def coverage_of(context: Context, rows: Sequence[Example]) -> Coverage:
-    """If its wrong replies are other rows' answers, or mostly right, the model already does this job."""
-    if context.has_rules:
-        return {"one_answer": False, "new_task": True}
-    answers = {example.answer.text.strip() for example in context.train + context.dev}
-    pairs = zip(rows, context.base(rows), strict=True)
-    wrong = [(row.answer.text.strip(), o.said.strip()) for row, o in pairs if not o.correct(context.match)]
-
-    def is_slip(answer: str, start: str) -> bool:
-        """Of a wrong reply, only the start is known."""
-        is_other = bool(start) and any(other.startswith(start) for other in answers)
-        return is_other or 2 * shared_length(answer, start) > len(answer)
-
-    mistaken = sum(is_slip(*pair) for pair in wrong)
-    one_answer = _has_one_answer(context) and not any(example.has_rule for example in context.train)
-    return {"one_answer": one_answer, "new_task": not one_answer and mistaken < len(wrong) / 2}
+def coverage_of(context: Context, new_task: bool) -> Coverage:
+    return {"one_answer": _has_one_answer(context) and not context.has_rules, "new_task": new_task}
 
 
 def _unless_forgotten(context: Context, verdict: Verdict) -> Verdict:
@@ -168,6 +156,12 @@ def _trained_once(method: Method, criteria: Criteria) -> Verdict:
     assert evidence
     evidence["p_value"] = 1.0
     fixed, broken, errors = evidence["fixed"], evidence["broken"], evidence["errors"]
+    if context.traffic and not context.has_rules:
+        # Prose may be right in other words than the row's, which only a judge can tell.
+        pairs = zip(context.base(rows), outcomes, strict=True)
+        moved = sum(old.said != new.said and not old.correct(context.match) for old, new in pairs)
+        if moved > max(broken, errors / 2):
+            return Verdict(Finding(None, "", evidence), selection)
     if fixed - broken > errors / 2:
         return Verdict(Finding(None, "", evidence), selection)
     message = (
@@ -228,7 +222,7 @@ class _Folds:
 def _cross_validated(method: Method, criteria: Criteria, copies: Copies, final: list[Example]) -> Verdict:
     context, alpha_left = method.context, criteria.alpha
     wanted = SELECTION.costly_folds if method.stops_early else SELECTION.folds
-    folds = _Folds(method, _dealt(context, copies, wanted))
+    folds = _Folds(method, stratified_group_folds(context, copies, wanted))
     count = len(folds.folds)
     log.info("There are few rows, so the verdict is cross-validated over %d folds.", count)
 
@@ -292,7 +286,7 @@ def _fold_winner(context: Context, rows: list[Example], candidates: list[Candida
     return SuccessiveHalving(context, rows).best(candidates)
 
 
-def _dealt(context: Context, copies: Copies, count: int) -> list[list[Example]]:
+def stratified_group_folds(context: Context, copies: Copies, count: int) -> list[list[Example]]:
     """Folds, balanced over groups, with near-copies kept together."""
     folds: list[list[Example]] = [[] for _ in range(count)]
     fold_of: dict[str, int] = {}
@@ -302,8 +296,9 @@ def _dealt(context: Context, copies: Copies, count: int) -> list[list[Example]]:
 
 
 def _none_chosen(context: Context, selection: Selection) -> Finding:
-    if any(candidate.acts for candidate in selection.candidates):
-        return Finding("over_budget", f"No patch fits the KL budget of {context.max_kl:g}.")
+    if kls := [candidate.kl for candidate in selection.candidates if candidate.acts]:
+        mildest = f" The mildest candidate has a KL of about {min(kls):.2g}." * math.isfinite(min(kls))
+        return Finding("over_budget", f"No patch fits the KL budget of {context.max_kl:g}.{mildest}")
     return Finding("chance", "No train row gives anything to learn from: the failures are all in other rows.")
 
 

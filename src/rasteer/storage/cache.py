@@ -69,7 +69,9 @@ def cached(
 def _store(path: Path, save: Callable[[Path], Any], timings: Timings, limit: float) -> None:
     folder, record = path.parent.parent, json.dumps(timings)
     try:
-        with staged(path) as draft:
+        # Entries hold prompts and replies. Closing the stage's folder also covers those of earlier releases.
+        with staged(path, private=True) as draft:
+            path.parent.chmod(0o700)
             save(draft)
             write_text(_seal(path), f"{_checksum(path.name + record, draft)} {record}")
         _mark_used(path)

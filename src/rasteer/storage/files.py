@@ -5,7 +5,7 @@ import json
 import os
 import uuid
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import count
 from pathlib import Path
@@ -18,6 +18,8 @@ from rasteer.errors import InputError
 # An object in a format that others define, or that a user may have typed.
 JsonObject = dict[str, Any]
 
+_OWNER_ONLY = 0o600
+
 
 def expanded(path: str | os.PathLike) -> Path:
     """With `~` as the home folder. `Path.expanduser` raises for a file named like `~rows.csv`."""
@@ -25,29 +27,45 @@ def expanded(path: str | os.PathLike) -> Path:
 
 
 @contextmanager
-def staged(target: Path) -> Iterator[Path]:
-    """Yield an unused path beside `target`; the file made there replaces `target` on success."""
+def staged(target: Path, private: bool = False) -> Iterator[Path]:
+    """Yield an unused path beside `target`; the file made there replaces `target` on success.
+
+    A `private` file is readable by its owner alone, from its first byte.
+    """
     target = target.resolve()
     target.parent.mkdir(parents=True, exist_ok=True)
     draft = target.with_name(f".{target.name[:100]}.{uuid.uuid4().hex[:8]}.partial")
     try:
+        if private:
+            draft.touch(_OWNER_ONLY)
         yield draft
+        if private:  # A writer may have put a new file in its place.
+            draft.chmod(_OWNER_ONLY)
         draft.replace(target)
     finally:
         draft.unlink(missing_ok=True)
 
 
 def write_text(path: Path, text: str) -> None:
-    """Write UTF-8 text whole, or leave `path` as it was."""
-    write_files(path.parent, {path.name: text})
+    """Write UTF-8 text whole, or leave `path` as it was. Only its owner can read it."""
+    write_files(path.parent, {path.name: text}, private=[path.name])
 
 
-def write_files(folder: Path, files: Mapping[str, str | bytes]) -> None:
+def append_line(path: Path, line: str) -> None:
+    """To a file that only its owner can read. The line is on disk when this returns."""
+    path.touch(_OWNER_ONLY)
+    with path.open("a", encoding="utf-8") as file:
+        file.write(line + "\n")
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def write_files(folder: Path, files: Mapping[str, str | bytes], private: Container[str] = ()) -> None:
     """Every file is written in full before any replaces an earlier one. The first is the last to arrive."""
     with ExitStack() as drafts:
         for name, content in files.items():
             data = content.encode(errors="backslashreplace") if isinstance(content, str) else content
-            drafts.enter_context(staged(folder / name)).write_bytes(data)
+            drafts.enter_context(staged(folder / name, name in private)).write_bytes(data)
 
 
 def parse_json(text: str, where: str) -> Any:

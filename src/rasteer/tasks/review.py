@@ -43,7 +43,9 @@ def review(rows: Sequence[Row], columns: Set[str]) -> list[str]:
 
 def without_quotes(warning: str) -> str:
     """A warning without the text of a row, for a model card."""
-    return re.sub(r" reads ['\"].*", ".", warning, flags=re.DOTALL)
+    # From the first quote to the last, since quoted text may itself hold quotes.
+    warning = re.sub(r" reads ['\"].*", ".", warning, flags=re.DOTALL)
+    return re.sub(r"""(?<!\w)['"“].*['"”](?!\w)""", '"…"', warning, flags=re.DOTALL)
 
 
 def _misspelt_columns(columns: Set[str]) -> Iterator[str]:

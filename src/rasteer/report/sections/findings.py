@@ -5,11 +5,12 @@ from typing import Any
 
 from rasteer.config.selection import SELECTION
 from rasteer.measure.records import Evidence, Facts, FreeGeneration, Kept, OverProduction, SuiteScore
+from rasteer.measure.traffic.records import Standing
 from rasteer.report.style.words import count, file_size, kl_in_words, percent, small
 from rasteer.results.evaluation import Evaluation
 from rasteer.results.records import PatchSize
 from rasteer.results.repair import Repair
-from rasteer.selection.ship import sentences
+from rasteer.selection.ship import USUAL_LIMIT, sentences
 
 _REASONS = {
     "nothing_to_repair": "Nothing to repair",
@@ -25,8 +26,13 @@ _REASONS = {
     "collapse": "No repair: the replies would pass the rule, and stop answering",
     "facts": "No repair: the model would forget plain facts",
 }
+_HEADLINES = {
+    "yes": "Repaired",
+    "review": "Repaired, but review before shipping",
+    "no": "Do not ship: the judged replies show harm",
+}
 RECOMMENDATIONS = {
-    "yes": "Yes. New rows get fixed, and no measure shows harm.",
+    "yes": "Yes. New prompts get fixed, and few that worked can have broken.",
     "review": "Review first, for the reasons listed.",
     "no": "No.",
 }
@@ -44,13 +50,13 @@ MATCHES = {
 
 def headline(result: Repair) -> str:
     if result.repaired:
-        return "Repaired" if result.ship == "yes" else "Repaired, but review before shipping"
+        return _HEADLINES[result.ship]
     return _REASONS.get(result.reason or "", "No repair")
 
 
 def to_review(result: Repair) -> list[str]:
-    """The reasons for `no` are the result's message and advice already."""
-    return [sentences(reason) for reason in result.reasons if reason["ship"] == "review"]
+    """Without a patch, the reasons for `no` are the result's message and advice already."""
+    return [sentences(reason) for reason in result.reasons if result.repaired or reason["ship"] == "review"]
 
 
 def shown_groups(evaluation: Evaluation, limit: int) -> list[str]:
@@ -123,15 +129,36 @@ def side_effects(result: Repair) -> str:
     for harm in ("severe", "marked"):
         if findings := [reason["finding"] for reason in result.reasons if reason["harm"] == harm]:
             return f"{harm.capitalize()}. {findings[0]}"
-    if not result.measurements.covers_own_job and result.options.get("traffic"):
-        return "Unknown on the model's own job, of which the traffic has too few prompts."
-    if not result.measurements.covers_own_job:
+    if any(reason["harm"] == "unknown" for reason in result.reasons):
+        until = "until its changes are judged" if has_unjudged(result) else "which too few prompts show"
+        return f"Unknown on the model's own job, {until}. None was found on other text."
+    # A raised --max-changed allows harm, and does not lessen it.
+    measured, standing = result.measurements, result.standing
+    broken, rows = (standing["most_broken"], standing["rows"]) if standing else measured.tried_again
+    if broken > USUAL_LIMIT * rows or (standing and standing["bound"] > USUAL_LIMIT and broken):
         return (
-            "Unknown on the model's own job, since too few rows show what it did right; --traffic measures "
-            "that. None was found on other text."
+            f"Marked, though --max-changed allows it: up to {broken} of {rows} held-out replies are broken."
         )
+    if broken:
+        return f"Slight: up to {broken} of {rows} held-out replies are broken."
     degree = "Negligible" if (result.kl or 0) <= SELECTION.negligible_kl else "Slight"
     return f"{degree}, by the worst of the measures."
+
+
+def has_unjudged(result: Repair) -> bool:
+    standing = result.standing
+    return bool(standing and standing["judged"] + standing["skipped"] < standing["changed"])
+
+
+def judged(standing: Standing) -> str:
+    changed = f"{standing['changed']:,} changed"
+    who = (
+        f"{standing['judged']:,} of {changed}, by {' and '.join(standing['judges'])}"
+        if standing["judges"]
+        else f"None of {changed}"
+    )
+    rows, bound = count(standing["rows"], "held-out prompt"), percent(standing["bound"])
+    return f"{who}. By {rows}, at most {bound} of replies are broken, with 95% confidence."
 
 
 def evidence(verdict: Evidence) -> str:
@@ -168,7 +195,9 @@ def side_checks(result: Repair) -> list[tuple[str, str]]:
     if result.kept:
         checks.append(("Kept", _kept(result.kept)))
     checks += [("Earlier", suite_score(suite)) for suite in result.earlier]
-    if result.verdict:
+    if result.standing and result.repaired:
+        checks.append(("Judged", judged(result.standing)))
+    if result.verdict and not (result.standing and result.verdict["basis"] == "train"):
         checks.append(("Evidence", evidence(result.verdict)))
     return checks
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from rich.console import Group
 
+from rasteer.report.sections.findings import has_unjudged
 from rasteer.report.style.printing import section
 from rasteer.report.style.shell import Command
 from rasteer.results.diagnosis import Diagnosis
@@ -38,13 +39,15 @@ def after_diagnosis(result: Diagnosis) -> list[Command]:
 
 
 def after_repair(result: Repair) -> list[Command]:
-    if not result.repaired or result.folder is None:
+    if result.ship == "no" or result.folder is None:
         return []
     patch, trust = _argument(result.folder / PATCH), _given_options(result.command, ("--trust-remote-code",))
     is_gguf = result.diagnosis.model["name"].lower().endswith(".gguf")
     format, name = ("gguf-lora", "adapter.gguf") if is_gguf else ("checkpoint", "model")
     export = ["--format", format, "-o", _argument(result.folder / name)]
+    judge = Command("Judge the replies that changed", ["rasteer", "review", _argument(result.folder)])
     return [
+        *([judge] if result.ship == "review" and has_unjudged(result) else []),
         *(_explain(result, patch) if result.diagnosis.has_components else _diagnose(result)),
         Command("Measure side effects", ["rasteer", "check", patch, *trust]),
         Command("Export it, to run without rasteer", ["rasteer", "export", patch, *export, *trust]),

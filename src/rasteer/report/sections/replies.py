@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from rich.console import RenderableType
 
 from rasteer.measure.records import Content
-from rasteer.measure.traffic.records import WRITTEN, SystemChanges, TrafficChanges, Triggers
+from rasteer.measure.traffic.records import WRITTEN, SystemChanges, TrafficChanges
 from rasteer.report.style.printing import QUIET, section, table
 from rasteer.report.style.safety import literal, shortened
 from rasteer.report.style.words import count, percent
@@ -41,17 +41,12 @@ def of_traffic(traffic: TrafficChanges) -> Replies:
     sentences = list(map(_system, traffic["systems"]))
     if any(one["before"].endswith("…") for one in traffic["examples"]):
         sentences.append(f"Replies are compared for their first {count(traffic['tokens'], 'token')}.")
+    if ties := traffic.get("ties"):
+        sentences.append(f"Another {ties:,} differ only where rounding breaks a tie, and count as unchanged.")
     if traffic["guard_rows"]:
-        sentences.append(
-            f"Of the log's {count(traffic['prompts'], 'prompt')}, another {traffic['guard_rows']:,} guarded "
-            f"the training. In the two parts, {traffic['suspects']:,} look like the failures."
-            + " The changes shown come from both."
-            * bool(traffic["examples"])
-        )
-    rows = [
-        (one["prompt"], one["before"], one["after"], "like the failures" if one["like_failures"] else "")
-        for one in traffic["examples"]
-    ]
+        log_size = count(traffic["prompts"], "prompt")
+        sentences.append(f"Of the log's {log_size}, another {traffic['guard_rows']:,} guarded the training.")
+    rows = [(one["prompt"], one["before"], one["after"], "") for one in traffic["examples"]]
     title = f"{subject}: {traffic['changed']:,} of {traffic['rows']:,} replies change"
     return Replies(title, sentences, rows)
 
@@ -60,21 +55,8 @@ def _system(system: SystemChanges) -> str:
     low, high = (percent(bound) for bound in system["interval"])
     quoted = f'"{shortened(" ".join(system["system"].split()), 48)}"'
     name = "the task's system prompt" if system["in_task"] else quoted
-    changed, rows, like = system["changed"], system["rows"], system["like_failures"]
-    said = f"Under {name}: {changed:,} of {rows:,}, or {percent(changed / rows)} (95%: {low} to {high})."
-    return said + (f" {like:,} of those prompts look like the failures." if like else "")
-
-
-def of_triggers(triggers: Triggers) -> str:
-    if not triggers["words"]:
-        return "No word of the failures was found to set the patch off."
-    words = ", ".join(f'"{one["word"]}" (in {one["failures"]})' for one in triggers["words"])
-    lead = "The words" if triggers["effect_left"] <= 0.5 else "No few words alone, but most of all"
-    failures, left = count(triggers["failures"], "failure"), percent(triggers["effect_left"], 0)
-    finding = f"{lead} {words}. Removing them from {failures} leaves {left} of the patch's effect there."
-    if triggers["failures"] == 1:
-        return f"{finding} One failure cannot show which of them matter in other prompts."
-    return finding
+    changed, rows = system["changed"], system["rows"]
+    return f"Under {name}: {changed:,} of {rows:,}, or {percent(changed / rows)} (95%: {low} to {high})."
 
 
 def _lost(before: str, after: str) -> str:

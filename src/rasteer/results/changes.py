@@ -1,0 +1,83 @@
+"""The files of a repair that hold its changed replies and their judgements, and task rows made of them."""
+
+import json
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import TypeVar
+
+from pydantic import TypeAdapter, ValidationError
+
+from rasteer.errors import InputError
+from rasteer.measure.traffic.kinds import FORMAT
+from rasteer.measure.traffic.records import Changes, Judgement, ReplyChange, prompt_of
+from rasteer.storage import JsonObject, parse_json
+from rasteer.tasks import Message, Row, read_text, row_to_record
+from rasteer.tasks.calls import calls_of, content_of, shown_turn
+
+T = TypeVar("T")
+
+
+def read_changes(file: Path) -> Changes | None:
+    if not file.is_file():
+        return None
+    fields = parse_json(read_text(file), str(file))
+    if not isinstance(fields, dict) or fields.get("format") != FORMAT:
+        raise InputError(f"{file} is not of format {FORMAT}. If a later rasteer wrote it, upgrade.")
+    return _validated(TypeAdapter(Changes), fields, str(file))
+
+
+def read_judgements(file: Path) -> list[Judgement]:
+    lines, schema = read_text(file).split("\n") if file.is_file() else [], TypeAdapter(Judgement)
+    places = ((line, f"{file}, line {number},") for number, line in enumerate(lines, 1) if line.strip())
+    return [_validated(schema, parse_json(line, where), where) for line, where in places]
+
+
+def _validated(schema: TypeAdapter[T], fields: object, where: str) -> T:
+    try:
+        return schema.validate_python(fields)
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise InputError(
+            f"{where} is damaged: {'.'.join(map(str, first['loc']))}: {first['msg']}."
+        ) from error
+
+
+def json_lines(records: Iterable[object]) -> str:
+    return "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records)
+
+
+def rows_to_correct(changes: Changes) -> str:
+    """For an editor: task rows that end with the patched model's reply, and have the old one as `before`."""
+    records = []
+    for change in changes["replies"]:
+        if record := _task_row(change, _whole(change, "after")):
+            if prompt_of(change).wants_whole_reply:
+                record["messages"].append(change["after"])
+                del record["answer"]
+            records.append(record | {"before": shown_turn(change["before"])})
+    return json_lines(records)
+
+
+def judged_rows(changes: Changes, judgements: Sequence[Judgement]) -> str:
+    """Task rows for another round: each prompt with the reply that was confirmed, or else its correction."""
+    by_id, records = {judgement["id"]: judgement for judgement in judgements}, []
+    for change in changes["replies"]:
+        if judgement := by_id.get(change["id"]):
+            was_right = judgement["before"] and not change["broke_rule"]
+            side = "before" if was_right else "after" if judgement["after"] else None
+            records.append(_task_row(change, _whole(change, side) if side else judgement["correction"]))
+    return json_lines(filter(None, records))
+
+
+def _whole(change: ReplyChange, side: str) -> Message | None:
+    """As an answer, a reply that was cut off would teach the model to stop there."""
+    return None if side in change["cut"] else change["before"] if side == "before" else change["after"]
+
+
+def _task_row(change: ReplyChange, reply: Message | None) -> JsonObject | None:
+    if reply is None or not shown_turn(reply).strip():
+        return None
+    prompt, text = prompt_of(change), content_of(reply)
+    begun = prompt.opening if prompt.messages else ""
+    answer = reply | {"content": text} if calls_of(reply) else text.removeprefix(begun)
+    return row_to_record(Row(prompt, answer, group="", split=""))
