@@ -131,6 +131,11 @@ ENDED_BADLY = [
     span({"gen_ai.response.finish_reasons": ["content_filter"]}),
     span({}, status={"code": "STATUS_CODE_ERROR"}),
     {"messages": [USER, said("La")], "finish_reason": "length"},
+    span({"output.value": dumps(completion("Late.", "length"))}),
+    generation(metadata={"finishReason": "length"}),
+    {"request": {"messages": [USER]}, "response": "Bad gateway", "status_code": 502},
+    {"messages": [USER], "response": None},
+    {"messages": [USER], "error": "timeout"},
 ]
 
 
@@ -155,6 +160,7 @@ def test_what_is_not_known_to_be_a_whole_reply_is_skipped_but_its_prompt_is_traf
         {"input": "Where?", "prompt": {"id": "pmpt_1"}},
         [{"role": "tool", "content": "late", "tool_call_id": "c"}],
         [USER | {"images": ["AA"]}],
+        [USER | {"content": None}],
         [USER | {"content": dumps([{"type": "image_url", "image_url": {"url": "x"}}])}],
         {
             "contents": [
@@ -171,6 +177,13 @@ def test_what_is_not_known_to_be_the_prompt_is_skipped(sent, caplog):
         ["row 2"],
         True,
     )
+
+
+def test_a_stop_reason_speaks_of_the_logged_reply_and_not_of_its_correction():
+    records = [
+        {"prompt": "a", "response": " b", "fix": " c", "done_reason": end} for end in ("stop", "length")
+    ]
+    assert [len(load_task(records, column=f"answer={name}").rows) for name in ("response", "fix")] == [1, 2]
 
 
 def test_a_hand_written_row_may_teach_masking():

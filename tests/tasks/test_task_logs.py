@@ -332,7 +332,7 @@ def test_what_cannot_be_read_is_refused_by_row(record, message):
         ),
         (
             REQUEST | {"response": completion(calling("level=3"))},
-            "with an image, a broken call or other content that cannot be fed",
+            "with an image, a broken call, or no prompt that can be fed",
         ),
         ({"custom_id": "1", "body": REQUEST}, "with no answer and no logged reply"),
         (REQUEST | {"response": RESPONSE, "feedback": "thumbs_down"}, "with a thumbs down"),

@@ -39,7 +39,7 @@ def test_turns_before_an_image_are_traffic(caplog):
     assert "read only up to" in caplog.text
 
 
-@pytest.mark.parametrize("banner", ["", "server started\n", "loading\n" * 500, '{"level": "info"}\n'])
+@pytest.mark.parametrize("banner", ["", "server started\n", "INFO loading\n" * 500, '{"level": "info"}\n'])
 @pytest.mark.parametrize("line", ["{}", "2026-03-02 09:00:01,2 INFO {}", "[09:00:01] got {} in 3 ms"])
 @pytest.mark.parametrize("written", [json.dumps, repr])
 def test_json_among_other_text_is_read_as_json(tmp_path, banner, line, written):
@@ -51,8 +51,10 @@ def test_json_among_other_text_is_read_as_json(tmp_path, banner, line, written):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("started\n" + json.dumps({"messages": chat("a")}, indent=1), "line 5: this is part of a chat"),
-        ("started\n" + json.dumps({"messages": chat("a")})[:-9], "line 2: this is part of a chat"),
+        ("started\n" + json.dumps({"messages": chat("a")}, indent=1), "line 3: this is part of a request"),
+        ("started\n" + json.dumps({"messages": chat("a")})[:-9], "line 2: this is part of a request"),
+        ('09:00 body="{\\"prompt\\": \\"a\\"}"', "line 1: this is part of a request"),
+        ("Where is it?\n" * 9 + '{"prompt": "a"}', "most rows were skipped"),
         ('started\n09:00 {"q": "a"}\n09:01 {"q": "b"}', "--column prompt=NAME"),
     ],
 )
@@ -63,7 +65,7 @@ def test_json_that_cannot_be_read_is_never_a_users_text(tmp_path, text, message)
 
 
 def test_a_users_text_may_quote_json(tmp_path):
-    lines = ['Sum up {"a": 1}', 'Is {"b": 2} valid?']
+    lines = ['Sum up {"a": 1}', 'Is {"query": 2} valid?']
     (tmp_path / "a.txt").write_text("\n".join(lines))
     assert asked(tmp_path / "a.txt", chat=True) == lines
 

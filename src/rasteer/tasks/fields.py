@@ -216,6 +216,11 @@ class Columns:
         """Whether the answer comes from another column, and nothing says what `label` is."""
         return "answer" in dict(self.pairs) and "label" not in self._sources(FIELDS)
 
+    @property
+    def answer_is_logged(self) -> bool:
+        """Whether the answer's column is a model's own output, and not a correction of it."""
+        return dict(self.pairs).get("answer") in ("response", "output", "reply", "completion")
+
     def for_prompts(self, fields: Fields) -> "Columns":
         """The pairs that shape a prompt, and that name a column of this record."""
         pairs = [pair for pair in self.pairs if pair[0] in _SHAPE_A_PROMPT and _look_up(fields, pair[1])]

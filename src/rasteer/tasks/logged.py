@@ -28,6 +28,8 @@ def check_logged_prompt(messages: list[Message]) -> None:
         _ALL_MASKED.fullmatch(turn["content"]) or _CALLS_AS_TEXT.match(turn["content"]) for turn in messages
     ):
         raise SkippedRowError(_MASKED)
+    if messages[-1]["role"] == "user" and not messages[-1]["content"].strip():
+        raise SkippedRowError("whose logged question is empty")
     # Some tracers log only the turns that are new, or drop those with no text.
     roles = [turn["role"] for turn in messages]
     before_results = {earlier for earlier, role in pairwise(["", *roles]) if role == "tool"}

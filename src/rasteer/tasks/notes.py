@@ -31,7 +31,7 @@ class Notes:
         if isinstance(error, SkippedRowError):
             self._count(self._skipped, str(error))
         else:
-            self._count(self._skipped, "with an image, a broken call or other content that cannot be fed")
+            self._count(self._skipped, "with an image, a broken call, or no prompt that can be fed")
             self.first_error = self.first_error or f"{self.where}: {error}"
 
     def add(self, remark: str) -> None:

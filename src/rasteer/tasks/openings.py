@@ -1,12 +1,13 @@
 """The places in a logged chat at which a model was asked to reply. The turns before each are a prompt."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
-from rasteer.tasks.fields import Fields
+from rasteer.tasks.fields import Fields, without
 from rasteer.tasks.limits import MAX_REPLIES
 from rasteer.tasks.notes import Notes
-from rasteer.tasks.rows import SYSTEM_ROLES
+from rasteer.tasks.records import read_prompt
+from rasteer.tasks.rows import SYSTEM_ROLES, Row
 from rasteer.tasks.turns import Turn
 
 _MOST_REMEMBERED = 100_000
@@ -19,7 +20,16 @@ class Openings:
     notes: Notes
     _met: set[int] = field(default_factory=set)
 
-    def new_in(self, fields: Fields) -> list[int]:
+    def rows(self, fields: Fields) -> list[Row]:
+        """A row without an answer for each of a record's prompts."""
+        *ends, last = self._new_ends(fields)
+        sent = without(fields, "split", "group", "answer") | {"messages": fields["messages"][:last]}
+        row = read_prompt(sent | {"is_log": True}, self.notes.where)
+        # Counted from the end, since a system turn may have been put in front.
+        earlier = ((replace(row.prompt, messages=row.prompt.messages[: end - last]), end) for end in ends)
+        return [*(Row(prompt, "", where=f"{row.where}, turn {end + 1}") for prompt, end in earlier), row]
+
+    def _new_ends(self, fields: Fields) -> list[int]:
         """The number of turns in each of the chat's prompts. The last prompt is always among them."""
         turns: list[Turn] = fields["messages"]
         hashes = self._prompt_hashes(turns, hash(str(fields.get("system"))))

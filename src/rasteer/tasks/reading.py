@@ -64,7 +64,7 @@ class Reader:
         self.names: set[str] = set()
         self._columns, self._chat = columns, chat
         self._unmatched = set(columns.pairs)
-        self._targets, self._openings = Targets(self.notes), Openings(self.notes)
+        self._targets, self._openings = Targets(self.notes, columns.answer_is_logged), Openings(self.notes)
 
     def read(self, records: Records, convert: Callable[[object], list[T]]) -> Iterator[T]:
         """What `convert`, one of the methods below, makes of each record."""
@@ -80,17 +80,20 @@ class Reader:
                 raise InputError(f"{where}: {error}") from error
             used += bool(items)
             yield from items
-        reasons = " ".join([*self.notes.warnings(), self.notes.first_error]).strip()
+        self._check_enough(used)
+
+    def _check_enough(self, used: int) -> None:
+        reasons = " ".join([self.notes.first_error, *self.notes.warnings()]).strip()
         if not used and reasons:
             raise InputError(f"{self.name}: every row was skipped, so none is left. {reasons}")
+        if not used and self.name == "rows":
+            raise InputError("There are no rows.")
+        if not used:
+            raise InputError(f"{self.name} is empty: it holds no rows.")
         if self.notes.lost > max(used, _FEW_SKIPPED):
             raise InputError(
                 f"{self.name}: most rows were skipped, so the {used:,} that are left may not stand for them. "
                 f"To use those, put them in a file of their own. {reasons}"
-            )
-        if not used:
-            raise InputError(
-                "There are no rows." if self.name == "rows" else f"{self.name} is empty: it holds no rows."
             )
 
     @contextmanager
@@ -137,9 +140,8 @@ class Reader:
         given = read_fields({"prompt": record} if isinstance(record, str) else record)
         fields = self._renamed(given, self._columns)
         with self._skipping(is_logged(fields)):
-            return [
-                _without_answer(self._prepared(fields, given, needs_answer=False), given, self.notes.where)
-            ]
+            fields = self._prepared(fields, given, needs_answer=False)
+            return [_without_answer(fields, given, self.notes.where)]
         return []
 
     def traffic(self, record: object) -> list[Row]:
@@ -148,16 +150,8 @@ class Reader:
             return self.unanswered(record)
         given = read_fields({"prompt": record} if isinstance(record, str) else record)
         with self._skipping(True):
-            fields = self._prepared(
-                self._renamed(given, self._columns.for_prompts(given)), given, needs_answer=False
-            )
-            *earlier, last = self._openings.new_in(fields)
-            fields = without(fields, "split", "group", "answer") | {"messages": fields["messages"][:last]}
-            row = read_prompt(fields | {"is_log": True}, self.notes.where)
-            prompts = {
-                end: replace(row.prompt, messages=row.prompt.messages[: end - last]) for end in earlier
-            }
-            return [*(Row(prompts[end], "", where=f"{row.where}, turn {end + 1}") for end in earlier), row]
+            fields = self._renamed(given, self._columns.for_prompts(given))
+            return self._openings.rows(self._prepared(fields, given, needs_answer=False))
         return []
 
     def passages(self, record: object) -> list[str | Row]:

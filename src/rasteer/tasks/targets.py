@@ -9,7 +9,7 @@ from rasteer.tasks.fields import ANSWER_FIELDS, Fields, Keys, has, without
 from rasteer.tasks.limits import MAX_REPLIES
 from rasteer.tasks.notes import IgnoredRowError, Notes, SkippedRowError
 from rasteer.tasks.replies import read_response
-from rasteer.tasks.turns import STOP_REASONS, UNFINISHED, Turn, is_unfinished
+from rasteer.tasks.turns import STOP_REASONS, UNFINISHED, Turn, is_bad_ending
 from rasteer.tasks.values import as_flag, as_thumb, brief, decoded, is_blank
 
 _THUMBS_DOWN = "with a thumbs down"
@@ -25,6 +25,7 @@ class Targets:
     """Holds what earlier rows showed about the column `label`, which may be a rating or a class."""
 
     notes: Notes
+    answer_is_logged: bool
     _label_rates: bool | None = None
     _numbered: dict[bool | None, tuple[str, set[str], int]] = field(default_factory=dict)
 
@@ -32,8 +33,10 @@ class Targets:
         """A copy of `fields` for each reply to learn, with that reply taken out of `messages`."""
         fields = self._rated_up(fields)
         turns: list[Turn] = fields["messages"]
-        is_cut = is_unfinished(Keys({"finish_reason": Keys(fields).get(*STOP_REASONS)}))
-        if is_cut and not has(fields, "answer", "label", "target", "chosen", "validate"):
+        is_corrected = (
+            has(fields, "answer", "label", "target", "chosen", "validate") and not self.answer_is_logged
+        )
+        if not is_corrected and is_bad_ending(Keys(fields).get(*STOP_REASONS)):
             raise SkippedRowError(UNFINISHED)
         if has(fields, *ANSWER_FIELDS):
             return [fields]
@@ -46,6 +49,9 @@ class Targets:
         is_judged = any(name in fields for name in ANSWER_FIELDS) or has(fields, "response", "validate")
         if is_judged and not (turns and turns[-1].is_reply):
             return [fields]
+        # A failed call must not teach the reply before it.
+        if "response" in fields and not (turns and turns[-1].is_reply):
+            raise SkippedRowError(_NO_REPLY)
         places = self._replies_to_learn(turns)
         if not places and fields.get("is_log"):
             raise SkippedRowError(_NO_REPLY)

@@ -88,9 +88,11 @@ def is_unfinished(keys: Keys) -> bool:
     ending = keys.get(*STOP_REASONS, "status")
     if ending is None and (details := keys.get("response_metadata", "generation_info")):
         ending = Keys(details).get(*STOP_REASONS, "status")
-    if ending is None:
-        return keys.get("done") is False
-    return not _FINISHED.fullmatch(re.sub(r"[\W_]", "", str(ending).lower()))
+    return keys.get("done") is False if ending is None else is_bad_ending(ending)
+
+
+def is_bad_ending(reason: object) -> bool:
+    return reason is not None and not _FINISHED.fullmatch(re.sub(r"[\W_]", "", str(reason).lower()))
 
 
 def refuse_loggers_marks(text: str) -> str:

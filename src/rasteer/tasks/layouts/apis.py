@@ -8,7 +8,7 @@ from rasteer.tasks.fields import CONTEXT_FIELDS, Fields, Keys, has, has_prompt, 
 from rasteer.tasks.notes import IgnoredRowError, SkippedRowError
 from rasteer.tasks.replies import is_dump, logged_reply
 from rasteer.tasks.turns import is_turn
-from rasteer.tasks.values import decoded, turns_in_cell
+from rasteer.tasks.values import decoded, listed, turns_in_cell
 
 NO_MODEL_CALL = "with no call of a model, or without its messages"
 NO_INPUT = (
@@ -34,6 +34,7 @@ _TOOL_PATHS = (
 )
 # LiteLLM's `call_type` and LangSmith's `run_type`, where a model wrote text.
 _MODEL_CALL = re.compile("completion|responses|messages|generate_content|llm|chain")
+_FAILURE = re.compile(r"[45]\d\d|fail|error|cancel|abort|time.?out|pending", re.IGNORECASE)
 _FLATTENED_CHAT = re.compile(r"(system|developer|user|human): ", re.IGNORECASE)
 
 
@@ -42,38 +43,45 @@ def request(fields: Fields) -> Fields:
     keys = Keys(fields)
     if not _MODEL_CALL.search(str(keys.get("call_type", "run_type") or "llm")):
         raise IgnoredRowError(NO_MODEL_CALL)
-    is_merged = any(Keys(one).is_given("message", "finish_reason") for one in _choices(keys))
-    response = fields if is_merged or keys.get("object") == "response" else keys.get(*_RESPONSES)
+    response = fields if _is_response(keys) else keys.get(*_RESPONSES)
     if has_prompt(fields) and not any(_is_object(fields.get(name)) for name in ("prompt", "messages")):
         is_logged = keys.get("is_request", "call_type", "error_str") or logged_reply(response) is not None
-        sent: Fields | None = {"is_request": True} if is_logged else {}
+        fields = fields | {"is_request": bool(is_logged)}
     elif (sent := find_request(keys)) is not None:
-        fields = without(fields, "prompt", "messages")
-    elif "custom_id" in keys and keys.is_given("response", "result"):
-        raise SkippedRowError("with a batch's response but not its request (put both files in one)")
-    elif is_merged:
-        raise InputError("this is a response without its request. Log both in one row.")
-    elif keys.is_given("input", "inputs") and keys.is_given(*_SIGNS_OF_A_LOG) and response is not None:
-        raise SkippedRowError(NO_INPUT)
-    if _leans_on_server(keys) or _leans_on_server(Keys(sent)):
-        raise SkippedRowError("whose request refers to turns or a prompt that only its server kept")
-    if sent is None:
+        fields = without(fields, "prompt", "messages") | sent
+        # LangGraph returns the whole conversation.
+        if isinstance(conversation := Keys(response).get("messages"), list):
+            fields, response = fields | {"messages": conversation, "is_request": False, "is_log": True}, None
+    else:
+        _skip_lone_response(keys)
         return fields
-    fields = _with_logged_tools(fields | sent)
-    # LangGraph returns the whole conversation.
-    if "messages" in sent and isinstance(conversation := Keys(response).get("messages"), list):
-        return fields | {"messages": conversation, "response": None, "is_request": False, "is_log": True}
-    return fields | {"response": _reply(keys, response) if fields.get("is_request") else response}
+    if _leans_on_server(Keys(fields)):
+        raise SkippedRowError("whose request refers to turns or a prompt that only its server kept")
+    if fields.get("is_request") and _has_failed(keys):
+        response = {"error": True}
+    has_place = response is not None or keys.is_given(*_RESPONSES, "error")
+    return _with_logged_tools(fields) | ({"response": response} if has_place else {})
+
+
+def _skip_lone_response(keys: Keys) -> None:
+    if "custom_id" in keys and keys.is_given("response", "result"):
+        raise SkippedRowError("with a batch's response but not its request (put both files in one)")
+    if _is_response(keys):
+        raise InputError("this is a response without its request. Log both in one row.")
+    if keys.is_given("input", "inputs") and keys.is_given(*_SIGNS_OF_A_LOG) and keys.is_given(*_RESPONSES):
+        raise SkippedRowError(NO_INPUT)
 
 
 def _leans_on_server(keys: Keys) -> bool:
-    is_continued = "conv_" in str(keys.at("response.conversation", "conversation")) and "is_request" in keys
-    return is_continued or keys.at(*_KEPT_BY_SERVER) is not None
+    is_continued = "conv_" in str(keys.at("response.conversation", "conversation")) and keys.get("is_request")
+    return bool(is_continued) or keys.at(*_KEPT_BY_SERVER) is not None
 
 
-def _choices(keys: Keys) -> list[object]:
-    choices = decoded(keys.get("choices", "candidates"))
-    return choices if isinstance(choices, list) else []
+def _is_response(keys: Keys) -> bool:
+    """A multiple-choice question has `choices` too."""
+    choices = listed(decoded(keys.get("choices", "candidates")))
+    has_choices = any(Keys(choice).is_given("message", "finish_reason") for choice in choices)
+    return has_choices or keys.get("object") == "response"
 
 
 def _is_object(value: object) -> bool:
@@ -81,10 +89,9 @@ def _is_object(value: object) -> bool:
     return isinstance(value, Mapping) or value == "{}"
 
 
-def _reply(call: Keys, response: object) -> object:
-    status = str(call.get("status", "level")).lower()
-    has_failed = call.get("error", "error_str") or status in ("failure", "failed", "error")
-    return {"error": True} if has_failed else response
+def _has_failed(call: Keys) -> bool:
+    status = call.at("status_code", "response.status_code", "status", "level")
+    return bool(call.get("error", "error_str") or _FAILURE.match(str(status)))
 
 
 def find_request(keys: Keys, wrapper: str = "") -> Fields | None:

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from rasteer.tasks.fields import Fields, Keys, has_prompt, without
 from rasteer.tasks.layouts import apis, spans
 from rasteer.tasks.notes import IgnoredRowError, SkippedRowError
+from rasteer.tasks.turns import STOP_REASONS
 from rasteer.tasks.values import decoded, is_blank
 
 _OTHER_TYPES = ("SPAN", "EVENT", "AGENT", "TOOL", "CHAIN", "RETRIEVER", "EVALUATOR", "EMBEDDING", "GUARDRAIL")
@@ -33,8 +34,13 @@ def generation(fields: Fields) -> Fields:
     metadata = Keys(keys.get("metadata"))
     logged = spans.read_attributes({**metadata.mapping, **Keys(metadata.get("attributes")).mapping})
     sent = {} if has_prompt(fields) else _request(keys.get("input"), logged["messages"])
+    logged["finish_reason"] = logged["finish_reason"] or metadata.get(*STOP_REASONS)
     limit = keys.at("model_parameters.max_tokens", "model_parameters.max_completion_tokens")
-    if limit is not None and str(limit) == str(keys.at("usage_details.output", "usage.output")):
+    if (
+        limit
+        and not logged["finish_reason"]
+        and str(limit) == str(keys.at("usage_details.output", "usage.output"))
+    ):
         logged["finish_reason"] = "length"
     defined = Keys(keys.get("tool_definitions")).mapping.items()
     logged["tools"] = logged["tools"] or [{"name": name, **Keys(tool).mapping} for name, tool in defined]

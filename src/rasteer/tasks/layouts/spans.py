@@ -9,6 +9,7 @@ from rasteer.tasks.fields import Fields, Keys, has_prompt
 from rasteer.tasks.layouts.apis import NO_MODEL_CALL, find_request
 from rasteer.tasks.limits import MAX_NESTING
 from rasteer.tasks.notes import IgnoredRowError
+from rasteer.tasks.replies import logged_reply
 from rasteer.tasks.values import Numeral, decoded, is_blank, listed
 
 _PREFIXES = ("gen_ai.", "llm.", "openinference.", "session.", "ai.", "gcp.", "model_request_parameters.")
@@ -87,9 +88,9 @@ def read_attributes(flat: Fields) -> Fields:
     return request | {
         "messages": [read_turn(turn) for turn in request.get("messages", ())],
         "system_instructions": _as_list(instructions) or instructions,
-        "tools": request.get("tools") or _tools(attributes),
+        "tools": request.get("tools") or _tools(attributes) or Keys(flat.get("input.value")).get("tools"),
         "response": _response(attributes),
-        "finish_reason": _stop_reason(attributes),
+        "finish_reason": _stop_reason(attributes, flat.get("output.value")),
     }
 
 
@@ -118,7 +119,10 @@ def _response(attributes: Keys) -> object:
     )
 
 
-def _stop_reason(attributes: Keys) -> object:
+def _stop_reason(attributes: Keys, output: object) -> object:
+    """OpenInference may have the reason only in `output`, the API's whole response."""
+    if (reply := logged_reply(output)) and reply.flaw:
+        return "unknown"
     reasons = attributes.at(
         "gen_ai.response.finish_reasons", "llm.finish_reason", "ai.response.finish_reason"
     )
