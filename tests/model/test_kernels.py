@@ -13,13 +13,12 @@ def replaced(model):
     return [module for module in model.modules() if "forward" in vars(module)]
 
 
-@pytest.mark.parametrize(("family", "modules"), [("gpt2", 3), ("gptj", 3), ("phi", 3), ("llama", 1)])
-def test_the_faster_kernels_give_the_models_own_logits(family, modules, monkeypatch):
-    monkeypatch.setattr(kernels, "_TOKENS_AT_ONCE", 100)
+@pytest.mark.parametrize("family", ["gpt2", "gptj", "phi"])
+def test_the_faster_kernels_give_the_models_own_logits(family):
     model = tiny_model(family)
     plain = logits_of(model, TOKENS)
     with fast_cpu_kernels(model):
-        assert len(replaced(model)) == modules
+        assert len(replaced(model)) == 2
         assert torch.allclose(logits_of(model, TOKENS), plain, atol=1e-4)
 
 

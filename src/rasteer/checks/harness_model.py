@@ -7,6 +7,7 @@ import torch
 from lm_eval.api.model import LM
 from lm_eval.models.utils import normalize_gen_kwargs
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
+from torch.nn.functional import logsigmoid
 
 from rasteer.checks.completing import complete
 from rasteer.errors import InputError
@@ -14,11 +15,11 @@ from rasteer.measure.guard import Passage
 from rasteer.model.chat.encoding import Tokens, shared_length
 from rasteer.model.execution.batching import Batch
 from rasteer.model.execution.runner import Runner
+from rasteer.model.execution.vocabulary import token_log_odds
 from rasteer.tasks import Prompt
 
 _DEFAULT_NEW_TOKENS = 256
 _WINDOW = 2048
-_POSITIONS_AT_ONCE = 128
 
 
 class HarnessModel(LM):
@@ -113,10 +114,5 @@ class HarnessModel(LM):
         return [next(readings) if len(passage) else (0.0, True) for passage in passages]
 
     def _read(self, hidden: torch.Tensor, passage: Passage) -> tuple[float, bool]:
-        total, greedy = 0.0, True
-        targets = torch.tensor(passage.tokens[passage.start :], device=hidden.device)
-        for states, due in zip(*(part.split(_POSITIONS_AT_ONCE) for part in (hidden, targets)), strict=True):
-            logits = self._runner.anatomy.logits(states)
-            total += float(logits.log_softmax(-1).gather(1, due[:, None]).cpu().double().sum())
-            greedy &= bool((logits.argmax(-1) == due).all())
-        return total, greedy
+        odds, leads = token_log_odds(self._runner.anatomy, hidden, passage.tokens[passage.start :])
+        return float(logsigmoid(odds.cpu().double()).sum()), bool((leads >= 0).all())

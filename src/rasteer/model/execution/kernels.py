@@ -14,8 +14,6 @@ from transformers.pytorch_utils import Conv1D
 from rasteer.model.anatomy.parts import replaced
 from rasteer.model.execution.products import MOST_COPIED_WEIGHTS, FrozenLinear, fp32_product, gains_by_onednn
 
-_TOKENS_AT_ONCE = 1024
-
 
 @contextmanager
 def fast_cpu_kernels(model: Any) -> Iterator[None]:
@@ -37,8 +35,6 @@ def _for_fp32(model: Any) -> Iterator[tuple[nn.Module, Callable]]:
     for module in model.modules():
         if type(module) in (nn.Linear, Conv1D) and gains_by_onednn(module.weight):
             yield module, FrozenLinear(module, module is unembedding, may_use_bf16)
-        elif module is unembedding and type(module) is nn.Linear:
-            yield module, partial(_unembed_in_slices, module)
         elif type(module) in (NewGELUActivation, FastGELUActivation):
             # These spell the formula out, in eight passes over memory.
             yield module, partial(functional.gelu, approximate="tanh")
@@ -61,13 +57,6 @@ def _bf16_through_fp32(module: Any, inputs: Tensor) -> Tensor:
     """A bf16 product also sums in fp32, and then rounds."""
     outputs = fp32_product(inputs, module.weight.T if isinstance(module, Conv1D) else module.weight)
     return (outputs if module.bias is None else outputs + module.bias).to(inputs.dtype)
-
-
-def _unembed_in_slices(module: nn.Linear, hidden: Tensor) -> Tensor:
-    """With few positions and a whole vocabulary, one product falls out of the cache."""
-    slices = [functional.linear(hidden, rows) for rows in module.weight.split(_TOKENS_AT_ONCE)]
-    logits = torch.cat(slices, dim=-1)
-    return logits if module.bias is None else logits + module.bias
 
 
 @contextmanager
