@@ -33,38 +33,32 @@ def call(name="play", **arguments):
 LABELS = ["No", "Yes", "Yes please"] * 2
 PARENS = ["))", ")", ")))"] * 2
 CALLS = [call(name, n=n) for n in (1, 2) for name in ("play", "stop")]
-WRAPPED = [f"<tool_call>\n{own}\n</tool_call>" for own in CALLS]
-NAMED = [f'CALL {name}{{"n": {n}}}' for n in (1, 2) for name in ("play", "stop")]
+FORM = "gave the right answer in another form"
+RAN_ON = "ran on after the right answer"
 PROSE = ["Where is Rome?", "Who won?", "When was it?"]
 
 
 @pytest.mark.parametrize(
     ("answers", "reply", "kind"),
     [
-        (LABELS, "No, it is not.", "ran on"),
-        (LABELS, "Nothing", "wrong format"),
-        (LABELS, "no", "wrong format"),
-        (LABELS, " No", "wrong format"),
-        (LABELS, "", "wrong format"),
-        (LABELS, "Yes. It is.", "wrong label"),
-        (PARENS, ")))\n", "wrong label"),
-        (PARENS, ")\n\n", "wrong label"),
-        (CALLS, "I cannot play music.", "wrong format"),
-        (CALLS, call(n=1)[:-1], "wrong format"),
-        (CALLS, "Sure: " + call(n=1), "wrong format"),
-        (CALLS, '{"tool": "play"}', "wrong format"),
-        (CALLS, '{"arguments":{"n":1},"name":"play"}', "wrong format"),
-        (CALLS, call(n=1) + "\nAnything else?", "ran on"),
-        (CALLS, call("stop", n=1), "wrong label"),
-        (CALLS, call("invented", n=1), "wrong label"),
-        (CALLS, call(n=7), "wrong argument"),
-        (WRAPPED, call(n=1), "wrong format"),
-        (WRAPPED, WRAPPED[2], "wrong argument"),
-        (NAMED, NAMED[1], "wrong label"),
-        (NAMED, NAMED[2], "wrong argument"),
-        (PROSE, "where is rome", "wrong format"),
-        (PROSE, "Where is Rome? In Italy.", "ran on"),
-        (PROSE, "Where is Paris?", "other"),
+        (LABELS, "No, it is not.", RAN_ON),
+        (LABELS, "Nothing", "gave none of the labels"),
+        (LABELS, "no", FORM),
+        (LABELS, " No", FORM),
+        (LABELS, "", "said nothing"),
+        (LABELS, "Yes. It is.", "Yes for No"),
+        (PARENS, ")))\n", "))) for ))"),
+        (PARENS, ")\n\n", ") for ))"),
+        (CALLS, "I cannot play music.", "wrote no JSON object"),
+        (CALLS, "Sure: " + call(n=1), FORM),
+        (CALLS, '{"tool": "play"}', "left out name"),
+        (CALLS, '{"arguments":{"n":1},"name":"play"}', FORM),
+        (CALLS, call(n=1) + "\nAnything else?", RAN_ON),
+        (CALLS, call("stop", n=1), "gave a wrong value for name"),
+        (CALLS, call(n=7), "gave a wrong value for n"),
+        (PROSE, "where is rome", FORM),
+        (PROSE, "Where is Rome? In Italy.", RAN_ON),
+        (PROSE, "Where is Paris?", "said something else"),
     ],
 )
 def test_the_kind_of_a_reply_to_the_first_row(answers, reply, kind):
@@ -80,7 +74,12 @@ def test_the_confusion_matrix_counts_every_row():
     found = find_failures(rows, [ScoredReply(a, True, a == b) for a, b in zip(said, LABELS, strict=True)])
     assert found.confusion.labels == ["No", "Yes", "Yes please"]
     assert found.confusion.counts == [[1, 0, 0, 1], [1, 0, 1, 0], [0, 1, 1, 0]]
-    assert (found.rows, found.failing, found.kinds[0].kind, found.kinds[0].rows) == (6, 4, "wrong label", 3)
+    assert (found.rows, found.failing, found.kinds[0].kind, found.kinds[0].rows) == (
+        6,
+        4,
+        "Yes please for Yes",
+        1,
+    )
     assert TypeAdapter(Failures).validate_json(TypeAdapter(Failures).dump_json(found)) == found
 
 
@@ -121,7 +120,7 @@ def test_failures_display_before_and_after_and_text_stays_text():
     after = find_failures(rows, [ScoredReply(label, True, n % 2 == 0) for n in range(4)])
     said = printed(failures.terminal(before, after))
     html = render("sections/failures.html", failures=failures.Overview(before, after))
-    assert all(part in said for part in ("wrong format 4 0", "wrong label 0 2", "b → [red]", "looks wrong"))
+    assert all(part in said for part in ("none of the labels 4 0", "for b 0 2", "b → [red]", "looks wrong"))
     assert html.count('class="confusion"') == 2
     assert "<script" not in html
     assert "\x1b" not in said + html

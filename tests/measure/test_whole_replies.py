@@ -1,5 +1,6 @@
 """A chat row is right only if the model writes the reply and ends its turn."""
 
+import json
 from itertools import permutations
 
 import pytest
@@ -7,7 +8,7 @@ from plain import greedy, scripted
 from tiny import CHAT_TEMPLATE, tiny_model, tiny_tokenizer
 
 import rasteer
-from rasteer.measure.accuracy import score_change
+from rasteer.measure.accuracy import Outcome, encoding_warnings, score_change
 from rasteer.measure.examples import encode_rows
 from rasteer.model.chat.encoding import Encoder
 from rasteer.model.execution.runner import Runner
@@ -38,6 +39,23 @@ def accuracy(pieces, row, match):
 )
 def test_the_reply_must_be_followed_by_the_end_of_turn(pieces, expected):
     assert {match: accuracy(pieces, chat(" red"), match) for match in expected} == expected
+
+
+def test_a_wrong_reply_is_shown_and_written_whole(tmp_path):
+    model, file = scripted(["Ċ", "a", "b", "c"]), tmp_path / "replies.jsonl"
+    assert rasteer.evaluate(model, [chat("x")]).failing[0]["reply"] == "abc"
+    rasteer.evaluate(model, [chat("x"), chat("abc", "r")], output=file)
+    written = [json.loads(line) for line in file.read_text().splitlines()]
+    assert [(row["reply"], row["correct"]) for row in written] == [("abc", False), ("abc", True)]
+
+
+@pytest.mark.parametrize("tools", [(), ({"function": {"name": "f"}},)])
+def test_markup_that_may_begin_a_call_is_not_taken_for_a_thought(tools):
+    row = Row(Prompt(messages=tuple(chat("")["messages"][:1]), tools=tools), "No")
+    tokenizer = tiny_tokenizer(chat_template="{{ tools }}" + CHAT_TEMPLATE)
+    examples = encode_rows(Encoder(tokenizer, tiny_model(), False), [row, row])
+    for start, is_warned in [("<tool_call>", not tools), ("<think>", True)]:
+        assert bool(encoding_warnings(examples, [Outcome(False, False, -1, start)] * 2)) == is_warned
 
 
 def test_raw_prompts_and_begun_turns_need_no_end():

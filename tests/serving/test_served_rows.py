@@ -9,6 +9,7 @@ import pytest
 from serving.fake import Raw, chat, continues, question, says
 
 from rasteer import InputError, evaluate
+from rasteer.tasks import load_task
 
 LAMP = {"name": "set_lamp", "parameters": {"type": "object"}}
 CALL = {"tool_calls": [{"function": {"name": "set_lamp", "arguments": {"level": 1, "room": "hall"}}}]}
@@ -155,13 +156,52 @@ def test_a_failure_that_is_not_the_model_s_gets_a_warning(server, caplog, answer
 
 
 def test_the_command_imports_neither_torch_nor_transformers(server, tmp_path):
-    (tmp_path / "rows.jsonl").write_text(json.dumps(chat("Well?", "Yes")))
+    # With no split marked, one row is too few to split, and is scored all the same.
+    (tmp_path / "rows.jsonl").write_text(json.dumps(chat("Well?", "Yes") | {"split": None}))
     command = [sys.executable, "-X", "importtime", "-m", "rasteer", "evaluate", "--json"]
     done = subprocess.run([*command, server.url, tmp_path / "rows.jsonl"], capture_output=True, text=True)
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert imported & {"httpx", "torch", "transformers"} == {"httpx"}
     printed = json.loads(done.stdout)
     assert (printed["accuracy"], printed["failed"], printed["by_tokens"]["accuracy"]) == (1, 0, None)
+
+
+def test_every_row_is_written_in_order_with_its_reply(server, tmp_path):
+    replies = {
+        "right": says("Yes"),
+        "call": says(None, "tool_calls", [SAME_CALL]),
+        "lost": Raw(400, "Too long"),
+    }
+    server.reply, file = lambda body: replies[question(body)], tmp_path / "replies.jsonl"
+    rows = [chat(name, "Yes") for name in replies]
+    result = evaluate(server.url, rows, output=file)
+    written = [json.loads(line) for line in file.read_text().splitlines()]
+    assert [(question(row), row["answer"], row["correct"]) for row in written] == [
+        ("right", "Yes", True),
+        ("call", "Yes", False),
+        ("lost", "Yes", None),
+    ]
+    assert (written[0]["reply"], written[2]["error"]) == ("Yes", "HTTP 400: Too long")
+    assert written[1]["reply"]["tool_calls"][0]["function"] == CALL["tool_calls"][0]["function"]
+    assert 'Prompt call Answer Yes Reply set_lamp(room="hall", level=1.0)' in " ".join(repr(result).split())
+    assert [row.answer for row in load_task(file).rows] == ["Yes"] * 3
+    with pytest.raises(InputError, match="already exists"):
+        evaluate(server.url, rows, output=file)
+
+
+def test_a_log_without_answers_is_answered_and_not_judged(server, tmp_path):
+    log, file = (
+        [{"messages": [{"role": "user", "content": f"n{n}"}]} for n in range(30)],
+        tmp_path / "out.jsonl",
+    )
+    with pytest.raises(InputError, match="pass -o FILE"):
+        evaluate(server.url, log)
+    with pytest.raises(InputError, match="row 2"):
+        evaluate(server.url, [{"prompt": "a", "answer": "b"}, {"prompt": "c"}], output=file)
+    result = evaluate(server.url, log, output=file)
+    assert (result.rows, result.to_dict()["accuracy"], "Wrote 30 replies" in repr(result)) == (30, None, True)
+    written = [json.loads(line) for line in file.read_text().splitlines()]
+    assert {(row["reply"], row["correct"]) for row in written} == {("Yes", None)}
 
 
 def test_a_rule_judges_whole_replies_to_rows_without_answers(server):

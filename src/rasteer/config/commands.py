@@ -114,8 +114,11 @@ class CompareConfig(
         return self
 
 
-class EvaluateConfig(ModelOptions, TaskOptions, ValidateOptions, MatchOptions, PatchOptions):
+class EvaluateConfig(ModelOptions, TaskOptions, ValidateOptions, MatchOptions, PatchOptions, ForceOptions):
     split: Literal["test", "dev", "train", "all"] = option("test", "The rows to score.")
+    output: PathLike | None = option(
+        None, "A JSONL file to write every row to, with its reply.", "--output", "-o", metavar="FILE"
+    )
     served_model: str | None = option(
         None, "With a server's URL as MODEL: the model to ask for, if it serves several.", metavar="NAME"
     )

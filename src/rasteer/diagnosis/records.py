@@ -123,7 +123,7 @@ class Sample:
 
 @dataclass(frozen=True)
 class FailureKind:
-    """`kind` is "wrong format", "ran on", "wrong label", "wrong argument" or "other"."""
+    """`kind` is a phrase, such as "invented a value for city" or "delivery for login"."""
 
     kind: str
     rows: int

@@ -21,6 +21,9 @@ from rasteer.scoring.choosing import counts_tokens
 from rasteer.scoring.exact import Exact
 from rasteer.storage import cached_json
 
+# A wrong reply is followed at least this far past the length of its answer.
+OVERRUN_TOKENS = 24
+
 
 @dataclass(frozen=True, slots=True)
 class Outcome:
@@ -234,6 +237,20 @@ def _finish_undecided(
         right = is_same_reply and is_right(examples[index].scorer, text, reply.ended)
         outcomes[index] = replace(outcomes[index], said=text, by_value=right)
     return outcomes
+
+
+def finish_replies(
+    runner: Runner, examples: Sequence[Example], outcomes: Sequence[Outcome], wrong: list[int], room: int = 0
+) -> list[Outcome]:
+    """Scoring stops at a reply's first wrong token. This writes the `wrong` ones out, for people to read."""
+    finished = list(outcomes)
+    if cut := [index for index in wrong if not (examples[index].has_rule or examples[index].has_distractors)]:
+        room = max(room, OVERRUN_TOKENS + max(len(examples[index].answer.tokens) for index in cut))
+        written = _generate(runner, "Writing replies", [examples[index].context for index in cut], room)
+        for index, (tokens, ended) in zip(cut, written, strict=True):
+            said = runner.encoder.continuation(examples[index].context, tokens)
+            finished[index] = replace(outcomes[index], said=said, ended=ended)
+    return finished
 
 
 def encoding_warnings(examples: Sequence[Example], outcomes: Sequence[Outcome]) -> list[str]:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from rasteer.measure.accuracy import Outcome, greedy_tokens
+from rasteer.measure.accuracy import OVERRUN_TOKENS, Outcome, greedy_tokens
 from rasteer.measure.examples import Example
 from rasteer.measure.guard import Passage
 from rasteer.measure.guard_prompts import chat_opening
@@ -27,8 +27,6 @@ QUESTIONS = {
     "Rewrite this politely: Give me the report now.": None,
 }
 _REPLY_TOKENS = 24
-# A wrong reply is followed this far past the length of the answer.
-_OVERRUN_TOKENS = 24
 # The replies have degraded if the share of their text that lies in a loop rises by this much.
 _LOOPING = 0.15
 # A reply that changes though no token's KL is this large was a coin toss. Short facts judge those better.
@@ -57,7 +55,7 @@ def whole_replies(
         and not (outcome.by_text or outcome.by_value or example.has_distractors or example.has_rule)
     ]
     if cut:
-        length = max(len(scored[index][0].answer.tokens) for index in cut) + _OVERRUN_TOKENS
+        length = max(len(scored[index][0].answer.tokens) for index in cut) + OVERRUN_TOKENS
         contexts = [scored[index][0].context for index in cut]
         for index, reply in zip(cut, greedy_replies(runner, change, contexts, length), strict=True):
             replies[index] = reply

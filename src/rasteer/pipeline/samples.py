@@ -70,10 +70,10 @@ def with_replies(
         prompt = context.runner.encoder.render(rows[index].row.prompt)
         return {
             "prompt": prompt if len(prompt) <= _SHOWN_CHARACTERS else "…" + prompt[-_SHOWN_CHARACTERS:],
-            "answer": rows[index].answer.text[:_SHOWN_CHARACTERS],
+            "answer": rows[index].shown(rows[index].answer.text)[:_SHOWN_CHARACTERS],
             "group": rows[index].row.group,
-            "before": old[index].shown[:_SHOWN_CHARACTERS],
-            "after": new[index].shown[:_SHOWN_CHARACTERS],
+            "before": rows[index].shown(old[index].shown)[:_SHOWN_CHARACTERS],
+            "after": rows[index].shown(new[index].shown)[:_SHOWN_CHARACTERS],
             "respelled": before[index].by_text and not before[index].by_tokens,
         }
 

@@ -9,13 +9,17 @@ from rasteer.report.sections import findings
 from rasteer.report.style.printing import QUIET, RIGHT, WRONG, facts, section, stacked, table
 from rasteer.report.style.safety import literal, printable, shortened
 from rasteer.report.style.words import count, percent
-from rasteer.results.evaluation import Evaluation
+from rasteer.results.evaluation import Evaluation, FailingReply
 
 _MOST_GROUPS = 100
 _MOST_CAUSES = 5
 
 
 def terminal(result: Evaluation) -> RenderableType:
+    if result.match == "none":
+        replies = count(result.rows, "reply", "replies")
+        wrote = f"Wrote {replies} to {result.output}. Without answers, none is judged."
+        return stacked(literal(wrote), *(literal(note, keep="\n") for note in result.warnings))
     rows = count(result.rows, "row" if result.split == "all" else f"{result.split} row")
     measure = f"the rule {printable(result.rule)}" if result.rule else result.match
     said = f" on {rows}, by {measure} (95% interval {interval(result)})."
@@ -23,6 +27,8 @@ def terminal(result: Evaluation) -> RenderableType:
     if result.cut_off:
         advice = "If replies may be that long, raise --max-new-tokens."
         notes.append(f"{count(result.cut_off, 'row')} failed because the reply did not end. {advice}")
+    if result.output:
+        notes.append(f"Every row and its reply is in {result.output}.")
     return stacked(
         Text.assemble((f"Accuracy {percent(result.accuracy)}", "bold"), said),
         accuracy_table(result),
@@ -32,11 +38,20 @@ def terminal(result: Evaluation) -> RenderableType:
 
 
 def _failing_replies(result: Evaluation) -> RenderableType | None:
-    replies = [
-        (shortened(one["where"], 30), shortened(one["reply"], 300) + ("" if one["ended"] else "…"))
-        for one in result.failing
-    ]
-    return section("Some replies that fail", facts(replies, QUIET)) if replies else None
+    if not result.failing:
+        return None
+    wrong = round((1 - result.accuracy) * result.rows)
+    is_partial = wrong > len(result.failing)
+    title = f"{len(result.failing)} of the {wrong:,} rows that fail" if is_partial else "Rows that fail"
+    hint = literal("To write every row with its reply, pass -o FILE.", QUIET)
+    shown = stacked(*map(_failing_reply, result.failing), hint if is_partial and not result.output else None)
+    return section(title, shown)
+
+
+def _failing_reply(row: FailingReply) -> RenderableType:
+    lines = [("Row", row["where"]), ("Prompt", row.get("prompt")), ("Answer", row.get("answer"))]
+    reply = literal(shortened(row["reply"], 300), WRONG).append("" if row["ended"] else " …", QUIET)
+    return facts([*((name, shortened(text, 200)) for name, text in lines if text), ("Reply", reply)], QUIET)
 
 
 def _server_notes(result: Evaluation) -> list[str]:

@@ -171,8 +171,8 @@ def _wrong(result: Repair) -> str:
     before, kinds = result.before, result.failures_before.kinds if result.failures_before else []
     wrong = round((1 - before.accuracy) * before.rows)
     said = f"The model got {wrong:,} of {count(before.rows, f'{result.split} row')} wrong.{_weakest(before)}"
-    if kinds and kinds[0].kind != "other":
-        said += f" Most often its reply was {failures.MEANINGS[kinds[0].kind]}."
+    if kinds:
+        said += f" The commonest kind of failure: {kinds[0].kind}."
     return said
 
 

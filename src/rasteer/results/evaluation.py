@@ -1,7 +1,8 @@
 """What `evaluate` and `sweep` return."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from pathlib import Path
+from typing import Any, NotRequired
 
 from typing_extensions import TypedDict
 
@@ -18,6 +19,8 @@ class Shares(TypedDict):
 
 class FailingReply(TypedDict):
     where: str
+    prompt: NotRequired[str]
+    answer: NotRequired[str]
     reply: str
     ended: bool
 
@@ -33,8 +36,9 @@ class Evaluation(Result):
     and `failures` counts them by cause. A server gives no tokens, so the accuracy by tokens is None.
 
     Under `--validate`, `match` is "rule" and `rule` names it. `cut_off` counts the replies that failed a rule
-    by not ending in time, and `failing` holds the first few that failed. `warnings` say why a patch's own
-    figures may not hold on this model.
+    by not ending in time, and `failing` holds the first few that failed in any way. `output` is the file
+    that holds every row. For rows without answers, `match` is "none" and the accuracy is NaN. `warnings` say
+    why a patch's own figures may not hold on this model.
     """
 
     kind = "evaluation"
@@ -60,6 +64,7 @@ class Evaluation(Result):
     cut_off: int = 0
     failing: list[FailingReply] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    output: Path | None = None
 
 
 class Point(Shares):

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from itertools import count
 
 from rasteer.config.commands import EvaluateConfig
+from rasteer.config.shared import REPLY_TOKENS
 from rasteer.errors import InputError
 from rasteer.scoring.by_rule import ByRule, by_rule
 from rasteer.scoring.choosing import check_match, counts_tokens
@@ -48,6 +49,8 @@ def _request(row: Row, ruled: ByRule | None, config: EvaluateConfig) -> Request:
     extras, scorer = config.extra_fields, ruled or served_scorer(row, config.match)
     # No tokenizer needs more than a token for each byte.
     room = scorer.room(lambda text: len(text.encode(errors="replace")))
+    if config.output is not None:  # A wrong reply is then worth reading to its end.
+        room = max(room, config.max_new_tokens or REPLY_TOKENS)
     body: JsonObject = _GREEDY | (_NO_PENALTY if extras else {})
     body["max_tokens"] = room if isinstance(row.answer, str) else room + _MARKUP_TOKENS
     if not row.prompt.messages:

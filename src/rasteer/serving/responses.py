@@ -1,5 +1,6 @@
 """The parts of a server's responses that are read."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -28,6 +29,16 @@ class Reply:
     @property
     def turn(self) -> dict[str, Any]:
         return turn_of(self.text, self.calls)
+
+    def redacted(self, redact: Callable[[str], str]) -> "Reply":
+        def within(value: Any) -> Any:
+            if isinstance(value, dict):
+                return {redact(key): within(item) for key, item in value.items()}
+            if isinstance(value, list):
+                return list(map(within, value))
+            return redact(value) if isinstance(value, str) else value
+
+        return replace(self, text=redact(self.text), calls=[Call(*map(within, call)) for call in self.calls])
 
 
 class _Function(BaseModel):

@@ -158,7 +158,7 @@ def _argument_errors(arguments: Message, schema: Message) -> Iterator[str]:
     if "properties" in schema and not {"additionalProperties", "patternProperties"} & set(schema):
         unknown = (key for key in arguments if key not in _as_schema(schema["properties"]))
         yield from (f"there is no argument named {key}" for key in unknown)
-    with suppress(InputError):
+    with suppress(InputError, UnicodeError):
         for error in validator_for(json.dumps(schema), "The tool's schema").iter_errors(arguments):
             path = ".".join(map(str, error.instance_path))
             yield f"for {path}, {error.message}" if path else error.message

@@ -9,13 +9,7 @@ from rasteer.report.style.printing import QUIET, WRONG, facts, section, stacked,
 from rasteer.report.style.safety import literal, shortened
 from rasteer.report.style.words import count
 
-MEANINGS = {
-    "wrong format": "not in the form of the task's answers",
-    "ran on": "the right answer, and then more",
-    "wrong label": "well formed, with another label or tool",
-    "wrong argument": "well formed, with another value",
-    "other": "some other text",
-}
+_KINDS = 10
 _CONFUSIONS = 5
 _SUSPECTS = 3
 # Past this many labels, a page lists the commonest confusions in place of the matrix.
@@ -57,23 +51,23 @@ class Overview:
         self.sides += [ModelFailures("After", after)] if after else []
         rows = [{kind.kind: kind.rows for kind in side.failures.kinds} for side in self.sides]
         self.counts = {kind: [by_kind.get(kind, 0) for by_kind in rows] for side in rows for kind in side}
+        if rare := sorted(self.counts, key=lambda kind: -sum(self.counts[kind]))[_KINDS:]:
+            lumped = zip(*map(self.counts.pop, rare), strict=True)
+            self.counts[count(len(rare), "rarer kind")] = list(map(sum, lumped))
         # The patched model is the better witness against a label.
         self.suspects = self.sides[-1].failures.suspects
-
-    def meaning(self, kind: str) -> str:
-        return MEANINGS.get(kind, "")
 
 
 def terminal(before: Failures, after: Failures | None = None) -> RenderableType | None:
     shown = Overview(before, after)
     if not shown.counts:
         return _suspects(shown.suspects)
-    rows = [[kind, *(f"{n:,}" for n in counts), shown.meaning(kind)] for kind, counts in shown.counts.items()]
-    headers = ["Kind", *(side.title.lower() for side in shown.sides), "the reply is"]
+    rows = [[shortened(kind, 60), *(f"{n:,}" for n in counts)] for kind, counts in shown.counts.items()]
+    headers = ["Kind", *(side.title.lower() for side in shown.sides)]
     last = shown.sides[-1]
     confused = "; ".join(f"{label} → {other} ({rows:,})" for label, other, rows in last.confusions)
     return stacked(
-        section(shown.title, table(headers, rows, left=(0, len(headers) - 1))),
+        section(shown.title, table(headers, rows)),
         *(_commonest(side.title, side.failures.kinds[0]) for side in shown.sides if side.failures.kinds),
         section(f"{last.title}, labels confused", confused) if confused else None,
         _suspects(shown.suspects),

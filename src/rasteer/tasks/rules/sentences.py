@@ -17,7 +17,7 @@ _NO_END = re.compile(
 
 def sentence_ends(text: str) -> list[int]:
     """The place after each sentence that is closed by its punctuation or by a line break."""
-    ends = []
+    ends: list[int] = []
     for line in _LINE.finditer(text):
         ends += (line.start() + end for end in _ends_within(line.group(), text))
         if _CLOSED.search(line.group()) or "\n" in text[line.end() :]:
