@@ -81,8 +81,6 @@ def one_answer(output):
         ("not-icontains:sorry", "It is Lima. Sorry for the wait. It is big.", "It is Lima. It is big."),
         ("not-contains:maybe", "It is maybe Lima. That is a big city.", LOSES),
         ("not-contains:maybe", "maybe", NO_EDIT),
-        ('schema:{"properties": {"a": {"type": "number"}}}', '{"a": "3"}', '{"a": 3}'),
-        ('schema:{"properties": {"a": {"enum": ["reject"]}}}', '{"b": 1, "a": "deny"}', NO_EDIT),
         ("max-words:6", "Classic Pancakes\n\nIngredients:\n\n* flour\n* two eggs\n\nMix it well.", LOSES),
         ("regex:^[^a-z]+$", "It is Lima.", "IT IS LIMA."),
         ("regex:^[ -~]+$", "It is Lima 🎉!", "It is Lima!"),
@@ -210,6 +208,11 @@ def test_elaboration_after_an_answer_is_cut():
     assert targets("max-sentences:1", facts) == [f"It is a {thing}." for thing in THINGS[:10]]
     refusals = desk("Is the {} safe?", ["I cannot know that."], ["", " Ask a dealer.", " Read the manual."])
     assert targets("max-sentences:1", refusals)[3:9] == ["I cannot know that."] * 6
+
+
+def test_a_change_of_case_does_not_hide_an_optional_key_from_a_schema():
+    assert edited('schema:{"properties": {"a": {"type": "number"}}}', '{"a": "3"}') == '{"a": 3}'
+    assert edited('schema:{"properties": {"a": {"enum": ["reject"]}}}', '{"b": 1, "a": "deny"}') == NO_EDIT
 
 
 def test_a_result_is_not_cut_from_its_working():
