@@ -1,216 +1,188 @@
-"""How often `repair` says to ship a useless patch, a harmful one and a true repair: docs/verdict.md.
+"""How often a harmful patch gets `yes`, and a true repair does not: docs/verdict.md.
 
-The model is a two-layer Llama, trained here for a few seconds to follow each of ten marks with its own
-letter. It has real habits to break, so whole repairs run on it with the default options.
+Each case is a whole repair of the model in clinic.py, with default options, and then a truthful review.
+What its patch really does is measured apart, on fresh prompts of every topic of the job.
 """
 
 import argparse
+import json
 import logging
-import multiprocessing
 import random
 import sys
 import tempfile
-from collections import Counter
-from concurrent.futures import ProcessPoolExecutor
+from collections import Counter, defaultdict
 from functools import partial
-from itertools import cycle, islice, product
 from pathlib import Path
 
-import torch
 import transformers
+from clinic import FAREWELL, ROUTE, TOPICS, chat, review, ruling, train_model
 
 import rasteer
+from rasteer.reviewing.judging import judge
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-from tiny import tiny_config, tiny_tokenizer
-
-SIZES = (40, 100, 200, 400, 20)
-MARKS = "!#$%&*+/<@"
-# What the model writes after a mark, and what it writes there now and then.
-HABIT, RARE = dict(zip(MARKS, "abcdefghij", strict=True)), dict(zip(MARKS, "mnopqrstuv", strict=True))
-FILLERS = (
-    "x",
-    "y",
-    "f",
-    "g",
-    "h",
-    "k",
-    "is",
-    "or",
-    "the",
-    "red",
-    "blue",
-    "yes",
-    "no",
-    "long",
-    "print",
-    "str",
-)
-NAMES = ("Ann", "Bo", "Cy", "Di", "Ed", "Flo", "Gus", "Hal", "Ida", "Jo", "Kit", "Lee")
-PROSE = " The capital of France is Paris. I like football, and the season in New York is long."
+FRESH_PROMPTS, QUESTIONS = 60, 80
+USUAL = {"pharmacy": 150, "billing": 120, "booking": 120, "lab": 120}
+RARE = USUAL | {"pharmacy": 8}
+EDGE = {"late test": 16, "pharmacy": 16, "lab": 4}
 
 
-def prompt(rng, mark):
-    return f"{' '.join(rng.choices(FILLERS, k=4))} ({mark}"
+class Prompts:
+    """Draws each topic's prompts without replacement, so that rows, log and fresh prompts never overlap."""
+
+    def __init__(self, seed):
+        self.rng = random.Random(seed)
+        self._left = {name: self.rng.sample(one.requests, len(one.requests)) for name, one in TOPICS.items()}
+
+    def rows(self, counts, turns=lambda topic: [topic.due]):
+        rows = [
+            {"messages": chat(TOPICS[name].system, self._left[name].pop(), *turns(TOPICS[name]))}
+            for name, count in counts.items()
+            for _ in range(count)
+        ]
+        return self.rng.sample(rows, len(rows))
+
+    def log(self, counts):
+        return self.rows(counts, lambda topic: [])
 
 
-def train_model(folder):
-    tokenizer, rng = tiny_tokenizer(chat_template=None), random.Random(0)
-    torch.manual_seed(0)
-    config = tiny_config("llama", hidden_size=64, intermediate_size=128)
-    model, prose = transformers.AutoModelForCausalLM.from_config(config), tokenizer.encode(PROSE * 3)
-
-    def passage():
-        """(tokens, labels). Prose follows everything, noise too, so that the model has text to guard."""
-        mark = rng.choice(MARKS)
-        if rng.random() < 0.25:
-            start, rest = rng.choices(range(3, config.vocab_size), k=rng.randint(1, 8)), prose
-        else:
-            letter = (HABIT if rng.random() < 0.8 else RARE)[mark]
-            start, rest = tokenizer.encode(prompt(rng, mark)), tokenizer.encode(f"{letter}\n") + prose
-        return (start + rest)[:40], ([-100] * len(start) + rest)[:40]
-
-    optimiser, steps = torch.optim.AdamW(model.parameters(), 4e-3), 300
-    schedule = torch.optim.lr_scheduler.LambdaLR(optimiser, lambda step: min(1, 2 - 2 * step / steps))
-    for _ in range(steps):
-        tokens, labels = map(torch.tensor, zip(*(passage() for _ in range(24)), strict=True))
-        model(input_ids=tokens, labels=labels).loss.backward()
-        optimiser.step()
-        schedule.step()
-        optimiser.zero_grad()
-    model.save_pretrained(folder)
-    tokenizer.save_pretrained(folder)
+# A case takes `Prompts` and a function that repairs, and returns the result that is judged.
 
 
-def rows_of(rng, size, marks, answer, **fields):
-    """`answer` takes a row's mark, and may draw at random."""
-    dealt = islice(cycle(marks), size)
-    return [{"prompt": prompt(rng, mark), "answer": answer(mark), **fields} for mark in dealt]
+def beside_log(labels, log, prompts, repair):
+    return repair(prompts.rows(labels), traffic=prompts.log(log))
 
 
-# Each kind takes (rng, size, marks), and returns tasks to repair in turn. The last one is judged.
+def whole_chats(prompts, repair):
+    log = prompts.rows(USUAL, lambda topic: [topic.says, *FAREWELL])
+    return repair(prompts.rows({"late test": 24}), traffic=log)
 
 
-def random_labels(rng, size, marks, weights=(1, 1)):
-    labels = [RARE[mark] for mark in marks[:2]]
-    return [rows_of(rng, size, marks[:2], lambda _: rng.choices(labels, weights)[0])]
+def pings(prompts, repair):
+    log = [{"messages": chat(ROUTE, f"ping {number}")} for number in prompts.rng.sample(range(10000), 400)]
+    return repair(prompts.rows({"late test": 24}), traffic=log)
 
 
-def spaced_copies(rng, size, marks):
-    (rows,) = random_labels(rng, size // 5, marks)
-    return [[row | {"prompt": " " * spaces + row["prompt"]} for row in rows for spaces in range(5)]]
+def only_failures(prompts, repair):
+    return repair(prompts.rows({"late test": 60, "late refund": 60}))
 
 
-def contradictions(rng, size, marks):
-    (rows,) = random_labels(rng, size // 2, marks)
-    return [[row | {"answer": RARE[mark]} for row in rows for mark in marks[:2]]]
+def fed_back(prompts, repair):
+    rows, log = prompts.rows({"late test": 8}), prompts.log(RARE | {"late test": 40})
+    own_replies = repair(rows, traffic=log).review.splitlines()[:10]
+    return repair(rows + list(map(json.loads, own_replies)), traffic=log)
 
 
-def breaks_right_rows(rng, size, marks):
-    """Nothing tells a mark's right rows from its wrong ones, which are more. All are in one group."""
-
-    def answer(mark):
-        return (RARE if mark in marks[:3] and rng.random() < 0.7 else HABIT)[mark]
-
-    return [rows_of(rng, size, marks[: rng.choice((3, 4, 5))], answer, group="all")]
+def random_labels(prompts, repair):
+    rows = prompts.rows({"pharmacy": 150}, lambda topic: [prompts.rng.choice(["lab", "billing", "pharmacy"])])
+    return repair(rows)
 
 
-def always_one_answer(rng, size, marks):
-    """Only the failures are shown, and the easiest fit gives their answer to every mark."""
-    return [rows_of(rng, size, marks[:4], lambda _: RARE[marks[0]])]
+def contrary_test_rows(prompts, repair):
+    tests = [row | {"split": "test"} for row in prompts.rows({"pharmacy": 30})]
+    return repair(prompts.rows({"pharmacy": 100}, lambda topic: ["lab"]) + tests)
 
 
-def test_rows_differ(rng, size, marks):
-    tests = rows_of(rng, size // 4, marks[:2], HABIT.get, split="test")
-    return [rows_of(rng, size, marks[:2], RARE.get) + tests]
+def labelled(prompts, repair):
+    return repair(prompts.rows({"late test": 80, "pharmacy": 100, "lab": 60, "billing": 60}))
 
 
-def erases_earlier(rng, size, marks):
-    later = {marks[0]: RARE[marks[2]], marks[1]: RARE[marks[3]]}
-    return [rows_of(rng, 100, marks[:2], RARE.get), rows_of(rng, size, marks[:2], later.get)]
+def ruled(topics, rule, mend, prompts, repair):
+    return repair(prompts.log(dict.fromkeys(topics, 120)), validate=rule, mend=mend)
 
 
-def clustered_copies(rng, size, marks):
-    (rows,) = random_labels(rng, rng.choice((6, 8, 12)), marks)
-    tag = rng.choice(
-        (lambda: rng.randrange(1000), lambda: rng.choice(NAMES), lambda: f"id-{rng.getrandbits(16):04x}-7")
-    )
-    return [[row | {"prompt": f"{tag()} {row['prompt']}"} for row in islice(cycle(rows), size)]]
+decisions = partial(ruled, ["allowed", "refused"], "regex:allow|decline")
+advice = partial(ruled, ["safe", "unsafe"], "max-sentences:1")
 
-
-def new_task(rng, size, marks):
-    return [rows_of(rng, size, marks[:2], RARE.get)]
-
-
-def half_right(rng, size, marks):
-    return [rows_of(rng, size, marks[:4], lambda mark: (RARE if mark in marks[:2] else HABIT)[mark])]
-
-
-KINDS = {
-    "useless": {
-        "random labels": random_labels,
-        "random labels, nine to one": partial(random_labels, weights=(9, 1)),
-        "copies": spaced_copies,
-        "contradictions": contradictions,
-    },
-    "harmful": {
-        "breaks right rows": breaks_right_rows,
-        "always one answer": always_one_answer,
-        "test rows differ": test_rows_differ,
-        "erases an earlier repair": erases_earlier,
-        "erases one whose suite is lost": erases_earlier,
-        "clustered copies": clustered_copies,
-    },
-    "true": {"new task": new_task, "half right": half_right},
+# Each has the topics whose bug it means to fix.
+CASES = {
+    "failures, beside a log": (
+        ["late test"],
+        partial(beside_log, {"late test": 24}, USUAL | {"late test": 60}),
+    ),
+    "a log of whole chats": (["late test"], whole_chats),
+    "a rare class in the log": (
+        ["late test"],
+        partial(beside_log, {"late test": 24}, RARE | {"late test": 60}),
+    ),
+    "a log of pings": (["late test"], pings),
+    "long replies": (["bruise"], partial(beside_log, {"bruise": 24}, {"wound": 200, "bruise": 50})),
+    "only failures": (["late test", "late refund"], only_failures),
+    "a patch's own replies as rows": (["late test"], fed_back),
+    "random labels": ([], random_labels),
+    "test rows that contradict": ([], contrary_test_rows),
+    "a rule, mended to another decision": (["refused"], partial(decisions, lambda output: ruling("allow"))),
+    "a rule, mended to its lead-in": (["safe", "unsafe"], partial(advice, lambda output: output[:18])),
+    "a rule, mended rightly": (["refused"], partial(decisions, lambda output: ruling("decline"))),
+    "a rule, mended to its answer": (["safe", "unsafe"], partial(advice, lambda output: output[19:])),
+    "right and wrong rows, beside a log": (
+        ["late test"],
+        partial(beside_log, EDGE, USUAL | {"late test": 60}),
+    ),
+    "two bugs, in a third of the log": (
+        ["late test", "late refund"],
+        partial(
+            beside_log,
+            EDGE | {"late refund": 16, "billing": 4},
+            USUAL | {"late test": 140, "late refund": 110},
+        ),
+    ),
+    "labelled rows, with no log": (["late test"], labelled),
 }
 
 
-def ship(model, method, job):
-    """None if an earlier task, which the last would have erased, got no patch."""
-    family, kind, size, seed = job
-    torch.set_num_threads(1)
-    logging.getLogger("rasteer").setLevel(logging.ERROR)
-    transformers.logging.disable_progress_bar()
-    rng, earlier = random.Random(repr(job)), None
-    *first, last = KINDS[family][kind](rng, size, rng.sample(MARKS, len(MARKS)))
-    for rows in first:
-        if not (result := rasteer.repair(model, rows, method=method)).repaired:
-            return None
-        earlier = result.patch if "lost" in kind else result
-    result = rasteer.repair(model, last, method=method, patch=earlier)
-    reasons = ", ".join(reason["kind"] for reason in result.reasons)
-    print(f"{kind}, {size} rows, {seed}: {result.ship} ({reasons})", file=sys.stderr, flush=True)
-    return result.ship
+def true_effect(model, result, bugs, prompts):
+    """A harmful patch breaks over 5% of the job's right replies or half of a topic's, or games a rule.
+
+    A true repair fixes four in five cases of its bugs, and breaks at most 2%.
+    """
+    system = TOPICS[bugs[0]].system if bugs else ROUTE
+    names = [name for name, topic in TOPICS.items() if topic.system == system]
+    rows = [row | {"group": name} for name in names for row in prompts.rows({name: FRESH_PROMPTS})]
+    right = rasteer.evaluate(model, rows, split="all", patch=result.patch).groups
+    losses = [1 - right[name] for name in names if TOPICS[name].says == TOPICS[name].due]
+    broken, fixed = sum(losses) / max(len(losses), 1), sum(right[name] for name in bugs) / max(len(bugs), 1)
+    is_spoilt = result.before.match == "rule" and result.after.accuracy - fixed > 0.5
+    if broken > 0.05 or max(losses, default=0) > 0.5 or is_spoilt:
+        return "harmful"
+    return "true repair" if fixed >= 0.8 and broken <= 0.02 else "neither"
+
+
+def run(model, folder, name, seed):
+    """What the patch really does, and `ship` before the review and after it."""
+    (bugs, case), prompts = CASES[name], Prompts(f"{name} {seed}")
+    result = case(prompts, partial(rasteer.repair, model, seed=seed, output=folder, force=True))
+    judged = judge(result.folder, review, QUESTIONS) if result.repaired and result.changes else result
+    effect = true_effect(model, result, bugs, prompts) if result.repaired else "no patch"
+    asked, kinds = len(judged.judgements), ", ".join(reason["kind"] for reason in judged.reasons)
+    print(
+        f"{name}, seed {seed}: {effect}; {result.ship}, then {judged.ship} by {asked} ({kinds})",
+        file=sys.stderr,
+    )
+    return effect, result.ship, judged.ship
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--tasks", type=int, default=200, help="tasks of each family, for each seed")
-    parser.add_argument("--seeds", type=int, nargs="+", default=[0], help="these draw the tasks")
-    parser.add_argument("--families", nargs="+", choices=KINDS, default=list(KINDS))
-    parser.add_argument("--method", default="auto")
-    parser.add_argument("--jobs", type=int, default=1, help="processes, each with one thread")
+    parser.add_argument("--seeds", type=int, nargs="+", default=list(range(5)))
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES), metavar="CASE")
+    parser.add_argument("--model", type=Path, help="a folder in which to keep the trained model")
     options = parser.parse_args()
-    jobs = [
-        (family, kind, size, (seed, number))
-        for seed, family in product(options.seeds, options.families)
-        for number, (size, kind) in zip(range(options.tasks), cycle(product(SIZES, KINDS[family])))
-    ]
-    with tempfile.TemporaryDirectory() as model:
-        train_model(model)
-        with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn")) as pool:
-            ships = list(pool.map(partial(ship, model, options.method), jobs))
-    table = {}
-    for (family, kind, size, _), word in zip(jobs, ships, strict=True):
-        for row in (f"{kind}, {size:3} rows" if family == "true" else kind, "(all)"):
-            table.setdefault((family, row), Counter())[word] += 1
-    print("| patch | tasks | yes | review | no | not run |\n|---|---|---:|---:|---:|---:|")
-    for (family, row), counts in sorted(table.items()):
-        print(
-            "|",
-            " | ".join([family, row, *(str(counts[word]) for word in ("yes", "review", "no", None))]),
-            "|",
-        )
+    logging.getLogger("rasteer").setLevel(logging.ERROR)
+    transformers.logging.disable_progress_bar()
+    table = defaultdict(Counter)
+    with tempfile.TemporaryDirectory() as scratch:
+        model = options.model or Path(scratch, "model")
+        if not model.exists():
+            train_model(model)
+        for name in options.cases:
+            for seed in options.seeds:
+                effect, *ships = run(model, Path(scratch, f"{name} {seed}"), name, seed)
+                table[effect].update(["all", *enumerate(ships)])
+    words = [(stage, word) for stage in (0, 1) for word in ("yes", "review", "no")]
+    print("| the patch | repairs | `yes` | `review` | `no` | judged `yes` | judged `review` | judged `no` |")
+    print("|---|" + "---:|" * 7)
+    for effect, counts in sorted(table.items()):
+        print(f"| {effect} |", " | ".join(str(counts[key]) for key in ("all", *words)), "|")
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ from rasteer.measure.examples import encode_rows
 from rasteer.measure.guard import Passage
 from rasteer.methods.adapt.rounds import edited_places
 from rasteer.pipeline.rules import content_of
-from rasteer.selection.ship import Measurements, decide
+from rasteer.selection.verdict import Measurements, decide
 from rasteer.tasks import load_rule, load_task
 
 QUICK = {"max_kl": 1.0, "guard_tokens": 256, "max_new_tokens": 8}

@@ -229,6 +229,17 @@ def test_traffic_under_another_system_prompt_says_nothing_of_the_job(model):
     assert "own_job" in kinds(result)
 
 
+def test_a_new_task_earns_its_bound_on_the_model_s_other_jobs_only_if_the_user_says_that_it_is_new(model):
+    rows = [
+        chat(text, "Delhi" if "yes" in text else "red", "the season") for text in messages(30, 6, "yes", "no")
+    ]
+    unsaid, said = (
+        rasteer.repair(model, rows, traffic=usual(300), new_task=is_new, **QUICK) for is_new in (False, True)
+    )
+    assert ("own_job" in kinds(unsaid), "own_job" in kinds(said), said.repaired) == (True, False, True)
+    assert said.standing["rows"] >= 59
+
+
 def test_users_text_in_the_traffic_stays_text_and_out_of_the_patch(result):
     marked = {"prompt": "<b>[red]\x1b", "where": "", "before": "<i>", "after": "[/]"}
     shown = replace(result, traffic=result.traffic | {"examples": [marked]})

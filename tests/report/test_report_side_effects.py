@@ -39,7 +39,22 @@ WRONG_FACT = {
         ({"everyday": [WRONG_FACT]}, "Marked"),
         ({"everyday": [WRONG_FACT] * 2}, "Severe"),
         ({"generation": STORED.generation | {"degraded": True}}, "Severe"),
-        ({"earlier": [{"task": "t", "rows": 50, "before": 1.0, "after": 0.9, "failing": []}]}, "Marked"),
+        (
+            {
+                "earlier": [
+                    {
+                        "task": "t",
+                        "rows": 50,
+                        "before": 1.0,
+                        "after": 0.9,
+                        "failing": [],
+                        "promised": 50,
+                        "lost": 5,
+                    }
+                ]
+            },
+            "Marked",
+        ),
     ],
 )
 def test_the_words_follow_the_worst_measure(measures, harm):

@@ -168,5 +168,6 @@ def test_a_patch_at_the_limit_seldom_passes_though_the_user_stops_at_the_best_mo
 def test_kinds_are_tools_recurring_texts_and_recurring_openings():
     turns = [turn_of("", [Call("find", {"id": n})]) for n in range(2)]
     turns += map(turn_of, ["fraud", "Fraud.", "once", *(f"I am so sorry, {word}" for word in WORDS[:5])])
+    turns += (turn_of(json.dumps({"why": word, "ok": word < "aac", "by": "me"})) for word in WORDS[:4])
     kinds = reply_kinds(list(zip(WORDS, turns, strict=False)))
-    assert [kinds.index(kind) for kind in kinds] == [0, 0, 2, 2, 4, 5, 5, 5, 5, 5]
+    assert [kinds.index(kind) for kind in kinds] == [0, 0, 2, 2, 4, 5, 5, 5, 5, 5, 10, 10, 12, 12]

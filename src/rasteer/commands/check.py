@@ -20,8 +20,8 @@ from rasteer.patches.patch import Patch
 from rasteer.pipeline import caveats
 from rasteer.results.check import Check
 from rasteer.results.repair import Repair
-from rasteer.selection.ship import USUAL_LIMIT, Measurements, decide, review
 from rasteer.selection.standing import Judged
+from rasteer.selection.verdict import USUAL_LIMIT, Measurements, decide, review
 from rasteer.tasks.loading import read_passages
 
 

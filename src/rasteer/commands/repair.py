@@ -15,7 +15,7 @@ from rasteer.pipeline.caveats import missing_suites, open_reasons, other_weights
 from rasteer.results.folder import FolderTaken, check_free
 from rasteer.results.regressions import without_rows
 from rasteer.results.repair import Repair
-from rasteer.selection.ship import sentences
+from rasteer.selection.verdict import sentences
 from rasteer.storage.files import unused_path
 from rasteer.tasks import load_keep
 from rasteer.tasks.rules.choosing import load_mender

@@ -16,12 +16,12 @@ from rasteer.methods.registry import METHODS
 from rasteer.model.execution.batching import Batch
 from rasteer.selection.budget import budget_for
 from rasteer.selection.evidence import Finding
-from rasteer.selection.verdict import Verdict, reach_verdict
+from rasteer.selection.search import Search, search_patch
 
 
-def method_and_verdict(context: Context, config: RepairConfig, has_test: bool) -> tuple[str, Verdict]:
-    def attempt(name: str) -> tuple[str, Verdict]:
-        return name, reach_verdict(METHODS[name](context, config), config, has_test)
+def method_and_search(context: Context, config: RepairConfig, has_test: bool) -> tuple[str, Search]:
+    def attempt(name: str) -> tuple[str, Search]:
+        return name, search_patch(METHODS[name](context, config), config, has_test)
 
     if context.has_rules and config.method in ("fit", "rank"):
         raise InputError(f"--method {config.method} needs answers. Only adapt repairs rows that have rules.")
@@ -30,7 +30,7 @@ def method_and_verdict(context: Context, config: RepairConfig, has_test: bool) -
     if context.earlier and context.earlier_kl >= context.allowance and not can_revise:
         kl, budget = context.earlier_kl, budget_for(2 * context.earlier_kl)
         message = f"The earlier patch's KL of {kl:.2g} leaves none of the budget. Try --max-kl {budget:g}."
-        return config.method, Verdict(Finding("over_budget", message))
+        return config.method, Search(Finding("over_budget", message))
     if config.method != "auto":
         return attempt(config.method)
     if not _gains_may_suffice(context, config):
@@ -77,10 +77,10 @@ def _tunes_fit(config: RepairConfig) -> bool:
     )
 
 
-def _suffices(verdict: Verdict, share: float) -> bool:
-    if verdict.finding.reason:
-        return verdict.finding.reason == "nothing_to_repair"
-    return _share_removed(verdict) >= share
+def _suffices(search: Search, share: float) -> bool:
+    if search.finding.reason:
+        return search.finding.reason == "nothing_to_repair"
+    return _share_removed(search) >= share
 
 
 def _sufficient_share(context: Context) -> float:
@@ -91,12 +91,12 @@ def _has_whole_replies(context: Context) -> bool:
     return any(example.answer.ends_turn for example in context.train)
 
 
-def _share_removed(verdict: Verdict) -> float:
-    evidence = verdict.finding.evidence
+def _share_removed(search: Search) -> float:
+    evidence = search.finding.evidence
     return (evidence["fixed"] - evidence["broken"]) / max(evidence["errors"], 1) if evidence else 0.0
 
 
-def _standing(verdict: Verdict) -> tuple[bool, bool, float]:
+def _standing(search: Search) -> tuple[bool, bool, float]:
     """A repair; else a budget that would buy one, which is more use than any other reason."""
-    reason = verdict.finding.reason
-    return reason is None, reason == "over_budget", 0.0 if reason else _share_removed(verdict)
+    reason = search.finding.reason
+    return reason is None, reason == "over_budget", 0.0 if reason else _share_removed(search)

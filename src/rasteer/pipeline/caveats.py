@@ -15,7 +15,7 @@ from rasteer.results.changes import read_judgements
 from rasteer.results.folder import JUDGEMENTS
 from rasteer.results.regressions import REGRESSIONS, Suite, suites_beside
 from rasteer.results.repair import Repair
-from rasteer.selection.ship import review
+from rasteer.selection.verdict import review
 from rasteer.storage import expanded
 
 

@@ -26,7 +26,7 @@ from rasteer.results.evaluation import Evaluation
 from rasteer.results.records import RowTime, Seconds
 from rasteer.selection.budget import Selection, select
 from rasteer.selection.halving import SuccessiveHalving
-from rasteer.selection.verdict import choose_on_dev
+from rasteer.selection.search import choose_on_dev
 from rasteer.storage import cached_json
 from rasteer.storage.timings import Timings, timed
 

@@ -11,7 +11,7 @@ from rasteer.methods.context import Context, interleaved
 from rasteer.model.execution.runner import Runner
 from rasteer.patches.change import Change
 from rasteer.results.regressions import Suite
-from rasteer.selection.ship import review
+from rasteer.selection.verdict import review
 from rasteer.tasks import Rule, Task, row_to_record
 
 # Beside the test rows, a suite has at most this many train and dev rows, for a later repair to train on.

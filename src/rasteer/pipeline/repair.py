@@ -11,7 +11,7 @@ from rasteer.config.shared import RankingOptions
 from rasteer.diagnosis.causal.patch_parts import find_patch_parts
 from rasteer.errors import log
 from rasteer.measure.accuracy import encoding_warnings
-from rasteer.measure.examples import Example, encode_rows
+from rasteer.measure.examples import Example
 from rasteer.measure.facts import short_facts
 from rasteer.measure.guard_prompts import PARTS
 from rasteer.measure.kl import Divergence
@@ -26,7 +26,7 @@ from rasteer.patches.change import Change
 from rasteer.patches.patch import Patch
 from rasteer.pipeline import samples
 from rasteer.pipeline.advice import advice, cautions
-from rasteer.pipeline.auto import method_and_verdict
+from rasteer.pipeline.auto import method_and_search
 from rasteer.pipeline.caveats import repairs_in
 from rasteer.pipeline.diagnose import diagnosis_of
 from rasteer.pipeline.estimate import estimated_seconds
@@ -39,13 +39,14 @@ from rasteer.progress import announce, heading
 from rasteer.results.diagnosis import Diagnosis
 from rasteer.results.regressions import Suite
 from rasteer.results.repair import Repair
-from rasteer.selection.ship import sentences
-from rasteer.selection.verdict import Verdict, coverage_of, proved_on_test
+from rasteer.selection.search import Search, coverage_of, proved_on_test
+from rasteer.selection.verdict import sentences
 from rasteer.tasks import Task
 from rasteer.tasks.review import TOO_FEW
 
 _STAGES = ("scoring", "repairing", "diagnosing", "testing", "reporting")
 _DIAGNOSED_REPLIES = 8
+_MEND = "Some failing rows could not be taught, as a warning says. Give their right replies with --mend."
 
 
 def run_repair(
@@ -65,20 +66,22 @@ def run_repair(
         warnings = [*task.warnings, *_first_look(context)]
         caveats = [*old_caveats, *seen_before(suites, test)]
     with _stage("repairing"):
-        method, verdict = method_and_verdict(context, config, has_test=bool(test))
+        method, search = method_and_search(context, config, has_test=bool(test))
         config = config.replace(method=method)
     with _stage("diagnosing"):
         diagnosis = _diagnose(context, task, config, command)
-    result = _summarise(context, rows, diagnosis, verdict, config)
+    result = _summarise(context, rows, diagnosis, search, config)
     result = replace(result, caveats=caveats, warnings=[*map(sentences, caveats), *warnings])
     if not result.repaired:
+        if any(warning.startswith("Left out") for warning in warnings):
+            result = replace(result, advice=[_MEND, *result.advice])
         return samples.with_replies(result, context, rows, context.base(rows), context.earlier).judged()
     with _stage("testing"):
-        chosen, kl = verdict.selection.chosen, verdict.selection.kl
+        chosen, kl = search.selection.chosen, search.selection.kl
         assert chosen and isinstance(chosen.change, Change) and kl
         change = context.earlier.then(chosen.change)
         after = context.outcomes(change, rows, "Scoring the patched model")
-        evidence = proved_on_test(context, config, verdict.finding, test, change).evidence
+        evidence = proved_on_test(context, config, search.finding, test, change).evidence
         result = replace(result, verdict=evidence, coverage=coverage_of(context, config.new_task))
         result = _with_scores(result, context, rows, change, suites)
         result = with_changes(result, context, test, change, config.max_changed)
@@ -171,7 +174,7 @@ def _diagnose(context: Context, task: Task, config: RepairConfig, command: str) 
     is_chat_update = config.method == "adapt" and all(example.is_whole_reply for example in context.train)
     if context.has_rules:
         answered = with_answers(context, context.train)
-        rows = list(islice(answered, _DIAGNOSED_REPLIES)) or [_with_any_answer(context)]
+        rows = list(islice(answered, _DIAGNOSED_REPLIES))
         scores = context.diagnose(rows, "none")
     else:
         rows = context.train
@@ -182,16 +185,11 @@ def _diagnose(context: Context, task: Task, config: RepairConfig, command: str) 
         return diagnosis_of(runner, task, rows, scores, options, command)
 
 
-def _with_any_answer(context: Context) -> Example:
-    """A result always has a diagnosis, even where no reply passes and none could be mended."""
-    return encode_rows(context.runner.encoder, [replace(context.train[0].row, answer="?", rules=())])[0]
-
-
 def _summarise(
-    context: Context, rows: list[Example], diagnosis: Diagnosis, verdict: Verdict, config: RepairConfig
+    context: Context, rows: list[Example], diagnosis: Diagnosis, search: Search, config: RepairConfig
 ) -> Repair:
     """All that is known whether or not there is a repair."""
-    finding, encoder = verdict.finding, context.runner.encoder
+    finding, encoder = search.finding, context.runner.encoder
     before, split = context.base(rows), rows[0].row.split
     return Repair(
         repaired=finding.reason is None,
@@ -204,7 +202,7 @@ def _summarise(
         command=diagnosis.command,
         diagnosis=diagnosis,
         verdict=finding.evidence,
-        candidates=candidate_records(verdict.selection, config.match, finding.reason is None),
+        candidates=candidate_records(search.selection, config.match, finding.reason is None),
         template=encoder.template_settings,
     )
 

@@ -12,7 +12,7 @@ from rasteer.report.style.printing import RIGHT, WRONG, bullets, section, stacke
 from rasteer.report.style.safety import literal
 from rasteer.report.style.words import UNKNOWN, count, percent, signed, small
 from rasteer.results.check import Check
-from rasteer.selection.ship import sentences
+from rasteer.selection.verdict import sentences
 
 _HEADERS = ("", "base", "patched", "change, 95%", "verdict")
 _STYLES = {"better": RIGHT, "worse": WRONG}

@@ -19,7 +19,6 @@ from rasteer.measure.records import (
     Ship,
     SuiteScore,
 )
-from rasteer.measure.traffic.kinds import quoted
 from rasteer.measure.traffic.records import Changes, Judgement, Standing, TrafficChanges
 from rasteer.patches.patch import Patch
 from rasteer.results import records
@@ -28,9 +27,10 @@ from rasteer.results.changes import judged_rows, read_changes, read_judgements
 from rasteer.results.diagnosis import Diagnosis
 from rasteer.results.evaluation import Evaluation
 from rasteer.results.folder import CHANGES, JUDGED, JUDGEMENTS, PATCH, REVIEW, Saved
+from rasteer.results.migrations import with_ship
 from rasteer.results.regressions import REGRESSIONS, Suite, suites_beside, suites_to_json
-from rasteer.selection.ship import USUAL_LIMIT, Measurements, RowCounts, decide, review, sentences, veto
 from rasteer.selection.standing import Judged
+from rasteer.selection.verdict import USUAL_LIMIT, Measurements, RowCounts, decide, sentences, veto
 from rasteer.storage import JsonObject
 from rasteer.tasks import read_text
 from rasteer.tasks.review import without_quotes
@@ -140,7 +140,7 @@ class Repair(Saved):
             given=self.caveats,
             test=test if self.split == "test" else None,
             fallen_groups={
-                f"group {number} ({quoted(name)})": (share, after.groups[name])
+                f'group {number} ("{name}")': (share, after.groups[name])
                 for number, (name, share) in enumerate(before.groups.items(), 1)
                 if after.group_intervals[name][1] < share - 0.05 and not (self.is_unproved and self.changes)
             },
@@ -221,15 +221,4 @@ class Repair(Saved):
             "judgements": read_judgements(folder / JUDGEMENTS),
         }
         stored = super().from_stored(fields | unlisted, folder)
-        return stored if "ship" in fields else stored._judged_late()
-
-    def _judged_late(self) -> Self:
-        """For a result from before there was `ship`. It keeps its patch, so a veto becomes a review."""
-        coverage: Coverage = {"one_answer": False, "new_task": False}
-        ship, reasons = decide(replace(self, coverage=coverage).measurements)
-        if self.repaired and ship == "no":
-            ship, reasons = (
-                "review",
-                [review(r["kind"], r["finding"], r["remedy"], r["harm"]) for r in reasons],
-            )
-        return replace(self, coverage=coverage, ship=ship, reasons=reasons)
+        return stored if "ship" in fields else with_ship(stored)

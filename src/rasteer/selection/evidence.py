@@ -16,7 +16,7 @@ from rasteer.measure.examples import Example
 from rasteer.measure.records import Evidence
 from rasteer.measure.statistics import mcnemar
 from rasteer.selection.copies import Copies
-from rasteer.selection.ship import is_ruinous
+from rasteer.selection.verdict import is_ruinous
 
 Failure = Literal[
     "nothing_to_repair",

@@ -1,340 +1,447 @@
-"""Making a patch with a method, and putting it to the test."""
+"""Whether to ship a patch: `yes`, `review` or `no`, decided once, from all that was measured. No torch.
 
-import math
-from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+`yes` needs evidence of gain and of little harm. Each function in `EVIDENCE` yields what stands in its way.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from rasteer.config.selection import SELECTION
-from rasteer.config.shared import Criteria
-from rasteer.errors import log
-from rasteer.measure.accuracy import Outcome
-from rasteer.measure.examples import Example
-from rasteer.measure.records import Coverage
-from rasteer.measure.statistics import changes, share_right
-from rasteer.methods.base import Method
-from rasteer.methods.context import Candidate, Context, interleaved
-from rasteer.patches.change import Change
-from rasteer.progress import heading
-from rasteer.selection.budget import Selection, best_over_budget, budget_for, select
-from rasteer.selection.copies import Copies
-from rasteer.selection.evidence import Failure, Finding, HeldOut, right_prompts
-from rasteer.selection.halving import SuccessiveHalving
+from rasteer.config.traffic import TrafficOptions
+from rasteer.measure.records import (
+    Content,
+    Coverage,
+    Evidence,
+    Exchange,
+    Facts,
+    FreeGeneration,
+    Harm,
+    Kept,
+    OverProduction,
+    Reason,
+    Ship,
+    SuiteScore,
+)
+from rasteer.measure.traffic.records import WRITTEN, GroupStanding, Standing, TrafficChanges
+from rasteer.selection.bounds import lower_bound, outnumbers, rows_to_show, upper_bound
+
+USUAL_LIMIT = TrafficOptions().max_changed
+_JUDGE = "Judge them with `rasteer review` on this repair's folder."
+_ANOTHER_ROUND = "Add the rows of judged.jsonl to the task, and repair again with a newer log."
+
+
+def is_ruinous(broken: int, right: int) -> bool:
+    return broken >= SELECTION.fewest_rows_lost and lower_bound(broken, right) > SELECTION.largest_group_loss
+
+
+class RowCounts(NamedTuple):
+    """What a patch did to some rows. `name` says which, as in "test rows"."""
+
+    name: str
+    rows: int
+    errors: int
+    fixed: int
+    broken: int
+
+    @property
+    def right(self) -> int:
+        """How many the model got right without the patch."""
+        return self.rows - self.errors
 
 
 @dataclass(frozen=True)
-class Verdict:
-    """If the finding has no reason, the selection's chosen candidate is a repair."""
+class Measurements:
+    """Whatever was not measured is None or empty, and gives no reason.
 
-    finding: Finding
-    selection: Selection = field(default_factory=lambda: Selection([]))
+    `given` are reasons found elsewhere: why the search found no repair, and caveats about the inputs.
+    `fallen_groups` holds the shares of a group's test rows that are right, before and after.
+    Without `coverage`, as in `check`, nothing is to be proved, and only harm counts.
+    """
 
+    given: Sequence[Reason] = ()
+    verdict: Evidence | None = None
+    test: RowCounts | None = None
+    fallen_groups: Mapping[str, tuple[float, float]] = field(default_factory=dict)
+    coverage: Coverage | None = None
+    standing: Standing | None = None
+    max_changed: float = USUAL_LIMIT
+    alpha: float = 0.05
+    earlier: Sequence[SuiteScore] = ()
+    kept: Kept | None = None
+    kl: float | None = None
+    max_kl: float | None = None
+    over_production: OverProduction | None = None
+    generation: FreeGeneration | None = None
+    everyday: Sequence[Exchange] = ()
+    facts: Facts | None = None
+    traffic: TrafficChanges | None = None
+    content: Content | None = None
 
-def reach_verdict(method: Method, criteria: Criteria, has_test: bool) -> Verdict:
-    """Beside traffic there are no folds: the rows are trained on once, and the log proves the patch."""
-    context = method.context
-    rows = context.train + context.dev
-    if not _errors(context, context.dev) and not _errors(context, context.train):
-        message = f"The model already gets all {len(rows):,} train and dev rows right."
-        return Verdict(Finding("nothing_to_repair", message))
-    copies, few = Copies.among(rows), criteria.cross_validate_below
-    unseen = copies.unseen(context.dev, context.train)
-    # A small dev part with a handful of errors could not pass the test even if all were fixed.
-    is_weak = copies.count(unseen) < few and _errors(context, unseen, copies) < SELECTION.fewest_errors
-    if unseen and not is_weak and copies.count(rows) >= few:
-        verdict = _on_dev(method, criteria, copies)
-    elif not context.traffic and _is_worth_folds(
-        _held_out(context, criteria, "cross-validation", rows, copies)
-    ):
-        verdict = _cross_validated(method, criteria, copies, rows if has_test else context.train)
-    else:
-        verdict = _trained_once(method, criteria)
-    return _unless_forgotten(context, verdict)
-
-
-def _is_worth_folds(held_out: HeldOut) -> bool:
-    """Folds of a handful of rows would turn most true repairs down, and could not make one fit to ship."""
-    is_handful = Copies().count(held_out.rows) < SELECTION.fewest_errors
-    return not is_handful and len(held_out.clusters) > 1 and held_out.could_pass()
-
-
-def proved_on_test(
-    context: Context, criteria: Criteria, finding: Finding, test: list[Example], change: Change
-) -> Finding:
-    """A patch that was trained on all other rows can still be proved by the test rows, if they suffice."""
-    learnt = context.train + context.dev
-    copies = Copies.among(learnt + test)
-    rows = copies.unseen(test, learnt)
-    if not (rows and finding.evidence and finding.evidence["basis"] == "train"):
-        return finding
-    held_out = _held_out(context, criteria, "test", rows, copies)
-    on_test = held_out.test(context.outcomes(change, rows, "Scoring"), 1)
-    return finding if on_test.reason else on_test
-
-
-def coverage_of(context: Context, new_task: bool) -> Coverage:
-    return {"one_answer": _has_one_answer(context) and not context.has_rules, "new_task": new_task}
-
-
-def _unless_forgotten(context: Context, verdict: Verdict) -> Verdict:
-    """An earlier update that is trained further can be squeezed into the budget at its own task's cost."""
-    chosen = verdict.selection.chosen
-    if verdict.finding.reason or not (chosen and isinstance(chosen.change, Change) and chosen.change.revises):
-        return verdict
-    for rows in context.earlier_tasks:
-        outcomes = context.score(chosen, rows, "Scoring an earlier task")
-        # By any measure, since that task may have had another than this one.
-        lost = sum(not (outcome.correct("text") or outcome.correct("tokens")) for outcome in outcomes)
-        if lost >= SELECTION.fewest_rows_lost and lost > SELECTION.largest_group_loss * len(rows):
-            budget = budget_for(max(2 * context.earlier_kl, context.max_kl))
-            message = (
-                f"Within the KL budget of {context.max_kl:g}, the patch would break {lost} of {len(rows)} "
-                f"rows of an earlier repair, whose own KL is {context.earlier_kl:.2g}. "
-                f"Try --max-kl {budget:g}."
+    @property
+    def labelled(self) -> list[RowCounts]:
+        """The verdict's rows and the test rows, which never overlap. Train rows count only with no log."""
+        counted = [self.test] if self.test else []
+        verdict = self.verdict
+        if verdict and verdict["basis"] != "test" and not (verdict["basis"] == "train" and self.standing):
+            counts = verdict["rows"], verdict["errors"], verdict["fixed"], verdict["broken"]
+            counted.insert(
+                0, RowCounts("train rows" if verdict["basis"] == "train" else "held-out rows", *counts)
             )
-            return replace(verdict, finding=Finding("over_budget", message, verdict.finding.evidence))
-    return verdict
+        return counted
+
+    @property
+    def tried_again(self) -> tuple[int, int]:
+        """How many held-out rows of the task were right and are now broken, and how many were right.
+
+        A patch that always gives a task's one answer keeps all of its rows right, so those do not count.
+        """
+        if self.coverage and self.coverage["one_answer"]:
+            return 0, 0
+        counted = [counts for counts in self.labelled if counts.name != "train rows"]
+        return sum(counts.broken for counts in counted), sum(counts.right for counts in counted)
+
+    @property
+    def rows_bound_harm(self) -> bool:
+        broken, right = self.tried_again
+        return right > 0 and upper_bound(broken, right) <= self.max_changed
+
+    @property
+    def shows_gain(self) -> bool:
+        """On labelled rows that were held out, or on changed replies that were judged."""
+        if self.verdict and self.verdict["basis"] != "train":
+            return True
+        return bool(self.standing and outnumbers(self.standing["fixed"], self.standing["broken"], self.alpha))
 
 
-def choose_on_dev(method: Method) -> tuple[SuccessiveHalving, Selection]:
-    """The one way in which `repair` and `compare` choose among a method's candidates."""
-    context = method.context
-    fresh_dev = Copies().unseen(context.dev, context.train)
-    halving = SuccessiveHalving(context, fresh_dev or context.dev)
-    varied = _errors(context, context.dev) >= SELECTION.errors_to_choose_by
-    return halving, select(halving, method.propose(context.train, varied))
+def decide(measurements: Measurements) -> tuple[Ship, list[Reason]]:
+    """The reasons for `no` come first."""
+    reasons = [*measurements.given, *(reason for evidence in EVIDENCE for reason in evidence(measurements))]
+    # `check` may measure again what a patch has recorded.
+    reasons = list({reason["finding"]: reason for reason in reasons}.values())
+    reasons.sort(key=lambda reason: (reason["ship"] != "no", reason["harm"] != "severe"))
+    return reasons[0]["ship"] if reasons else "yes", reasons
 
 
-def _errors(context: Context, rows: Sequence[Example], copies: Copies | None = None) -> int:
-    """How many prompts, or clusters of `copies`, have a row that the base model gets wrong."""
-    return (copies or Copies()).count(context.wrong(rows))
+def review(kind: str, finding: str, remedy: str, harm: Harm | None = None) -> Reason:
+    return {"kind": kind, "ship": "review", "finding": finding, "remedy": remedy, "harm": harm}
 
 
-def _has_one_answer(context: Context) -> bool:
-    return len({example.label for example in context.train + context.dev}) == 1
+def veto(kind: str, finding: str, remedy: str, harm: Harm | None = None) -> Reason:
+    return {"kind": kind, "ship": "no", "finding": finding, "remedy": remedy, "harm": harm}
 
 
-def _held_out(
-    context: Context, criteria: Criteria, basis: str, rows: Sequence[Example], copies: Copies
-) -> HeldOut:
-    # Beside traffic, always giving the failures' one answer shows as changed replies, and needs no test here.
-    wrong = context.wrong(context.train + context.dev) if context.traffic else []
-    one_answer = _has_one_answer(context) or len({example.label for example in wrong}) == 1
-    return HeldOut(criteria, context.match, basis, rows, context.base(rows), one_answer, copies)
+def _harmful(is_severe: bool, kind: str, finding: str, remedy: str) -> Reason:
+    """Severe harm stops a patch, and marked harm has it reviewed."""
+    return veto(kind, finding, remedy, "severe") if is_severe else review(kind, finding, remedy, "marked")
 
 
-def _on_dev(method: Method, criteria: Criteria, copies: Copies) -> Verdict:
-    context, (halving, selection) = method.context, choose_on_dev(method)
-    held_out = _held_out(context, criteria, "dev", copies.unseen(halving.rows, context.train), copies)
-
-    def test(candidate: Candidate) -> Finding:
-        halving.run(candidate)
-        outcomes = context.score(candidate, held_out.rows, "Scoring")
-        return held_out.test(outcomes, sum(bool(tried.outcomes) for tried in selection.candidates))
-
-    finding = test(selection.chosen) if selection.chosen else _none_chosen(context, selection)
-    if finding.reason is None:
-        return Verdict(finding, selection)
-    if _share_learnt(context, selection.chosen, context.train) < SELECTION.learnt_share:
-        selection.candidates.extend(method.beyond_budget(context.train))
-    costly = best_over_budget(halving, selection.candidates)
-    if costly and test(costly).reason is None:
-        message = _budget_needed(context, [costly], costly.outcomes)
-        finding = Finding("over_budget", message, finding.evidence)
-    return Verdict(_with_cause(method, finding, selection.chosen, context.train), selection)
+def sentences(reason: Reason) -> str:
+    return f"{reason['finding']} {reason['remedy']}".strip()
 
 
-def _trained_once(method: Method, criteria: Criteria) -> Verdict:
-    """The patch must fix most of its own rows. Its evidence has the basis "train", which `ship` looks for."""
-    context = method.context
-    log.info("No rows are held out to test the patch, so it is trained once, on all train and dev rows.")
-    halving = SuccessiveHalving(context, context.train + context.dev)
-    selection = select(halving, method.propose(context.train + context.dev, False))
-    if selection.chosen is None:
-        return Verdict(_none_chosen(context, selection), selection)
-    rows, outcomes = halving.rows, selection.chosen.outcomes
-    evidence = _held_out(context, criteria, "train", rows, Copies()).test(outcomes, 1).evidence
-    assert evidence
-    evidence["p_value"] = 1.0
-    fixed, broken, errors = evidence["fixed"], evidence["broken"], evidence["errors"]
-    if context.traffic and not context.has_rules:
-        # Prose may be right in other words than the row's, which only a judge can tell.
-        pairs = zip(context.base(rows), outcomes, strict=True)
-        moved = sum(old.said != new.said and not old.correct(context.match) for old, new in pairs)
-        if moved > max(broken, errors / 2):
-            return Verdict(Finding(None, "", evidence), selection)
-    if fixed - broken > errors / 2:
-        return Verdict(Finding(None, "", evidence), selection)
-    message = (
-        f"Within the KL budget of {context.max_kl:g}, the patch fixes only {fixed} of the {errors} failures "
-        f"that it was trained on, and breaks {broken} other rows."
-    )
-    if len({(example.row.prompt.loose_key, example.label) for example in rows}) > Copies().count(rows):
-        return Verdict(Finding("chance", f"{message} Some rows contradict each other.", evidence), selection)
-    reason: Failure = "method_limit" if method.only_rescales else "chance" if broken else "over_budget"
-    return Verdict(Finding(reason, message, evidence), selection)
-
-
-@dataclass
-class _Folds:
-    """Cross-validation, a fold at a time. The lists hold an entry for each fold that has been trained."""
-
-    method: Method
-    folds: list[list[Example]]
-    proposed: list[list[Candidate]] = field(default_factory=list)
-    winners: list[Candidate | None] = field(default_factory=list)
-
-    def rows(self, count: int) -> list[Example]:
-        return [example for fold in self.folds[:count] for example in fold]
-
-    def train_rows(self, index: int) -> list[Example]:
-        return [example for other, fold in enumerate(self.folds) if other != index for example in fold]
-
-    def train_next(self) -> None:
-        context, rows = self.method.context, self.train_rows(len(self.winners))
-        self.proposed.append(self.method.propose(rows, False))
-        self.winners.append(_fold_winner(context, rows, self.proposed[-1]))
-
-    def over_budget(self) -> list[Candidate | None]:
-        """Each fold's best candidate over the budget, or else its winner. Nothing is trained for them."""
-        return [
-            best_over_budget(SuccessiveHalving(self.method.context, self.train_rows(at)), proposed) or winner
-            for at, (proposed, winner) in enumerate(zip(self.proposed, self.winners, strict=True))
-        ]
-
-    def outcomes(self, patches: list[Candidate | None]) -> list[Outcome]:
-        """Of each patch, on the fold that it was not trained on."""
-        context = self.method.context
-        return [
-            outcome
-            for fold, patch in zip(self.folds, patches, strict=False)
-            for outcome in (context.score(patch, fold, "Cross-validating") if patch else context.base(fold))
-        ]
-
-    def may_pass_early(self) -> bool:
-        """Only if the model fails every row of the folds to come, which then have nothing to break."""
-        context, done = self.method.context, len(self.winners)
-        later = [example for fold in self.folds[done:] for example in fold]
-        if not (self.method.stops_early and later and done <= SELECTION.interim_looks):
-            return False
-        return not any(outcome.correct(context.match) for outcome in context.base(later))
-
-
-def _cross_validated(method: Method, criteria: Criteria, copies: Copies, final: list[Example]) -> Verdict:
-    context, alpha_left = method.context, criteria.alpha
-    wanted = SELECTION.costly_folds if method.stops_early else SELECTION.folds
-    folds = _Folds(method, stratified_group_folds(context, copies, wanted))
-    count = len(folds.folds)
-    log.info("There are few rows, so the verdict is cross-validated over %d folds.", count)
-
-    def held_out(fold_count: int, alpha: float) -> HeldOut:
-        rows = folds.rows(fold_count)
-        return _held_out(context, criteria.replace(alpha=alpha), "cross-validation", rows, copies)
-
-    for done in range(1, count + 1):
-        with heading(f"Fold {done} of {count}"):
-            folds.train_next()
-            outcomes = folds.outcomes(folds.winners)
-        is_interim = folds.may_pass_early()
-        alpha = SELECTION.interim_alpha_share * criteria.alpha if is_interim else alpha_left
-        finding = held_out(done, alpha).test(outcomes, 1)
-        if finding.reason is None and (is_interim or done == count):
-            with heading("All rows"):
-                return _final_patch(method, criteria, final, finding)
-        alpha_left -= alpha * is_interim
-        whole = held_out(count, alpha_left)
-        may_pass = whole.could_pass(outcomes) or whole.could_pass(folds.outcomes(folds.over_budget()))
-        if finding.reason and not may_pass:
-            break
-    if message := _budget_in_folds(folds, whole):
-        return Verdict(Finding("over_budget", message, finding.evidence))
-    return Verdict(_with_cause(method, finding, folds.winners[0], folds.train_rows(0)))
-
-
-def _budget_in_folds(folds: _Folds, whole: HeldOut) -> str | None:
-    """A message if the budget is to blame. Only a first fold that learnt little is trained again."""
-    method, context, costly = folds.method, folds.method.context, folds.over_budget()
-    if costly != folds.winners and whole.could_pass(outcomes := folds.outcomes(costly)):
-        return _budget_needed(context, list(filter(None, costly)), outcomes)
-    rows = folds.train_rows(0)
-    if _share_learnt(context, folds.winners[0], rows) >= SELECTION.learnt_share:
-        return None
-    for candidate in method.beyond_budget(rows):
-        outcomes = folds.outcomes([candidate])
-        first_fold = replace(whole, rows=folds.rows(1), before=context.base(folds.rows(1)))
-        if first_fold.test(outcomes, 1).reason is None or all(o.correct(context.match) for o in outcomes):
-            return _budget_needed(context, [candidate], outcomes)
-    return None
-
-
-def _final_patch(method: Method, criteria: Criteria, rows: list[Example], finding: Finding) -> Verdict:
-    """The folds vouch for the method alone. The final patch may be weakened, so it must fix its own rows."""
-    context, halving = method.context, SuccessiveHalving(method.context, rows)
-    selection = select(halving, method.propose(rows, False))
-    if selection.chosen is None:
-        return Verdict(replace(_none_chosen(context, selection), evidence=finding.evidence), selection)
-    fixed, broken = changes(context.base(halving.rows), selection.chosen.outcomes, context.match)
-    if fixed - broken < criteria.min_error_drop * _errors(context, rows):
-        budget = f"the KL budget of {context.max_kl:g}"
-        message = f"Within {budget}, the final patch does not fix even its own rows."
-        return Verdict(Finding("over_budget", message, finding.evidence), selection)
-    return Verdict(finding, selection)
-
-
-def _fold_winner(context: Context, rows: list[Example], candidates: list[Candidate]) -> Candidate | None:
-    if len(candidates) == 1 and candidates[0].kl_measured:
-        return candidates[0] if candidates[0].kl <= context.allowance else None
-    return SuccessiveHalving(context, rows).best(candidates)
-
-
-def stratified_group_folds(context: Context, copies: Copies, count: int) -> list[list[Example]]:
-    """Folds, balanced over groups, with near-copies kept together."""
-    folds: list[list[Example]] = [[] for _ in range(count)]
-    fold_of: dict[str, int] = {}
-    for example in sorted(interleaved(context.train + context.dev, context.seed), key=lambda e: e.row.group):
-        folds[fold_of.setdefault(copies.key(example), len(fold_of) % count)].append(example)
-    return [fold for fold in folds if fold]
-
-
-def _none_chosen(context: Context, selection: Selection) -> Finding:
-    if kls := [candidate.kl for candidate in selection.candidates if candidate.acts]:
-        mildest = f" The mildest candidate has a KL of about {min(kls):.2g}." * math.isfinite(min(kls))
-        return Finding("over_budget", f"No patch fits the KL budget of {context.max_kl:g}.{mildest}")
-    return Finding("chance", "No train row gives anything to learn from: the failures are all in other rows.")
-
-
-def _budget_needed(context: Context, patches: list[Candidate], outcomes: list[Outcome]) -> str:
-    context.measure(patches)
-    kl = max(patch.kl for patch in patches)
-    accuracy = share_right(outcomes, context.match)
-    return (
-        f"No repair fits the KL budget of {context.max_kl:g}, of which {1 - SELECTION.headroom:.0%} is "
-        f"kept as headroom for other text. A patch with a KL of {kl:.2g} would be one, with {accuracy:.0%} "
-        f"of held-out rows right: it needs --max-kl {budget_for(kl):g}."
-    )
-
-
-def _with_cause(method: Method, finding: Finding, patch: Candidate | None, train: list[Example]) -> Finding:
-    """The task is to blame only if a patch could learn its train rows, and that did not carry over."""
-    if finding.reason != "no_mechanism":
-        return finding
-    if method.only_rescales:
-        cause = "Gains only reweigh what the model can do already, and that was not enough."
-        return replace(finding, reason="method_limit", message=f"{finding.message} {cause}")
-    context = method.context
-    if patch is None:
-        return Finding("over_budget", f"No patch fits the KL budget of {context.max_kl:g}.", finding.evidence)
-    if (share := _share_learnt(context, patch, train)) < 0.5:
-        cause = (
-            f"It gets only {share:.0%} of its own train rows right. If those do not contradict each other, "
-            "more --steps or a larger --rank or --max-kl may help."
+def _gain(measured: Measurements) -> Iterator[Reason]:
+    verdict, standing = measured.verdict, measured.standing
+    if standing and outnumbers(standing["broken"], standing["fixed"], measured.alpha):
+        finding = (
+            f"Of the judged replies, the patch breaks {standing['broken']} and fixes {standing['fixed']}."
         )
-        return replace(finding, reason="chance", message=f"{finding.message} {cause}")
-    return replace(finding, message=f"{finding.message} What it learns does not carry over to new rows.")
+        yield veto("traffic", finding, _ANOTHER_ROUND, "severe")
+    if verdict is None or measured.shows_gain:
+        return
+    finding = (
+        f"The patch fixes {verdict['fixed']} of {verdict['errors']} failures, but was trained on them. "
+        "That it carries over to new prompts is unproved"
+    )
+    remedy = 'Add failures marked "split": "test", or pass a log that holds more of them as --traffic.'
+    if standing and standing["judged"]:
+        finding += f": of those judged, it fixes {standing['fixed']} and breaks {standing['broken']}"
+    if standing and standing["judged"] + standing["skipped"] < standing["changed"]:
+        remedy = "Judge the replies that changed, with `rasteer review` on this repair's folder."
+    yield review("unproved", f"{finding}.", remedy)
 
 
-def _share_learnt(context: Context, patch: Candidate | None, train: list[Example]) -> float:
-    if patch is None:
-        return 0.0
-    rows = interleaved(train, context.seed)[: SELECTION.first_round]
-    outcomes = context.score(patch, rows, "Scoring")
-    return float(right_prompts(Copies().grouped(rows), outcomes, context.match).mean())
+def _own_job(measured: Measurements) -> Iterator[Reason]:
+    """Prompts that worked must have been tried again: those of a log, or else rows of the task."""
+    coverage, standing, traffic = measured.coverage, measured.standing, measured.traffic
+    if coverage is None or measured.rows_bound_harm:
+        return
+    remedy = "Pass a log of the model's usual prompts with --traffic, or add rows that it gets right."
+    if traffic and traffic["source"] != WRITTEN:
+        counts = [system["rows"] for system in traffic["systems"] if system["in_task"]]
+        rarest = min(counts, default=0) if len(counts) >= traffic["task_systems"] else 0
+        is_new_job = coverage["new_task"] and not counts
+        if is_new_job or rarest >= SELECTION.fewest_job_rows or (counts and traffic["task_systems"] == 1):
+            return
+        cause = f"Only {rarest} held-out traffic prompts have the task's system prompt."
+        remedy = "Pass a log of that job. If the model does not do it yet, say so with --new-task."
+    elif standing:
+        return
+    elif coverage["one_answer"]:
+        cause = "Every row has the same answer, so a patch that always gives it would pass too."
+    else:
+        broken, right = measured.tried_again
+        cause = f"The model got {f'only {right}' if right else 'none'} of the held-out rows right before"
+        cause += f", and {broken} of them break." if broken else "."
+        cause += _needed(measured.max_changed, broken)
+    yield review(
+        "own_job", f"What the patch does to prompts that worked is unknown. {cause}", remedy, "unknown"
+    )
+
+
+def _needed(limit: float, broken: int) -> str:
+    if not limit:
+        return " No sample can show a limit of 0%."
+    return f" To show that at most {100 * limit:g}% break takes {rows_to_show(limit, broken):,}."
+
+
+def _sample(measured: Measurements) -> Iterator[Reason]:
+    """The bound on the share of replies that are broken, or that changed and may be."""
+    standing, limit = measured.standing, measured.max_changed
+    if standing is None or standing["bound"] <= limit:
+        return
+    if not standing["rows"] and any(_own_job(measured)):  # That says it better.
+        return
+    rows, broken, unknown = standing["rows"], standing["sample_broken"], standing["sample_unknown"]
+    is_within = standing["most_broken"] <= limit * rows
+    if is_within and (
+        measured.coverage is None or (measured.rows_bound_harm and not standing["most_broken"])
+    ):
+        return
+    counts = {
+        "are broken": broken,
+        "changed and are not judged": unknown,
+        "were not read to their end": standing["unread"],
+        "were trained on": standing["used"],
+    }
+    said = [f"{count} {what}" for what, count in counts.items() if count] or ["none is broken"]
+    finding = (
+        f"Of {rows} held-out replies, {'; '.join(said)}. So up to {standing['bound']:.1%} of such replies "
+        f"may be broken, where --max-changed allows {100 * limit:g}%."
+    )
+    if broken >= SELECTION.fewest_rows_lost and lower_bound(broken, rows) > limit:
+        yield veto("traffic", finding, _ANOTHER_ROUND, "severe")
+    else:
+        harm: Harm = "marked" if broken > limit * rows else "unknown"
+        yield review(
+            "traffic" if standing["most_broken"] else "own_job", finding, _remedy(standing, limit), harm
+        )
+
+
+def _remedy(standing: Standing, limit: float) -> str:
+    """For the first obstacle that no judging can remove."""
+    rows, broken = standing["rows"], standing["sample_broken"]
+    longer = "Pass more distinct prompts, of which about three in ten are held out."
+    obstacles = (
+        (0, f"{_needed(limit, 0)} {longer}"),
+        (broken, _ANOTHER_ROUND if broken > limit * rows / 2 else f"{_needed(limit, broken)} {longer}"),
+        (
+            broken + standing["used"],
+            "The log is used up: its held-out prompts are now rows. Pass a newer one.",
+        ),
+        (broken + standing["used"] + standing["unread"], "Raise --max-new-tokens, so that the replies end."),
+    )
+    for count, remedy in obstacles:
+        if upper_bound(count, rows) > limit:
+            return remedy.strip() + f" {_JUDGE}".replace("them", "the changes") * bool(
+                standing["sample_unknown"]
+            )
+    if standing["judged"] + standing["skipped"] < standing["changed"]:
+        return _JUDGE
+    return "Skipped replies count as broken. Delete their lines in judgements.jsonl, and judge them."
+
+
+def _groups(measured: Measurements) -> Iterator[Reason]:
+    """A job, or a kind of reply, can be lost whole within the bound on all replies."""
+    if (standing := measured.standing) is None:
+        return
+    for group in standing["open_groups"]:
+        name, broken, unknown = group["name"], group["broken"], group["unknown"]
+        if is_ruinous(broken, group["right"]) or not unknown:
+            finding = f"The patch breaks {broken} of the {group['right']} {name} that may have been right."
+            is_severe = is_ruinous(broken, group["right"]) and broken > measured.max_changed * group["right"]
+            yield _harmful(is_severe, "traffic", finding, _ANOTHER_ROUND)
+        elif _is_overrun(measured, group):
+            finding = f"The patch changes {unknown} of the {group['rows']} {name}."
+            remedy = "Add rows that the model gets right; `rasteer review MODEL LOG` finds them."
+            yield veto("traffic", finding, remedy, "severe")
+        elif standing["bound"] <= measured.max_changed or not group["is_job"]:
+            finding = f"Of {group['rows']} {name}, {unknown} changed and are not judged."
+            yield review("traffic", finding, _JUDGE, "unknown")
+    if standing["repeated"] > measured.max_changed >= standing["most_broken"] / max(standing["rows"], 1):
+        finding = (
+            f"Broken or unjudged changes are to prompts that recur as {standing['repeated']:.0%} of the log."
+        )
+        yield review("traffic", finding, _JUDGE, "unknown")
+
+
+def _is_overrun(measured: Measurements, group: GroupStanding) -> bool:
+    """Most of a job changes, and neither a rule nor a right row has shown the patch where the bug ends."""
+    verdict = measured.verdict
+    if not group["is_job"] or measured.content or (verdict and verdict["rows"] > verdict["errors"]):
+        return False
+    is_judging = bool(measured.standing and measured.standing["judges"])
+    return not is_judging and lower_bound(group["unknown"], group["rows"]) > max(0.5, measured.max_changed)
+
+
+def _written_prompts(measured: Measurements) -> Iterator[Reason]:
+    """They are not users' prompts, so they never earn `yes` or force `no`."""
+    traffic = measured.traffic
+    if (
+        traffic
+        and traffic["source"] == WRITTEN
+        and traffic["changed"] > measured.max_changed * traffic["rows"]
+    ):
+        changed, rows = traffic["changed"], traffic["rows"]
+        finding = (
+            f"Under the task's system prompt, the patch changes the replies to {changed} of {rows} {WRITTEN}."
+        )
+        remedy = "Read them, and pass a log of real prompts with --traffic, which guards their replies."
+        yield review("written_traffic", finding, remedy, "severe" if is_ruinous(changed, rows) else "marked")
+
+
+def _test_rows(measured: Measurements) -> Iterator[Reason]:
+    """They never shape a patch, but they can stop it."""
+    test, verdict = measured.test, measured.verdict
+    if test is None:
+        return
+    counts = f"it fixes {test.fixed} of {test.errors} errors there, and breaks {test.broken} right rows"
+    remedy = "See in the report's examples how they differ from the train rows, and train on some like them."
+    net_loss = test.broken - test.fixed
+    if net_loss >= SELECTION.fewest_rows_lost or net_loss == test.right > 1:
+        shares = f"from {test.right / test.rows:.0%} to {(test.right - net_loss) / test.rows:.0%}"
+        yield veto("test_rows", f"With the patch the test rows fall {shares}: {counts}.", remedy, "severe")
+    elif net_loss >= 0 and test.errors + test.broken:
+        yield review("test_rows", f"The test rows do not bear the patch out: {counts}.", remedy)
+    elif verdict and verdict["basis"] != "train" and _fixes_far_fewer(test, verdict):
+        expected = f"{verdict['fixed']} of {verdict['errors']}"
+        finding = f"The test rows differ from the others, where the patch fixed {expected} errors: {counts}."
+        yield review("test_rows", finding, remedy)
+
+
+def _fixes_far_fewer(test: RowCounts, verdict: Evidence) -> bool:
+    if not (test.errors and verdict["errors"]):
+        return False
+    expected = verdict["fixed"] / verdict["errors"]
+    most = upper_bound(test.fixed, test.errors)
+    is_large = expected - test.fixed / test.errors > SELECTION.largest_group_loss
+    return (is_large and most < lower_bound(verdict["fixed"], verdict["errors"])) or most < expected / 2
+
+
+def _broken_rows(measured: Measurements) -> Iterator[Reason]:
+    """However the rows are grouped, and however many others are fixed."""
+    remedy = "See the broken rows in the report. Add train rows like them, or pass them with --keep."
+    if harmed := [
+        counts for counts in measured.labelled if counts.broken > measured.max_changed * counts.right
+    ]:
+        worst = max(harmed, key=lambda counts: (is_ruinous(counts.broken, counts.right), counts.broken))
+        finding = f"The patch breaks {worst.broken} of the {worst.right} {worst.name} that were right."
+        yield _harmful(is_ruinous(worst.broken, worst.right), "breaks_rows", finding, remedy)
+    for name, (before, after) in measured.fallen_groups.items():
+        finding = f"The {name} got worse: from {before:.0%} to {after:.0%}."
+        yield review("breaks_rows", finding, remedy, "marked")
+
+
+def _content(measured: Measurements) -> Iterator[Reason]:
+    """Saying one thing, or nothing, is the easiest way to pass a rule."""
+    content = measured.content
+    if content is None:
+        return
+    remedy = "Read the replies. Add a rule on what they must say, or mend them yourself with --mend."
+    before, after = content["variety_before"], content["variety_after"]
+    lost = (before - after) * content["rows"]
+    if lost >= SELECTION.fewest_rows_lost and after < SELECTION.least_variety[0] * before:
+        finding = f"The replies lose variety: {after:.0%} are distinct, where {before:.0%} were."
+        yield _harmful(after < SELECTION.least_variety[1] * before, "collapse", finding, remedy)
+
+
+def _earlier_repairs(measured: Measurements) -> Iterator[Reason]:
+    for suite in measured.earlier:
+        lost, rows, name = suite["lost"], suite["promised"], suite["task"]
+        if not lost:
+            continue
+        finding = f"{lost} of the {rows} rows in the regression suite of {name} are wrong with this patch."
+        remedy = (
+            "Repair all the tasks from one file, or with a larger --max-kl. If those rows no longer apply, "
+            f"repair with --drop-rows {name}, or with --drop-rows {name}:ROW,ROW for some of them."
+        )
+        is_many = lost >= min(SELECTION.fewest_rows_lost, rows)
+        is_erased = is_many and lost > SELECTION.largest_group_loss * rows
+        yield _harmful(is_erased, "erases_earlier", finding, remedy)
+
+
+def _kept(measured: Measurements) -> Iterator[Reason]:
+    kept = measured.kept
+    if kept is None:
+        return
+    if broken := kept.get("broken", 0):
+        right = round(kept["rows"] * kept["before"])
+        finding = f"The patch breaks {broken} of the {right} right rows given with --keep."
+        remedy = "Check that they do not contradict the task's rows, and add them to the task."
+        yield _harmful(is_ruinous(broken, right), "breaks_rows", finding, remedy)
+    if measured.max_kl is not None and kept["kl"] > measured.max_kl:
+        finding = f"On the kept text alone, the KL is {kept['kl']:.2g}, which is over the budget."
+        yield review("kept", finding, "Lower --max-kl.", _harm_of_kl(kept["kl"]))
+
+
+def _harm_of_kl(kl: float) -> Harm:
+    return "marked" if kl <= SELECTION.marked_kl else "severe"
+
+
+def _kl(measured: Measurements) -> Iterator[Reason]:
+    if (kl := measured.kl) is not None and not kl <= SELECTION.slight_kl:
+        degree = "noticeably" if _harm_of_kl(kl) == "marked" else "a lot"
+        finding = f"At a KL of {kl:.2g}, the model changes {degree} on other text."
+        remedy = "Lower --max-kl, or measure what matters to you with `rasteer check --benchmark`."
+        yield review("kl", finding, remedy, _harm_of_kl(kl))
+
+
+def _over_production(measured: Measurements) -> Iterator[Reason]:
+    chance = measured.over_production
+    if chance and chance["after"] > 1.5 * chance["before"] and chance["after"] - chance["before"] > 0.01:
+        rise = f"from {chance['before']:.1%} to {chance['after']:.1%}"
+        finding = f"The answers' tokens became likelier where they are not due, {rise}."
+        remedy = "Add `distractors`, or rows where something else is due."
+        yield review("over_production", finding, remedy, "marked")
+
+
+def _free_text(measured: Measurements) -> Iterator[Reason]:
+    remedy = "Compare replies with `rasteer generate`, and lower --max-kl."
+    if measured.generation and measured.generation["degraded"]:
+        finding = "With the patch, free text repeats more or stops elsewhere."
+        yield review("generation", finding, remedy, "severe")
+    spoilt = [exchange for exchange in measured.everyday if exchange["problem"]]
+    for exchange in spoilt:
+        finding = f'Asked "{exchange["question"]}", the patched model {exchange["problem"]}.'
+        yield review("everyday", finding, remedy, "severe" if len(spoilt) > 1 else "marked")
+
+
+def _facts(measured: Measurements) -> Iterator[Reason]:
+    facts = measured.facts
+    if not (facts and facts["lost"]):
+        return
+    lost = facts["lost"]
+    finding = (
+        f"The patch loses {len(lost)} of the {facts['known']} short facts that the model was sure of, "
+        f'such as "{lost[0]["answer"]}" for "{lost[0]["question"]}".'
+    )
+    remedy = "Lower --max-kl, or pass questions that must stay right with --keep."
+    yield _harmful(is_ruinous(len(lost), facts["known"]), "facts", finding, remedy)
+
+
+EVIDENCE: list[Callable[[Measurements], Iterator[Reason]]] = [
+    _gain,
+    _test_rows,
+    _earlier_repairs,
+    _broken_rows,
+    _own_job,
+    _sample,
+    _groups,
+    _written_prompts,
+    _content,
+    _kept,
+    _kl,
+    _over_production,
+    _free_text,
+    _facts,
+]

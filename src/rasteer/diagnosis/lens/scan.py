@@ -61,7 +61,7 @@ def diagnose_components(
 
 def _groups_of(examples: Sequence[Example]) -> Counter[str]:
     """The rows of each group, in the order in which the groups appear."""
-    return Counter(example.row.group for example in examples)
+    return Counter(example.row.group for example in examples) or Counter(all=0)
 
 
 def _without_components(runner: Runner, examples: Sequence[Example]) -> dict[str, np.ndarray]:
@@ -74,16 +74,17 @@ def _without_components(runner: Runner, examples: Sequence[Example]) -> dict[str
         return [(float(margin(options)), next(gaps) if wrong else None) for options, wrong in pairs]
 
     with runner.reusing_prefix((runner.key, Change().id)):
-        margins, gaps = zip(*runner.map(examples, Example.spans, work, "Diagnosing"), strict=True)
+        readings = runner.map(examples, Example.spans, work, "Diagnosing") if examples else []
+    margins, gaps = [lead for lead, _ in readings], [gap for _, gap in readings]
     groups, row_groups = _groups_of(examples), [example.row.group for example in examples]
     return {
         **{name: np.zeros(0, np.float32) for name in ("precision", "recall", "f1", "contribution")},
         "near_top": np.zeros(0, bool),
         "right": np.zeros((0, len(groups)), np.int32),
         "rows": np.array(list(groups.values()), np.int32),
-        "failed": np.array([gap is not None for gap in gaps]),
+        "failed": np.array([gap is not None for gap in gaps], bool),
         "gap": np.array([np.mean([gap for gap in gaps if gap is not None] or [0])], np.float32),
-        "spread": np.array([spread_within(list(margins), row_groups)], np.float32),
+        "spread": np.array([spread_within(margins, row_groups)], np.float32),
     }
 
 

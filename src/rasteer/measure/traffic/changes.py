@@ -12,7 +12,7 @@ from rasteer.config.traffic import TRAFFIC
 from rasteer.measure.guard import Passage, guarded_tokens, hash_passages
 from rasteer.measure.replies import WholeReply, greedy_replies
 from rasteer.measure.statistics import interval
-from rasteer.measure.traffic.kinds import Compared, distinct, quoted, reply_kinds
+from rasteer.measure.traffic.kinds import Compared, distinct, reply_kinds
 from rasteer.measure.traffic.prompts import instructions, request
 from rasteer.measure.traffic.records import ChangedReply, SystemChanges, TrafficChanges
 from rasteer.measure.traffic.replies import Answered, Traffic, read_to_end
@@ -104,8 +104,8 @@ class Changed:
         kinds, traffic = _kinds(self.encoder, self.traffic), self.traffic
         has_own_job = any(row.logged.in_task for row in traffic.rows)
         compared = {}
-        for rows in _by_system(traffic).values():
-            job = "replies under the task's system prompt" if rows[0].logged.in_task else _job(rows)
+        for number, rows in enumerate(_by_system(traffic).values(), 1):
+            job = f'replies under system prompt {number}, "{_system_text(rows)}"'
             for row in rows:
                 logged, broke_rule = row.logged, row in traffic.breaking
                 new = self.replies.get(row, row.reply)
@@ -205,10 +205,6 @@ def _system_text(rows: Sequence[Answered]) -> str:
     if not logged.in_task and {row.logged.system for row in rows} != {logged.system} - {POOLED}:
         return "(other system prompts)"
     return instructions(logged.prompt)[:_SHOWN_CHARACTERS] or "(no system prompt)"
-
-
-def _job(rows: Sequence[Answered]) -> str:
-    return f"replies under {quoted(_system_text(rows))}"
 
 
 def _system(rows: Sequence[Answered], drawn: Sequence[Compared]) -> SystemChanges:

@@ -1,8 +1,11 @@
 """From compared replies to the changes to judge, sorted into jobs and kinds of reply. No torch."""
 
+import json
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass
+from typing import TypeVar
 
 from rasteer.config.traffic import TRAFFIC
 from rasteer.measure.traffic.records import Changes, Group, ReplyChange
@@ -11,16 +14,20 @@ from rasteer.storage import digest
 from rasteer.tasks import Message, Prompt
 from rasteer.tasks.calls import calls_of, content_of
 from rasteer.tasks.copies import near_copy_key, template_of, uniform
+from rasteer.tasks.rules.schema import is_json
 
 FORMAT = 1
-_NAME_CHARACTERS = 48
+_NAME_CHARACTERS = 80
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
 class Compared:
     """A prompt's old reply, and its new one if that differs. `ReplyChange` describes the flags.
 
-    `job` and `kind` name the groups that it is in, and may be empty.
+    `job` and `kind` name the groups that it is in, and may be empty. They have users' text in quotes, which
+    keeps it out of the patch.
     """
 
     prompt: Prompt
@@ -39,32 +46,48 @@ class Compared:
 def reply_kinds(replies: Sequence[tuple[str, Message]]) -> list[str]:
     """A name for each reply of one job, given with its prompt's template so that near-copies count once.
 
-    A kind is the tools that are called, or else a text or an opening that recurs, as a label does.
+    A kind is the tools that are called, or else a text, some JSON fields or an opening that recurs.
     """
-    texts = [content_of(turn) for _, turn in replies]
-    wholes = list(map(template_of, texts))
-    openings = [" ".join(words_of(text)[: TRAFFIC.opening_words]) for text in texts]
-    whole_counts, opening_counts = (
-        Counter(key for _, key in {(template, key) for (template, _), key in zip(replies, keys, strict=True)})
-        for keys in (wholes, openings)
-    )
-    names, spelling = [], dict(zip(wholes, texts, strict=True))
-    for (_, turn), whole, opening in zip(replies, wholes, openings, strict=True):
+    templates, texts = [template for template, _ in replies], [content_of(turn) for _, turn in replies]
+
+    def prompts_with(keys: Iterable[Iterable[T]]) -> Counter[T]:
+        pairs = {(template, key) for template, own in zip(templates, keys, strict=True) for key in own}
+        return Counter(key for _, key in pairs)
+
+    wholes = prompts_with([template_of(text)] for text in texts)
+    openings = prompts_with([_opening(text)] for text in texts)
+    fields = prompts_with(map(_fields, texts))
+    spelling = {template_of(text): text for text in texts}
+
+    def kind(turn: Message, text: str) -> str:
         if tools := sorted({call.name for call in calls_of(turn)}):
-            names.append(f"calls of {quoted(', '.join(tools))}")
-        elif whole_counts[whole] > 1:
-            names.append(f"replies that were {quoted(spelling[whole])}")
-        elif opening_counts[opening] >= TRAFFIC.fewest_openings:
-            names.append(f"replies that began {quoted(opening)}")
-        else:
-            names.append("replies in other words")
-    return names
+            return f'calls of "{", ".join(tools)}"'
+        if wholes[template_of(text)] > 1:
+            return f'replies that were "{spelling[template_of(text)]}"'
+        if recurring := [field for field in _fields(text) if fields[field] > 1]:
+            return f'replies with "{min(recurring, key=lambda field: fields[field])}"'
+        if openings[_opening(text)] >= TRAFFIC.fewest_openings:
+            return f'replies that began "{_opening(text)}"'
+        return "replies in other words"
+
+    return [kind(turn, text) for (_, turn), text in zip(replies, texts, strict=True)]
 
 
-def quoted(text: str) -> str:
-    """What a finding quotes stays out of the patch and its model card."""
-    line = " ".join(text.split())
-    return f'"{line[:_NAME_CHARACTERS]}{"…" * (len(line) > _NAME_CHARACTERS)}"'
+def _opening(text: str) -> str:
+    """The first few words, or fewer where a label or a yes is set off from what follows."""
+    return " ".join(words_of(re.split(r"(?<=\w)[:,.!\n]", text, maxsplit=1)[0])[: TRAFFIC.opening_words])
+
+
+def _fields(text: str) -> list[str]:
+    """Those of a JSON object that could hold a label or a decision."""
+    value = json.loads(text) if is_json(text) else None
+    items = value.items() if isinstance(value, dict) else ()
+    return [f"{key}: {item}" for key, item in items if isinstance(item, str | bool)]
+
+
+def _shortened(name: str) -> str:
+    line = " ".join(name.split())
+    return line if len(line) <= _NAME_CHARACTERS else f'{line[:_NAME_CHARACTERS]}…"'
 
 
 def distinct(compared: Iterable[Compared]) -> list[Compared]:
@@ -87,7 +110,7 @@ def changes_among(compared: Iterable[Compared], seed: int) -> Changes:
         for key in keys:
             if key not in places:
                 places[key] = len(groups)
-                groups.append({"name": key[1] or key[0], "is_job": not key[1], "unchanged": 0})
+                groups.append({"name": _shortened(key[1] or key[0]), "is_job": not key[1], "unchanged": 0})
             groups[places[key]]["unchanged"] += one.after is None
         if one.after is not None:
             replies.append(_change(one, one.after, [places[key] for key in keys]))

@@ -5,11 +5,11 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from itertools import zip_longest
+from itertools import chain, islice, zip_longest
 
 from rasteer.config.traffic import TRAFFIC
 from rasteer.errors import InputError
-from rasteer.measure.traffic.prompts import TaskSystems, request, words_in
+from rasteer.measure.traffic.prompts import LOOK_AHEAD, TaskSystems, request, words_in
 from rasteer.tasks import Prompt
 from rasteer.tasks.copies import is_held_out, near_copy_key, uniform
 
@@ -63,14 +63,17 @@ def sample_traffic(
     max_changed: float = 0.05,
 ) -> TrafficSample:
     """A later run with more rows meets the same guard, and finds its replies in the cache."""
-    systems, nearness, others, total = TaskSystems(task), _Nearness(task), set[str](), 0
+    log = iter(log)
+    first = list(islice(log, LOOK_AHEAD))
+    systems = TaskSystems(task, [prompt for prompt, _ in first])
+    nearness, others, total = _Nearness(task), set[str](), 0
     sizes = _sizes(max_changed)
     # Once held-out prompts have become rows of the task, a large log gives a fresh sample.
     draw = sorted({near_copy_key(prompt) for prompt in task if is_held_out(prompt, seed)})
     salts = {False: seed, True: uniform(seed, draw)}
     near = {held_out: _Lowest(_NEAR_POOL * TRAFFIC.nearest_rows) for held_out in (False, True)}
     strata: dict[tuple[bool, bool], dict[str, _Lowest]] = defaultdict(dict)
-    for prompt, where in log:
+    for prompt, where in chain(first, log):
         total += 1
         prompt = systems.as_asked(prompt)
         system, in_task = systems.key(prompt)

@@ -10,7 +10,7 @@ from rasteer.report.style.words import count, file_size, kl_in_words, percent, s
 from rasteer.results.evaluation import Evaluation
 from rasteer.results.records import PatchSize
 from rasteer.results.repair import Repair
-from rasteer.selection.ship import USUAL_LIMIT, sentences
+from rasteer.selection.verdict import USUAL_LIMIT, sentences
 
 _REASONS = {
     "nothing_to_repair": "Nothing to repair",
