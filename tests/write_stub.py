@@ -4,7 +4,7 @@ import inspect
 import os
 import re
 import subprocess
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from types import NoneType, UnionType
 from typing import Annotated, Literal, Union, get_args, get_origin
@@ -33,6 +33,8 @@ def choices(annotation, imports):
     if origin in (tuple, Sequence):
         item = choices(parts[0], imports)
         return [*(item if origin is tuple else ()), f"Sequence[{union(item)}]"]
+    if origin is Mapping:
+        return ["Mapping[str, Any]"]
     if annotation in (str, int, float, bool):
         return [annotation.__name__]
     if getattr(annotation, "__module__", "").startswith("rasteer.") and inspect.isclass(annotation):
@@ -50,6 +52,7 @@ def definition(function, imports):
     fields = config.model_fields if config else {}
     parameters = [
         f"{name}: {union(choices(parameter.annotation, imports))}"
+        + ("" if parameter.default is parameter.empty else " = ...")
         for name, parameter in signature.parameters.items()
         if name not in fields
     ] + ["*"] * bool(fields)

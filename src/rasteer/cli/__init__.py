@@ -6,6 +6,7 @@ from typing import Annotated, Any
 import typer
 
 import rasteer
+from rasteer.cli.headings import CommandWithHeadings
 from rasteer.cli.options import parameters_of
 from rasteer.cli.running import prepare_process, run
 
@@ -59,7 +60,7 @@ def _register(name: str) -> None:
     command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     summary = function.__doc__.partition("\n")[0]
-    app.command(name, help=summary, short_help=summary)(command)
+    app.command(name, cls=CommandWithHeadings, help=summary, short_help=summary)(command)
 
 
 for _name in COMMANDS:

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Union, get_args, get_origin
 
 from typer import Argument, Option
 
+from rasteer.cli.headings import headings_of
 from rasteer.config.base import Config, Flag, flag_of
 from rasteer.config.shared import RULES
 from rasteer.exporters.formats import FORMATS
@@ -18,12 +19,14 @@ _ARGUMENTS = {
         help="A hub id, a model or adapter folder, or a GGUF file; for evaluate, also a server's URL.",
     ),
     "task": Argument(metavar="TASK", help=f"A file of rows, or a built-in: {', '.join(BUILT_IN)}."),
-    "prompt": Argument(metavar="PROMPT", help="Raw text."),
+    "prompt": Argument(metavar="PROMPT", help="Text, or with --row a file of rows."),
     "prompts": Argument(
         metavar="PROMPTS", help="A file of prompts: rows without answers, or one prompt a line."
     ),
     "patch": Argument(metavar="PATCH", help="A patch.json, or the folder that holds it."),
-    "answer": Option(metavar="TEXT", help="The right continuation. A leading space is part of it."),
+    "answer": Option(
+        metavar="TEXT", help="The right continuation, if the row has none. A leading space is part of it."
+    ),
     "validate": Option(metavar="RULE", help=f"What a good output is: {RULES}. Repeat it for more."),
     "format": Option(metavar="NAME", help=f"What to write: {', '.join(FORMATS)}."),
     "output": Option("--output", "-o", metavar="PATH", help="The folder or file to write."),
@@ -37,10 +40,11 @@ def parameters_of(function: Callable[..., Any]) -> list[inspect.Parameter]:
     fields = config.model_fields
     repeated: dict[str, Any] = {"validate": list[str]}
     parameters = [
-        _parameter(name, Annotated[repeated.get(name, str), _ARGUMENTS[name]], inspect.Parameter.empty)
-        for name in inspect.signature(function).parameters
+        _parameter(name, Annotated[repeated.get(name, str), _ARGUMENTS[name]], argument.default)
+        for name, argument in inspect.signature(function).parameters.items()
         if name not in fields
     ]
+    headings = headings_of(config)
     for name, flag in config.flags().items():
         if not flag.shown:
             continue
@@ -49,7 +53,8 @@ def parameters_of(function: Callable[..., Any]) -> list[inspect.Parameter]:
         # A function may return its rows instead, but the command has only the file to put them in.
         if (function.__name__, name) == ("harvest", "output"):
             default = inspect.Parameter.empty
-        option = Option(*flag.names or (flag_of(name),), help=field.description, metavar=flag.metavar)
+        names = flag.names or (flag_of(name),)
+        option = Option(*names, help=field.description, metavar=flag.metavar, rich_help_panel=headings[name])
         parameters.append(_parameter(name, Annotated[_typed_as(field.annotation, flag), option], default))
     as_json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
     return [*parameters, _parameter("json", as_json, False)]

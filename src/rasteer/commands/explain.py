@@ -1,26 +1,25 @@
 """`rasteer explain`"""
 
-from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
-from rasteer.commands.generate import as_prompt
 from rasteer.commands.interface import command
 from rasteer.commands.opening import opened
+from rasteer.commands.prompts import GivenPrompt, given_row
 from rasteer.config.commands import ExplainConfig
 from rasteer.errors import InputError
 from rasteer.patches.change import Change
 from rasteer.patches.patch import as_patch
 from rasteer.results.explanation import Explanation
-from rasteer.tasks import Message, Row
+from rasteer.tasks import Row
 
 
 @command
-def explain(model: Any, prompt: str | Sequence[Message], answer: str, config: ExplainConfig) -> Explanation:
+def explain(
+    model: Any, prompt: GivenPrompt, answer: str | None = None, *, config: ExplainConfig
+) -> Explanation:
     """Show which heads, neurons and prompt tokens push for the right answer, and which for the wrong one."""
-    if not answer or config.against == "":
-        raise InputError("The answer is empty." if not answer else "--against is empty.")
-    rivals = (config.against,) if config.against else ()
-    row = Row(as_prompt(prompt, config.chat, config.system), answer, rivals, where="The prompt")
+    row = _row_to_explain(prompt, answer, config)
     steering = None if config.patch is None else as_patch(config.patch)
     from rasteer.diagnosis.causal.attribution import explain_row, find_token_pair
     from rasteer.measure.examples import encode_rows
@@ -37,10 +36,20 @@ def explain(model: Any, prompt: str | Sequence[Message], answer: str, config: Ex
         return Explanation(
             model=runner.name,
             prompt=encoder.render(row.prompt),
-            answer=answer,
+            answer=example.answer.text,
             prefix=encoder.continuation(example.context, example.answer.tokens[: pair.position]),
             right_token=encoder.pieces[pair.right],
             wrong_token=encoder.pieces[pair.wrong],
             before=explain_row(runner, example, Change(), *settings),
             after=explain_row(runner, example, steering.change, *settings) if steering else None,
         )
+
+
+def _row_to_explain(prompt: GivenPrompt, answer: str | None, config: ExplainConfig) -> Row:
+    if answer == "" or config.against == "":
+        raise InputError("The answer is empty." if answer == "" else "--against is empty.")
+    row = given_row(prompt, config, needs_answer=answer is None)
+    if not (answer or row.answer):
+        raise InputError(f"{row.where} has no answer. Give the right one with --answer.")
+    distractors = (config.against,) if config.against else row.distractors
+    return replace(row, answer=answer or row.answer, distractors=distractors, rules=())

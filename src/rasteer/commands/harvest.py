@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from rasteer.commands.generate import as_prompt
 from rasteer.commands.interface import command
 from rasteer.commands.opening import opened
 from rasteer.commands.output_file import check_free, write_rows
+from rasteer.commands.prompts import as_prompt
 from rasteer.config.commands import HarvestConfig
 from rasteer.errors import InputError, log
 from rasteer.results.generation import Harvest

@@ -10,6 +10,7 @@ from rasteer.config.methods import AdaptOptions, FitOptions, GridOptions, Sizes
 from rasteer.config.selection import SuiteOptions
 from rasteer.config.shared import (
     RULES,
+    BenchmarkOptions,
     BudgetOptions,
     ColumnOptions,
     Components,
@@ -22,8 +23,10 @@ from rasteer.config.shared import (
     PatchOptions,
     PromptOptions,
     RankingOptions,
+    RowOptions,
     RuleOptions,
     SeedOptions,
+    ServerOptions,
     SourceOptions,
     TaskOptions,
     TokenizerOptions,
@@ -114,24 +117,12 @@ class CompareConfig(
         return self
 
 
-class EvaluateConfig(ModelOptions, TaskOptions, ValidateOptions, MatchOptions, PatchOptions, ForceOptions):
+class EvaluateConfig(
+    ModelOptions, ServerOptions, TaskOptions, ValidateOptions, MatchOptions, PatchOptions, ForceOptions
+):
     split: Literal["test", "dev", "train", "all"] = option("test", "The rows to score.")
     output: PathLike | None = option(
         None, "A JSONL file to write every row to, with its reply.", "--output", "-o", metavar="FILE"
-    )
-    served_model: str | None = option(
-        None, "With a server's URL as MODEL: the model to ask for, if it serves several.", metavar="NAME"
-    )
-    api_key_env: str | None = option(
-        None, "The environment variable that holds the server's key. No other key is sent.", metavar="NAME"
-    )
-    concurrency: int = option(4, "Requests that the server is sent at once.", ge=1, le=256)
-    timeout: float = option(120.0, "Seconds to wait for each of the server's replies.", gt=0, le=86_400)
-    retries: int = option(3, "Further tries for a request that fails in a way that may pass.", ge=0, le=20)
-    extra_fields: bool = option(
-        True,
-        "Turn off thinking and repetition penalties, with fields that a strict server refuses.",
-        "--extra-fields/--no-extra-fields",
     )
 
 
@@ -152,7 +143,7 @@ class SweepConfig(ModelOptions, RankingOptions, TaskOptions, MatchOptions):
     split: Literal["train", "dev", "test"] = option("dev", "The rows to score.")
 
 
-class ExplainConfig(ModelOptions, MatchOptions, PromptOptions, PatchOptions):
+class ExplainConfig(ModelOptions, MatchOptions, RowOptions, PatchOptions):
     against: str | None = option(
         None, "A wrong answer to set it against; by default the model's own.", metavar="TEXT"
     )
@@ -162,7 +153,7 @@ class ExplainConfig(ModelOptions, MatchOptions, PromptOptions, PatchOptions):
     )
 
 
-class GenerateConfig(ModelOptions, PromptOptions, PatchOptions):
+class GenerateConfig(ModelOptions, RowOptions, PatchOptions):
     max_new_tokens: int = option(64, "The most tokens to generate.", ge=1)
     only_if_invalid: Any = option(
         None, f"Use the patch only if the plain output fails: {RULES}.", metavar="RULE"
@@ -176,20 +167,14 @@ class HarvestConfig(ModelOptions, MendOptions, SeedOptions, ColumnOptions, Promp
     temperature: float = option(0.8, "The temperature of those samples.", ge=0.01)
 
 
-class CheckConfig(ModelOptions, SeedOptions, ColumnOptions, ValidateOptions, TrafficOptions, SourceOptions):
+class CheckConfig(
+    ModelOptions, BenchmarkOptions, SeedOptions, ColumnOptions, ValidateOptions, TrafficOptions, SourceOptions
+):
     text: Any = option(None, "Measure KL and perplexity on this file, or list of passages.", metavar="FILE")
     benchmark: Names = option(
         (), "humaneval, an lm-eval task, or an lm-eval task file. Repeat it for more.", metavar="NAME"
     )
-    limit: int | None = option(None, "The most problems from each benchmark.", ge=1)
-    allow_code_execution: bool = option(False, "Consent to running the code that the model writes.")
-    no_sandbox: bool = option(
-        False, "Run that code even without bubblewrap, with all your rights and no isolation."
-    )
-    max_new_tokens: int | None = option(None, "The most tokens in a benchmark's answer.", ge=1)
     chat: bool = option(False, "Send a benchmark's questions, or plain traffic, through the chat template.")
-    time_limit: float = option(10.0, "Seconds for each generated program.", ge=0.01, le=86_400)
-    memory_limit: int = option(2048, "Megabytes for each generated program.", ge=64, le=999_999)
 
     @model_validator(mode="after")
     def _has_a_benchmark(self) -> Self:

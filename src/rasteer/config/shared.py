@@ -32,7 +32,7 @@ class TokenizerOptions(TrustOptions):
 
 
 class ModelOptions(TokenizerOptions):
-    device: Any = option(None, "auto (every GPU, else MPS, else the CPU), cpu, cuda:0 ...", metavar="NAME")
+    device: Any = option(None, "auto (CUDA, else MPS, else the CPU), cpu, cuda:0 ...", metavar="NAME")
     dtype: Any = option(
         None,
         "float32, bfloat16 or float16. By default float32 on a CPU, else the checkpoint's.",
@@ -132,6 +132,12 @@ class PromptOptions(Config):
     system: str | None = option(None, "A system prompt, with --chat.", metavar="TEXT")
 
 
+class RowOptions(ColumnOptions, PromptOptions):
+    row: int | None = option(
+        None, "PROMPT is a file: take the row on this line, with its tools and earlier turns.", ge=1
+    )
+
+
 class RankingOptions(Config):
     metric: Literal["f1", "precision", "recall"] = option("f1", "What ranks components of equal generality.")
     accuracy_threshold: Share = option(0.7, "The accuracy at which a group counts towards generality.")
@@ -153,3 +159,31 @@ class Criteria(Config):
     cross_validate_below: int = option(
         100, "Cross-validate the verdict with fewer train and dev rows than this.", ge=0
     )
+
+
+class ServerOptions(Config):
+    served_model: str | None = option(
+        None, "With a server's URL as MODEL: the model to ask for, if it serves several.", metavar="NAME"
+    )
+    api_key_env: str | None = option(
+        None, "The environment variable that holds the server's key. No other key is sent.", metavar="NAME"
+    )
+    concurrency: int = option(4, "Requests that the server is sent at once.", ge=1, le=256)
+    timeout: float = option(120.0, "Seconds to wait for each of the server's replies.", gt=0, le=86_400)
+    retries: int = option(3, "Further tries for a request that fails in a way that may pass.", ge=0, le=20)
+    extra_fields: bool = option(
+        True,
+        "Turn off thinking and repetition penalties, with fields that a strict server refuses.",
+        "--extra-fields/--no-extra-fields",
+    )
+
+
+class BenchmarkOptions(Config):
+    limit: int | None = option(None, "The most problems from each benchmark.", ge=1)
+    allow_code_execution: bool = option(False, "Consent to running the code that the model writes.")
+    no_sandbox: bool = option(
+        False, "Run that code even without bubblewrap, with all your rights and no isolation."
+    )
+    max_new_tokens: int | None = option(None, "The most tokens in a benchmark's answer.", ge=1)
+    time_limit: float = option(10.0, "Seconds for each generated program.", ge=0.01, le=86_400)
+    memory_limit: int = option(2048, "Megabytes for each generated program.", ge=64, le=999_999)
