@@ -38,13 +38,13 @@ def terminal(result: Evaluation) -> RenderableType:
 
 
 def _failing_replies(result: Evaluation) -> RenderableType | None:
-    if not result.failing:
+    if not (failing := result.examples or result.failing):
         return None
     wrong = round((1 - result.accuracy) * result.rows)
-    is_partial = wrong > len(result.failing)
-    title = f"{len(result.failing)} of the {wrong:,} rows that fail" if is_partial else "Rows that fail"
+    is_partial = wrong > len(failing)
+    title = f"{len(failing)} of the {wrong:,} rows that fail" if is_partial else "Rows that fail"
     hint = literal("To write every row with its reply, pass -o FILE.", QUIET)
-    shown = stacked(*map(_failing_reply, result.failing), hint if is_partial and not result.output else None)
+    shown = stacked(*map(_failing_reply, failing), hint if is_partial and not result.output else None)
     return section(title, shown)
 
 

@@ -11,6 +11,7 @@ from rasteer.tasks.rules.base import Not, Rule, all_of
 from rasteer.tasks.rules.custom import Function, Mender, Pattern, UserFunction, import_function, name_of
 from rasteer.tasks.rules.prose import Check, at_most, comparing, holds_any
 from rasteer.tasks.rules.schema import JsonOnly, Schema, is_inline, json_within
+from rasteer.tasks.rules.sentences import sentences
 from rasteer.tasks.rules.syntax import Brackets, Json, Python
 from rasteer.tasks.values import brief
 
@@ -27,7 +28,7 @@ _NAMED: dict[str, Rule] = {
 }
 # Each is built from its whole name, and the text after its colon.
 _WITH_TEXT: dict[str, Callable[[str, str], Rule]] = {
-    "max-sentences": at_most(prose.sentences),
+    "max-sentences": at_most(sentences),
     "max-words": at_most(prose.words),
     "equals": comparing(lambda output, text: output.strip() == text.strip(), lambda _, text: text),
     "starts-with": comparing(lambda output, text: output.lstrip().startswith(text), "{1} {0}".format),

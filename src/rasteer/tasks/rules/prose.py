@@ -6,8 +6,7 @@ from collections.abc import Callable
 
 from rasteer.errors import InputError
 from rasteer.tasks.rules.base import Rule
-from rasteer.tasks.rules.sentences import sentence_ends as sentence_ends
-from rasteer.tasks.rules.sentences import sentences as sentences
+from rasteer.tasks.rules.sentences import sentences
 
 _UNSPACED = "\u3040-\u30ff\u3400-\u9fff"
 # Chinese and Japanese put no space between words, so each of their characters counts as one.
