@@ -56,5 +56,15 @@ def test_no_import_is_circular():
     assert len(list(TopologicalSorter(graph).static_order())) == len(FILES)
 
 
+def test_the_folders_of_exporters_import_each_other_in_no_circle():
+    graph = {}
+    for module, file in FILES.items():
+        for other in imports(file.read_text("utf-8")):
+            parts = [name.split(".")[1:3] for name in (module, other)]
+            if parts[0] != parts[1] and parts[0][:1] == parts[1][:1] == ["exporters"]:
+                graph.setdefault(parts[0][-1], set()).add(parts[1][-1])
+    assert {"gguf", "sources", "plan"} <= set(TopologicalSorter(graph).static_order())
+
+
 def test_every_public_name_is_what_it_says():
     assert all(getattr(rasteer, name).__name__ == name for name in rasteer.__all__ if name != "__version__")

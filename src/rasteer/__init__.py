@@ -6,6 +6,8 @@ Names load on first use, so that importing rasteer imports no torch. Type checke
 from importlib import import_module
 from typing import Any
 
+# Importing the commands gives results their display, which an unpickled one needs too.
+from rasteer import commands  # noqa: F401
 from rasteer._version import __version__
 
 __all__ = [

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from rasteer.model.execution.runner import Runner
     from rasteer.model.loading.identity import Identity
 
-# Gains alone are written as format 1, so that older releases open them. Format 2 has a low-rank update.
+# Format 1 holds gains alone, and format 2 a low-rank update too.
 FORMATS = (1, 2)
 PATCH_FILE, TENSOR_FILE = "patch.json", "patch.safetensors"
 # An exported checkpoint lists the ids of the patches folded into it under this key of its config.

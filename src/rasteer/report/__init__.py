@@ -17,6 +17,8 @@ from rasteer.errors import InputError
 from rasteer.report.style.printing import Portable
 
 if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
     from rasteer.report.plots.chart import Chart
 
 _FIGURE_FORMATS = ("pdf", "svg", "png")
@@ -46,6 +48,10 @@ def charts(result: Any) -> "dict[str, Chart]":
     from rasteer.report.plots import CHARTS
 
     return CHARTS[result.kind](result) if result.kind in CHARTS else {}
+
+
+def figures(result: Any) -> "dict[str, Figure]":
+    return {name: chart.figure for name, chart in charts(result).items()}
 
 
 def save_figures(result: Any, folder: str | Path, format: str = "pdf") -> list[Path]:

@@ -10,11 +10,9 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, reduce
-from importlib import import_module
 from operator import getitem
 from pathlib import Path
-from types import ModuleType
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Protocol, Self, TypeVar
 
 from pydantic import Field, GetPydanticSchema, TypeAdapter, ValidationError, model_serializer
 from pydantic_core.core_schema import any_schema
@@ -31,9 +29,22 @@ Unlisted = Annotated[T, GetPydanticSchema(lambda *_: any_schema()), Field(exclud
 _schema: Callable[[type], TypeAdapter] = cache(TypeAdapter)
 
 
+class Display(Protocol):
+    """What shows a result. `rasteer.commands` sets it, so that results need not know how they look."""
+
+    def terminal(self, result: Any) -> "RenderableType": ...
+    def text(self, result: Any) -> str: ...
+    def summary(self, result: Any) -> str: ...
+    def notebook(self, result: Any) -> str: ...
+    def page(self, result: Any) -> str: ...
+    def figures(self, result: Any) -> "dict[str, Figure]": ...
+    def save_figures(self, result: Any, folder: Path, format: str) -> list[Path]: ...
+
+
 @dataclass(frozen=True, repr=False)
 class Result:
     kind: ClassVar[str]
+    display: ClassVar[Display]
 
     @model_serializer(mode="wrap")
     def _with_kind(self, serialise: Any) -> JsonObject:
@@ -56,24 +67,19 @@ class Result:
                     reduce(getitem, error["loc"][:-1], fields)[error["loc"][-1]] = math.nan  # type: ignore
         return _schema(cls).validate_python(fields)
 
-    @staticmethod
-    def display() -> ModuleType:
-        """The one call against the order of the layers: results show themselves through `report`."""
-        return import_module("rasteer.report")
-
     def figures(self) -> "dict[str, Figure]":
         """This result's matplotlib figures, by name."""
-        return {name: chart.figure for name, chart in Result.display().charts(self).items()}
+        return self.display.figures(self)
 
     def save_figures(self, folder: str | os.PathLike, format: str = "pdf") -> list[Path]:
         """Write each figure, with its data beside it as CSV."""
-        return Result.display().save_figures(self, Path(folder), format)
+        return self.display.save_figures(self, Path(folder), format)
 
     def __rich__(self) -> "RenderableType":
-        return Result.display().terminal(self)
+        return self.display.terminal(self)
 
     def __repr__(self) -> str:
-        return Result.display().text(self)
+        return self.display.text(self)
 
     def _repr_html_(self) -> str:
-        return Result.display().notebook(self)
+        return self.display.notebook(self)

@@ -52,4 +52,4 @@ class ExportResult(Result):
 
     def summary(self) -> str:
         """What the command prints. Lines are not wrapped, so that its commands can be copied."""
-        return Result.display().summary(self)
+        return self.display.summary(self)

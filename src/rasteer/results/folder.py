@@ -48,7 +48,7 @@ class Saved(Result):
         files = self.files()
         folder = folder_for(folder, force, has_patch=PATCH in files)
         saved = replace(self, folder=folder)  # type: ignore[call-arg]
-        write_folder(folder, saved.to_dict(), {REPORT: Result.display().page(saved), **files}, force)
+        write_folder(folder, saved.to_dict(), {REPORT: Result.display.page(saved), **files}, force)
         return saved
 
     def files(self) -> dict[str, str | bytes]:
@@ -134,7 +134,7 @@ def rewrite(result: Saved, folder: Path, files: dict[str, str | bytes]) -> None:
     """Bring a saved result's results.json, its report and these files up to date. The others stay."""
     contents = {
         RESULTS: _results_file(folder, result.to_dict()),
-        REPORT: Result.display().page(result),
+        REPORT: Result.display.page(result),
         **files,
     }
     with locked(folder / ".rasteer.lock"):

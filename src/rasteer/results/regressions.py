@@ -17,7 +17,7 @@ from rasteer.tasks import SPLITS, Row, Rule, load_task, read_text
 from rasteer.tasks.rules.choosing import restore_rule
 
 REGRESSIONS = "regressions.json"
-# Format 2 adds rules. A file without any is written in format 1, which earlier releases read.
+# Format 1 is the same without rules.
 FORMAT = 2
 
 
@@ -88,8 +88,7 @@ def without_rows(suites: Sequence[Suite], requests: Sequence[str]) -> list[Suite
 
 def suites_to_json(suites: list[Suite]) -> str:
     stored = TypeAdapter(list[Suite]).dump_python(suites, exclude_defaults=True)
-    format = FORMAT if any(suite.rule for suite in suites) else 1
-    return json.dumps({"format": format, "suites": stored}, indent=1) + "\n"
+    return json.dumps({"format": FORMAT, "suites": stored}, indent=1) + "\n"
 
 
 def suites_beside(patch: Any) -> list[Suite]:
