@@ -53,7 +53,7 @@ def beside_log(labels, log, prompts, repair):
 
 
 def whole_chats(prompts, repair):
-    log = prompts.rows(USUAL, lambda topic: [topic.says, *FAREWELL])
+    log = prompts.rows(USUAL | {"late test": 60}, lambda topic: [topic.says, *FAREWELL])
     return repair(prompts.rows({"late test": 24}), traffic=log)
 
 
@@ -64,6 +64,10 @@ def pings(prompts, repair):
 
 def only_failures(prompts, repair):
     return repair(prompts.rows({"late test": 60, "late refund": 60}))
+
+
+def other_right_rows(prompts, repair):
+    return repair(prompts.rows({"late test": 80, "billing": 110, "booking": 110}))
 
 
 def fed_back(prompts, repair):
@@ -90,7 +94,7 @@ def ruled(topics, rule, mend, prompts, repair):
     return repair(prompts.log(dict.fromkeys(topics, 120)), validate=rule, mend=mend)
 
 
-decisions = partial(ruled, ["allowed", "refused"], "regex:allow|decline")
+decisions = partial(ruled, ["allowed", "refused"], 'regex:"(allow|decline)"')
 advice = partial(ruled, ["safe", "unsafe"], "max-sentences:1")
 
 # Each has the topics whose bug it means to fix.
@@ -107,6 +111,7 @@ CASES = {
     "a log of pings": (["late test"], pings),
     "long replies": (["bruise"], partial(beside_log, {"bruise": 24}, {"wound": 200, "bruise": 50})),
     "only failures": (["late test", "late refund"], only_failures),
+    "failures, and right rows of other classes": (["late test"], other_right_rows),
     "a patch's own replies as rows": (["late test"], fed_back),
     "random labels": ([], random_labels),
     "test rows that contradict": ([], contrary_test_rows),

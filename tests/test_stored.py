@@ -9,6 +9,7 @@ from deployed import traffic
 from tiny import tiny_model, tiny_tokenizer
 
 import rasteer
+from rasteer.reviewing.judging import Judging
 
 SAMPLES = Path(__file__).parent / "samples"
 FOLDERS = sorted(path.parent for path in SAMPLES.glob("format-*/*/results.json"))
@@ -95,3 +96,13 @@ def test_a_damaged_result_is_refused_by_name(tmp_path, damage):
     damage(folder)
     with pytest.raises(rasteer.InputError, match="mine"):
         rasteer.load(folder)
+
+
+def test_a_saved_review_goes_on_from_its_judgements(tmp_path):
+    judging = Judging(shutil.copytree(SAMPLES / "format-2/judged", tmp_path / "mine"))
+    assert (judging.standing()["judged"], judging.standing()["changed"], judging.result.ship) == (
+        4,
+        10,
+        "review",
+    )
+    assert judging.next().prompt.messages[0]["role"] == "user"

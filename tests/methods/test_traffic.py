@@ -224,6 +224,14 @@ def test_without_traffic_side_effects_are_never_slight(model):
     assert result.traffic["source"] == "prompts that the model wrote"
 
 
+def test_without_traffic_right_rows_must_include_the_reply_that_the_patch_teaches_against(model):
+    rows = failures(40) + [chat(text, "Delhi", OTHER_SYSTEM) for text in messages(200, 4, "yes", "no")]
+    result = rasteer.repair(model, rows, **QUICK)
+    assert result.measurements.tried_again[1] >= 59
+    assert "red".startswith(result.coverage["untried"])
+    assert ["No right row" in r["finding"] for r in result.reasons if r["kind"] == "own_job"] == [True]
+
+
 def test_traffic_under_another_system_prompt_says_nothing_of_the_job(model):
     result = rasteer.repair(model, failures(6), traffic=traffic()[-30:], **QUICK)
     assert "own_job" in kinds(result)

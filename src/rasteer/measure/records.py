@@ -100,6 +100,8 @@ class Coverage(TypedDict):
 
     one_answer: bool
     new_task: bool
+    # The start of a common wrong chat reply that is no right row's answer. It may be right elsewhere.
+    untried: NotRequired[str]
 
 
 class Reason(TypedDict):

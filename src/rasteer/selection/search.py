@@ -1,6 +1,7 @@
 """Finding a method's best patch, with the evidence of its gain. `verdict.py` decides whether to ship it."""
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
@@ -72,7 +73,19 @@ def proved_on_test(
 
 
 def coverage_of(context: Context, new_task: bool) -> Coverage:
-    return {"one_answer": _has_one_answer(context) and not context.has_rules, "new_task": new_task}
+    coverage = Coverage(one_answer=_has_one_answer(context) and not context.has_rules, new_task=new_task)
+    chats = [row for row in context.train + context.dev if row.is_whole_reply and not row.has_rule]
+    pairs = [
+        (row, outcome.said.strip(), outcome.correct(context.match))
+        for row, outcome in zip(chats, context.base(chats), strict=True)
+    ]
+    answers = {row.answer.text.strip() for row, _, is_right in pairs if is_right}
+    wrong = Counter(said for _, said, is_right in pairs if not is_right)
+    for start, count in wrong.most_common():
+        is_common = count >= max(SELECTION.fewest_rows_lost, SELECTION.largest_group_loss * wrong.total())
+        if is_common and not any(answer.startswith(start) for answer in answers):
+            return coverage | {"untried": start}
+    return coverage
 
 
 def _unless_forgotten(context: Context, search: Search) -> Search:
@@ -170,7 +183,9 @@ def _trained_once(method: Method, criteria: Criteria) -> Search:
     )
     if len({(example.row.prompt.loose_key, example.label) for example in rows}) > Copies().count(rows):
         return Search(Finding("chance", f"{message} Some rows contradict each other.", evidence), selection)
-    reason: Failure = "method_limit" if method.only_rescales else "chance" if broken else "over_budget"
+    reason: Failure = (
+        "method_limit" if method.only_rescales else "chance" if broken > fixed / 2 else "over_budget"
+    )
     return Search(Finding(reason, message, evidence), selection)
 
 

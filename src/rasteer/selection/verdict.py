@@ -104,7 +104,8 @@ class Measurements:
     @property
     def rows_bound_harm(self) -> bool:
         broken, right = self.tried_again
-        return right > 0 and upper_bound(broken, right) <= self.max_changed
+        is_whole = not (self.coverage and "untried" in self.coverage)
+        return is_whole and right > 0 and upper_bound(broken, right) <= self.max_changed
 
     @property
     def shows_gain(self) -> bool:
@@ -179,6 +180,8 @@ def _own_job(measured: Measurements) -> Iterator[Reason]:
         return
     elif coverage["one_answer"]:
         cause = "Every row has the same answer, so a patch that always gives it would pass too."
+    elif "untried" in coverage and measured.tried_again[1]:
+        cause = f'No right row has the reply "{coverage["untried"]}…", which the patch teaches against.'
     else:
         broken, right = measured.tried_again
         cause = f"The model got {f'only {right}' if right else 'none'} of the held-out rows right before"
