@@ -68,6 +68,8 @@ def test_a_row_that_cannot_be_taken_is_refused(model, tmp_path, options, message
 
 def test_explaining_needs_an_answer(model):
     with pytest.raises(rasteer.InputError, match="--answer"):
+        rasteer.explain(model, {"messages": TURNS[:2]})
+    with pytest.raises(rasteer.InputError, match="--answer"):
         rasteer.explain(model, "It is")
 
 

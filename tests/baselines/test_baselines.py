@@ -4,7 +4,8 @@ from itertools import permutations
 import peft
 import pytest
 import torch
-from plain import chat_rows, greedy
+from plain import chat_rows, greedy, running, state_of
+from tiny import tiny_model
 
 from rasteer.baselines import guarded
 from rasteer.baselines.adapter import new_lora
@@ -18,7 +19,7 @@ from rasteer.baselines.unguarded import LoraPlain
 from rasteer.measure.accuracy import score_change
 from rasteer.measure.kl import mean_kls
 from rasteer.methods.base import NotApplicable
-from rasteer.model.hooks.peft_adapter import all_linear, holder_name
+from rasteer.model.hooks.peft_adapter import PeftAdapter, all_linear, holder_name
 from rasteer.tasks import load_task
 
 
@@ -200,11 +201,19 @@ def test_the_penalty_holds_an_adapter_back(method_of, monkeypatch):
     assert kls[0] < kls[1] / 2
 
 
-def test_a_model_with_an_adapter_gets_no_second_one(method_of):
-    method = method_of(GuardedLora)
-    method.context.runner.model.peft_config = {"default": object()}
-    with pytest.raises(NotApplicable, match="already holds"):
-        proposed(method)
+def test_a_baseline_s_lora_adds_to_the_model_s_own_and_leaves_that_as_it_was():
+    own = peft.LoraConfig(target_modules=["o_proj", "q_proj"], init_lora_weights=False)
+    model = peft.get_peft_model(tiny_model("llama"), own).eval()
+    merged, before, logits = copy.deepcopy(model).merge_and_unload(), state_of(model), []
+    for base in (model, merged):
+        with running(base) as runner:
+            paths = all_linear(runner)
+            config = peft.LoraConfig(target_modules=list(map(holder_name, paths)), init_lora_weights=False)
+            with PeftAdapter(base, paths, config, seed=0).applied():
+                logits.append(logits_of(runner, (5, 6, 7)))
+    torch.testing.assert_close(*logits, atol=1e-4, rtol=0)
+    assert not torch.allclose(logits[0], logits_of(runner, (5, 6, 7)), atol=0.01)
+    assert state_of(model) == before
 
 
 def test_plain_lora_takes_the_steps_that_peft_takes_on_padded_rows(method_of):

@@ -43,7 +43,12 @@ def _row_of(source: Any, number: int, options: RowOptions, needs_answer: bool) -
     """A chat with several replies gives a row for each, and the last is taken."""
     if options.system is not None:
         raise InputError("--system does not apply to a row, which has its own system prompt.")
-    task = load_task(source, chat=options.chat, column=options.column, answers=needs_answer)
+    try:
+        task = load_task(source, chat=options.chat, column=options.column, answers=needs_answer)
+    except InputError as error:
+        if needs_answer:
+            raise InputError(f"{error} If the rows have no answers, give one with --answer.") from error
+        raise
     by_number = {
         int(found[1]): row
         for row in task.rows
