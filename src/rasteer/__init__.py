@@ -26,6 +26,7 @@ __all__ = [
     "load",
     "preview",
     "repair",
+    "review",
     "sweep",
 ]
 _HOMES = {"InputError": "errors", "RasteerError": "errors", "Patch": "patches.patch"}

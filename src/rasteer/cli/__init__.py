@@ -11,6 +11,7 @@ from rasteer.cli.options import parameters_of
 from rasteer.cli.running import prepare_process, run
 
 COMMANDS = (
+    "review",
     "repair",
     "preview",
     "diagnose",

@@ -18,6 +18,8 @@ _ARGUMENTS = {
         metavar="MODEL",
         help="A hub id, a model or adapter folder, or a GGUF file; for evaluate, also a server's URL.",
     ),
+    "source": Argument(metavar="MODEL|FIX", help="A model, with a LOG; or the folder of a repair."),
+    "log": Argument(metavar="[LOG]", help="The model's usual prompts. They need no answers."),
     "task": Argument(metavar="TASK", help=f"A file of rows, or a built-in: {', '.join(BUILT_IN)}."),
     "prompt": Argument(metavar="PROMPT", help="Text, or with --row a file of rows."),
     "prompts": Argument(

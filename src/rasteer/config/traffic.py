@@ -63,4 +63,25 @@ class TrafficConfig(Config):
     shown_changes: int = 12
 
 
-TRAFFIC = TrafficConfig()
+class PredictionConfig(Config):
+    """Of the regression that predicts wrong replies. Its targets are 1 for wrong and -1 for right."""
+
+    # A request's features are its mean hidden states at these depths. They find structural bugs, such as a
+    # request that is taken back, where word weights and sentence encoders find half as many.
+    depths: tuple[float, ...] = (0.2, 0.4)
+    request_tokens: int = 64
+    # A reply's are its mean last hidden states, which show that the model made something up.
+    reply_tokens: int = 32
+    request_share: float = 0.4
+    offset: float = 0.1
+    sign_weight: float = 0.05
+    prior: float = -0.6
+    # What a sign of error, an unsure first token and an unsure token anywhere add to that, before any answer.
+    sign_priors: tuple[float, ...] = (0.4, 0.1, 0.1)
+    # The variance of an answer, of an answer in the search for neighbours, and of a reply that has none.
+    noise: float = 0.1
+    search_noise: float = 0.3
+    unanswered_noise: float = 3.0
+
+
+TRAFFIC, PREDICTION = TrafficConfig(), PredictionConfig()

@@ -20,6 +20,7 @@ from rasteer.scoring.by_rule import ByRule
 from rasteer.scoring.choosing import counts_tokens
 from rasteer.scoring.exact import Exact
 from rasteer.storage import cached_json
+from rasteer.storage.cache import cached_each
 
 # A wrong reply is followed at least this far past the length of its answer.
 OVERRUN_TOKENS = 24
@@ -100,13 +101,14 @@ def score_change(
 def greedy_tokens(
     runner: Runner, change: Intervention, label: str, contexts: list[Tokens], room: int
 ) -> list[tuple[Tokens, bool]]:
-    """Each reply's tokens, and whether it ended, as a cached stage."""
+    """Each reply's tokens, and whether it ended, cached one by one."""
 
-    def build() -> list[tuple[Tokens, bool]]:
+    def build(missing: list[Tokens]) -> list[tuple[Tokens, bool]]:
         with change.steer(runner)(), runner.reusing_prefix((runner.key, change.id)):
-            return _generate(runner, label, contexts, room)
+            return _generate(runner, label, missing, room)
 
-    return cached_json("replies", (runner.key, change.id, contexts, room), build)
+    replies = cached_each("replies", (runner.key, change.id, room), contexts, build)
+    return [(tuple(tokens), ended) for tokens, ended in replies]
 
 
 def _merged(examples: Sequence[Example], by_answers: _Scoring, by_rules: _Scoring) -> list[Outcome]:

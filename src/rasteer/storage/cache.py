@@ -5,7 +5,7 @@ import json
 import math
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 T = TypeVar("T")
+Item = TypeVar("Item")
 
 _LIMIT_VARIABLE = "RASTEER_CACHE_GB"
 _DEFAULT_GB = "10"
@@ -66,6 +67,45 @@ def cached(
     return value
 
 
+def cached_each(
+    stage: str,
+    key: object,
+    items: Sequence[Item],
+    build: Callable[[list[Item]], list[T]],
+    tensors: bool = False,
+) -> list[T]:
+    """`cached`, with an entry for each item, so that a run with other items reuses those that it shares.
+
+    `build` is given the missing items together. Its values are JSON or, with `tensors`, dicts of tensors.
+    """
+    folder, limit, common = cache_folder(), _limit(), digest(__version__, stage, key)
+    save, load = (_save_tensors, _load_tensors) if tensors else (_save_json, _load_json)
+    paths = [folder / stage / digest(common, item) for item in items]
+    distinct, values = dict(zip(paths, items, strict=True)), dict[Path, T]()
+    with stage_in_use() as charged:
+        found = {path: _sealed_timings(path) for path in distinct}
+        # Building may need every process, so all of them build what any one lacks.
+        lacking = set().union(*workers.gathered({path.name for path in found if not found[path]}))
+        for path in (path for path in distinct if path.name not in lacking):
+            _mark_used(path)
+            values[path] = load(path)
+            charged |= found[path]
+        missing = [path for path in distinct if path.name in lacking]
+        built, timings = timed(
+            stage, stage, lambda: build([distinct[path] for path in missing]) if missing else []
+        )
+        _, seconds, cpu_seconds = timings.pop(stage)
+        for path, value in zip(missing, built, strict=True):
+            values[path], own = (
+                value,
+                {path.name: (stage, seconds / len(missing), cpu_seconds / len(missing))},
+            )
+            if workers.is_first() and limit:
+                _store(path, partial(save, value), timings | own, limit)
+            charged |= timings | own
+    return [values[path] for path in paths]
+
+
 def _store(path: Path, save: Callable[[Path], Any], timings: Timings, limit: float) -> None:
     folder, record = path.parent.parent, json.dumps(timings)
     try:
@@ -85,11 +125,15 @@ def _store(path: Path, save: Callable[[Path], Any], timings: Timings, limit: flo
 
 def cached_json(stage: str, key: object, build: Callable[[], T]) -> T:
     """`cached`, for values that JSON holds unchanged."""
+    return cached(stage, key, build, _save_json, _load_json)
 
-    def save(value: T, path: Path) -> None:
-        path.write_text(json.dumps(value), encoding="utf-8")
 
-    return cached(stage, key, build, save, lambda path: json.loads(path.read_bytes()))
+def _save_json(value: Any, path: Path) -> None:
+    path.write_text(json.dumps(value), encoding="utf-8")
+
+
+def _load_json(path: Path) -> Any:
+    return json.loads(path.read_bytes())
 
 
 def _seal(path: Path) -> Path:
@@ -169,9 +213,16 @@ def _delete(entry: Path) -> None:
 
 
 def cached_tensors(stage: str, key: object, build: Callable[[], dict[str, "Tensor"]]) -> dict[str, "Tensor"]:
-    from safetensors.torch import load_file, save_file  # Nothing else in storage needs torch.
+    return cached(stage, key, build, _save_tensors, _load_tensors)
 
-    def save(tensors: dict[str, "Tensor"], path: Path) -> None:
-        save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, path)
 
-    return cached(stage, key, build, save, load_file)
+def _save_tensors(tensors: Any, path: Path) -> None:
+    from safetensors.torch import save_file  # Nothing else in storage needs torch.
+
+    save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, path)
+
+
+def _load_tensors(path: Path) -> Any:
+    from safetensors.torch import load
+
+    return load(path.read_bytes())

@@ -101,5 +101,5 @@ def locked(lock: Path, timeout: float = -1) -> Iterator[None]:
                 lock.unlink()
 
 
-def unused_path(folder: Path, stem: str) -> Path:
-    return next(path for number in count(1) if not (path := folder / f"{stem}-{number}").exists())
+def unused_path(folder: Path, stem: str, suffix: str = "") -> Path:
+    return next(path for number in count(1) if not (path := folder / f"{stem}-{number}{suffix}").exists())

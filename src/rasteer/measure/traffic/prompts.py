@@ -48,7 +48,7 @@ def words_in(text: str) -> set[str]:
     return set(words_of(text))
 
 
-def _system_key(prompt: Prompt) -> str:
+def job_key(prompt: Prompt) -> str:
     """Digits are left out, since many system prompts hold the date or an id."""
     return digest(re.sub(r"\d+|\s+", "", instructions(prompt)), prompt.tools, bool(prompt.messages))
 
@@ -87,13 +87,13 @@ class TaskSystems:
     """
 
     def __init__(self, task: Sequence[Prompt], logged: Sequence[Prompt] = ()) -> None:
-        seen = [(_form(prompt), _system_key(prompt), _clauses(prompt)) for prompt in (*task, *logged)]
+        seen = [(_form(prompt), job_key(prompt), _clauses(prompt)) for prompt in (*task, *logged)]
         self._templates: dict[str, tuple[tuple[object, ...], set[str]]] = {}
-        for prompt in list({_system_key(prompt): prompt for prompt in task}.values())[:_MOST_FIXED_JOBS]:
+        for prompt in list({job_key(prompt): prompt for prompt in task}.values())[:_MOST_FIXED_JOBS]:
             others = [(key, clauses) for form, key, clauses in seen if form == _form(prompt)]
             if not self._template_key(prompt) and (template := _template(prompt, others)):
                 self._templates[digest(sorted(template), prompt.tools)] = _form(prompt), template
-        keys = [self._template_key(prompt) or _system_key(prompt) for prompt in task]
+        keys = [self._template_key(prompt) or job_key(prompt) for prompt in task]
         counts, by_key = Counter(keys), dict(zip(keys, task, strict=True))
         self._usual = by_key[counts.most_common(1)[0][0]] if task else Prompt()
         self._jobs = {
@@ -119,7 +119,7 @@ class TaskSystems:
 
     def key(self, prompt: Prompt) -> tuple[str, bool]:
         """The same for prompts of one job, and whether that is a job of the task."""
-        key = self._template_key(prompt) or _system_key(prompt)
+        key = self._template_key(prompt) or job_key(prompt)
         if key in self._jobs:
             return key, True
         words = words_in(instructions(prompt))

@@ -1,0 +1,267 @@
+"""`review MODEL LOG`: asking about a log's replies, to find the model's bugs and where each of them ends."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import takewhile
+
+from rasteer.config.review import REVIEW
+from rasteer.errors import InputError
+from rasteer.measure.traffic.prompts import request
+from rasteer.results.review import Bug, BugExample, Review
+from rasteer.reviewing.answers import GIVEN, Answer, AnswerFile, latest
+from rasteer.reviewing.log_index import LogEntry, LogIndex
+from rasteer.reviewing.offers import offers_for
+from rasteer.reviewing.pool import Pool, Replied, Replier
+from rasteer.reviewing.questions import Asked, answers_of, choose, is_saturated
+from rasteer.reviewing.reviewer import Reviewer
+from rasteer.storage import JsonObject
+from rasteer.tasks import Message, Prompt, Row, row_to_record
+from rasteer.tasks.calls import same_turn, shown_turn, turn_of
+from rasteer.tasks.failures import describe_failure
+
+_EXAMPLES, _SHOWN_CHARACTERS = 3, 300
+
+
+@dataclass(frozen=True)
+class Question:
+    """A reply that is `cut` had not ended at the limit on tokens. `reason` says why it is asked about."""
+
+    prompt: Prompt
+    where: str
+    reply: Message
+    cut: bool
+    strategy: str
+    reason: str
+
+    @property
+    def id(self) -> str:
+        return self.prompt.loose_key
+
+
+class BugSearch:
+    """It goes on from the answers that `file` holds. `by` names who answers now.
+
+    `work_ahead` and `offers` run the model, and so does `next` for a long reply. One thread at a time may.
+    """
+
+    def __init__(
+        self, replier: Replier, index: LogIndex, file: AnswerFile, failures: Sequence[Row], by: str
+    ) -> None:
+        self._replier, self._index, self._file, self._by = replier, index, file, by
+        self._sample, self._pool = index.sample(REVIEW.sampled_rows), Pool()
+        self._tried, self._followed = set[str](), set[str]()
+        self._waiting = [*self._sample[REVIEW.first_rows :]]
+        self._waiting[REVIEW.first_rows : REVIEW.first_rows] = index.of_each_job()
+        known = [LogEntry(one.prompt, one.where) for one in (*file.answers, *failures)]
+        self._answer([*self._sample[: REVIEW.first_rows], *known])
+        if not self._pool.rows:
+            raise InputError(
+                "The log has no prompt to ask about, beside those that are held out to test a repair."
+            )
+        self._add_given(failures)
+        self._follow_failures()
+        file.write_labels()
+
+    @property
+    def answers(self) -> list[Answer]:
+        return self._file.answers
+
+    @property
+    def is_saturated(self) -> bool:
+        """Whether more answers would add little."""
+        pool = self._pool
+        return not self._waiting and is_saturated(pool.predictor, self._asked(pool))
+
+    def work_ahead(self, rows: int | None = None) -> bool:
+        """Answer that many more prompts, by default as many again as so far. False if none was left."""
+        count, followed = rows or len(self._pool.rows), self._follow_failures()
+        entries = self._waiting[:count]
+        self._answer(entries)
+        self._waiting = self._waiting[count:]
+        return bool(entries) or followed
+
+    def next(self) -> Question | None:
+        """None if every prompt that the model has answered so far has been asked about."""
+        pool = self._pool
+        if (choice := choose(pool.predictor, self._asked(pool))) is None:
+            return None
+        row = self._replier.finished(pool.rows[choice.row])
+        reason = "; ".join(row.signs) if row.signs and choice.strategy in REVIEW.strategies else choice.reason
+        return Question(row.prompt, row.entry.where, row.turn, row.cut, choice.strategy, reason)
+
+    def offers(self, question: Question) -> Iterator[Message]:
+        """Other replies to pick from, likeliest first."""
+        pool = self._pool
+        number = pool.numbers[question.id]
+        corrected = [
+            answer for answer in self.answers if answer.correction and answer.prompt.loose_key in pool.numbers
+        ]
+        corrected.sort(
+            key=lambda answer: -pool.predictor.kernel[number, pool.numbers[answer.prompt.loose_key]]
+        )
+        corrections = [answer.correction for answer in corrected if answer.correction]
+        return offers_for(self._replier, pool, pool.rows[number], corrections)
+
+    def record(self, question: Question, right: bool | None, correction: Message | None = None) -> None:
+        """`right` is None to skip. It is saved at once. A correction must suit the chat template."""
+        prompt, reply = question.prompt, question.reply
+        if correction and same_turn(correction, reply, prompt.tools):
+            right, correction = True, None
+        if correction:
+            self._check(prompt, correction, f"The correction for {question.where}")
+        self._file.add(
+            Answer(
+                prompt, question.where, reply, right, correction, question.cut, question.strategy, self._by
+            )
+        )
+
+    def undo(self) -> Question | None:
+        """Take back the last answer, and return its question."""
+        if (last := self._file.undo()) is None:
+            return None
+        return Question(
+            last.prompt, last.where, last.reply, last.cut, last.strategy, "you took back your answer"
+        )
+
+    def result(self, model: str, log: str) -> Review:
+        answers, bugs = latest(self.answers), self._bugs()
+        asked = [answer for answer in answers if answer.strategy != GIVEN]
+        return Review(
+            model=model,
+            log=log,
+            prompts=self._index.total,
+            answered=len(self._pool.rows),
+            given=len(answers) - len(asked),
+            right=sum(answer.right is True for answer in asked),
+            wrong=sum(answer.right is False for answer in asked),
+            skipped=sum(answer.right is None for answer in asked),
+            labels=sum(answer.right_reply is not None for answer in answers),
+            judges=list(dict.fromkeys(answer.by for answer in asked)),
+            saturated=self.is_saturated,
+            bugs=bugs,
+            folder=self._file.folder,
+        )
+
+    def _check(self, prompt: Prompt, turn: Message, where: str) -> None:
+        encoder = self._replier.runner.encoder
+        reply = encoder.reply(prompt, turn if turn.get("tool_calls") else turn["content"], where)
+        encoder.split(prompt, [reply.text], where)
+
+    def _answer(self, entries: Sequence[LogEntry]) -> None:
+        distinct = {entry.prompt.loose_key: entry for entry in reversed(entries)}
+        new = {key: entry for key, entry in reversed(distinct.items()) if key not in self._tried}
+        rows = self._replier.answer(list(new.values()))
+        self._file.save_replies(list(map(_record, rows)))
+        self._tried.update(new)
+        if rows:
+            self._pool = Pool((*self._pool.rows, *rows))
+
+    def _add_given(self, failures: Sequence[Row]) -> None:
+        known = {answer.prompt.loose_key: answer.right_reply for answer in self.answers}
+        for row in failures:
+            due, key = (
+                turn_of(row.answer) if isinstance(row.answer, str) else row.answer,
+                row.prompt.loose_key,
+            )
+            self._replier.runner.encoder.prompt_tokens(row.prompt, row.where)
+            self._check(row.prompt, due, row.where)
+            if key not in known:
+                reply = self._pool.rows[self._pool.numbers[key]].turn
+                right = same_turn(reply, due, row.prompt.tools)
+                self._file.add(
+                    Answer(row.prompt, row.where, due if right else reply, right, None if right else due)
+                )
+
+    def _follow_failures(self) -> bool:
+        """Search the whole log for prompts like each new failure."""
+        new = [
+            one.prompt
+            for one in self.answers
+            if one.right is False and one.prompt.loose_key not in self._followed
+        ]
+        self._followed.update(prompt.loose_key for prompt in new)
+        found = [entry for prompt in new for entry in self._index.nearest(prompt, REVIEW.nearest_rows)]
+        found = [entry for entry in found if entry.prompt.loose_key not in self._tried]
+        self._answer(found[: max(0, REVIEW.most_rows - len(self._waiting) - len(self._pool.rows))])
+        return bool(found)
+
+    def _asked(self, pool: Pool) -> list[Asked]:
+        """Under another patch than the one that was judged, a reply is right if it is the known right one."""
+        asked = []
+        for answer in latest(self.answers):
+            if (number := pool.numbers.get(answer.prompt.loose_key)) is None:
+                continue
+            row, right, due = pool.rows[number], answer.right, answer.right_reply
+            if not (row.cut or same_turn(row.turn, answer.reply, row.prompt.tools)):
+                right = True if due and same_turn(row.turn, due, row.prompt.tools) else None
+            bug = describe_failure(row.prompt, answer.reply, answer.correction) if right is False else ""
+            asked.append(Asked(number, None if right is None else not right, answer.strategy, bug))
+        return asked
+
+    def _bugs(self) -> list[Bug]:
+        """Each reply of the random sample that is predicted wrong counts for its nearest failure's kind."""
+        pool, answers = self._pool, {answer.prompt.loose_key: answer for answer in self.answers}
+        asked = self._asked(pool)
+        if not (failures := [one for one in asked if one.wrong]):
+            return []
+        sample = list(takewhile(lambda entry: entry.prompt.loose_key in self._tried, self._sample))
+        scores, copies = pool.predictor.scores(answers_of(asked)), defaultdict[str, int](int)
+        for entry in sample:
+            if (number := pool.numbers.get(entry.prompt.loose_key)) is not None and scores[number] > 0:
+                nearest = max(
+                    failures, key=lambda one: (one.row == number, pool.predictor.kernel[number, one.row])
+                )
+                copies[nearest.bug] += entry.copies
+        cases = defaultdict(list)
+        for one in failures:
+            cases[one.bug].append(answers[pool.rows[one.row].prompt.loose_key])
+        total = max(1, sum(entry.copies for entry in sample))
+        bugs = [
+            Bug(
+                name=name,
+                cases=len(found),
+                share=copies[name] / total,
+                examples=list(map(_example, found[:_EXAMPLES])),
+            )
+            for name, found in cases.items()
+        ]
+        return sorted(bugs, key=lambda bug: (-bug["share"], -bug["cases"]))
+
+
+def find_bugs(search: BugSearch, reviewer: Reviewer, questions: int | None) -> None:
+    """Put that many questions to a reviewer function, or else as many as are worth asking."""
+    for number in range(REVIEW.most_questions if questions is None else questions):
+        if number and number % 2 == 0:
+            search.work_ahead()
+        while not (question := search.next()) and search.work_ahead():
+            pass
+        if question is None or (questions is None and search.is_saturated):
+            return
+        search.record(question, *_answer_of(reviewer, search, question))
+
+
+def _answer_of(
+    reviewer: Reviewer, search: BugSearch, question: Question
+) -> tuple[bool | None, Message | None]:
+    answer = reviewer(question.prompt, question.reply)
+    if isinstance(answer, dict):
+        return False, answer
+    for offer in search.offers(question) if answer is False else ():
+        if picked := reviewer(question.prompt, offer):
+            return False, offer if picked is True else picked
+    return answer, None
+
+
+def _record(row: Replied) -> JsonObject:
+    prompt = row_to_record(Row(row.prompt, "", group="", split=""))
+    return prompt | {"where": row.entry.where, "model_reply": row.turn, "ended": not row.cut}
+
+
+def _example(answer: Answer) -> BugExample:
+    return {
+        "prompt": request(answer.prompt)[-_SHOWN_CHARACTERS:],
+        "where": answer.where,
+        "reply": shown_turn(answer.reply)[:_SHOWN_CHARACTERS],
+        "correction": shown_turn(answer.correction)[:_SHOWN_CHARACTERS] if answer.correction else None,
+    }
