@@ -16,6 +16,7 @@ from rasteer.results.export import ExportResult
 from rasteer.results.generation import Generation, Harvest
 from rasteer.results.preview import Preview
 from rasteer.results.repair import Repair
+from rasteer.results.review import Review
 
 def check(
     patch: Patch | Repair | str | os.PathLike,
@@ -277,6 +278,30 @@ def repair(
     method: Literal["auto", "fit", "rank", "adapt"] | None = ...,
     patch: Any = ...,
 ) -> Repair: ...
+def review(
+    source: Any,
+    log: Any = ...,
+    *,
+    chat: bool | None = ...,
+    system: str | None = ...,
+    patch: Any = ...,
+    rule_timeout: float | None = ...,
+    validate: Any = ...,
+    max_new_tokens: int | None = ...,
+    column: str | Sequence[str] | Mapping[str, str] | None = ...,
+    seed: int | None = ...,
+    tokenizer: Any = ...,
+    trust_remote_code: bool | None = ...,
+    bos: bool | None = ...,
+    device: Any = ...,
+    dtype: Any = ...,
+    quantize: str | int | None = ...,
+    batch_tokens: int | None = ...,
+    output: str | os.PathLike | None = ...,
+    failures: Any = ...,
+    reviewer: Any = ...,
+    questions: int | None = ...,
+) -> Review | Repair: ...
 def sweep(
     model: Any,
     task: Any,
