@@ -11,8 +11,8 @@ from tiny import tiny_model
 from rasteer.config.methods import LastLayerConfig
 from rasteer.measure.guard import Guard, Passage
 from rasteer.methods.adapt.choices import Choices, recurring_edits
-from rasteer.methods.adapt.correcting import Marked
 from rasteer.methods.adapt.last_layer import LastLayer, last_site
+from rasteer.methods.adapt.targets import Edited
 from rasteer.methods.context import Context
 from rasteer.model.hooks.steering import updated
 
@@ -32,7 +32,7 @@ def replies(model, count, seed=0):
 
 
 def ended_early(passage):
-    return Marked(Passage((*passage.tokens[:7], END), 5), [2])
+    return Edited(Passage((*passage.tokens[:7], END), 5), [2])
 
 
 def logits_at(runner, passages):
@@ -82,7 +82,7 @@ def test_the_edits_are_made_and_the_held_replies_stay():
 
 def test_only_edits_that_recur_are_lifted_and_unaided_choices_count_less():
     def reply(*tokens, places=()):
-        return Marked(Passage((1, *tokens)), places)
+        return Edited(Passage((1, *tokens)), places)
 
     cut, word = reply(20, END, places=[1]), reply(30, 31, places=[0])
     edits = recurring_edits(
@@ -98,7 +98,7 @@ def test_only_edits_that_recur_are_lifted_and_unaided_choices_count_less():
 def test_a_cut_of_markup_is_learnt_though_no_written_token_recurs():
     model = tiny_model("llama", intermediate_size=256)
     (passage,) = replies(model, 1)
-    marked = [Marked(Passage((*passage.tokens[:5], word), 5), [0]) for word in (201, 202)]
+    marked = [Edited(Passage((*passage.tokens[:5], word), 5), [0]) for word in (201, 202)]
     with running(model) as runner:
         layer = layer_of(runner, CONFIG.replace(weight_decay=0.01))
         layer.learn([], marked)

@@ -137,4 +137,4 @@ def test_a_failure_under_another_system_prompt_has_that_job_guarded_as_well(monk
     monkeypatch.setattr(Correcting, "run", lambda plan, _: drawn.append(plan._config.other_rows))
     context = context_of(failures(6) + [chat("I like Paris", "blue", OTHER_SYSTEM)] * strays)
     Adapt(context, OPTIONS).propose(context.train, False)
-    assert drawn == [CONFIG.guard_rows if strays else CONFIG.other_rows]
+    assert drawn == [CONFIG.near_rows if strays else CONFIG.other_rows]

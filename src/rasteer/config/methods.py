@@ -119,50 +119,57 @@ class CorrectingConfig(Config):
     noise: tuple[float, float] = (0.0, 0.03)
     # With the learning rate, this makes a failure right in about five steps.
     radius: float = 15.0
-    learning_rate: float = 0.008
-    # With more momentum the update overshoots, since a token that is lifted enough does not pull back.
+    learning_rate: float = 0.01
+    # With more momentum the update overshoots, since a token that is raised enough does not pull back.
     betas: tuple[float, float] = (0.5, 0.98)
     weight_decay: float = 3.0
-    # How much the inputs of other system prompts and of everyday text count in the whitening.
-    other_weight: float = 0.3
-    everyday_weight: float = 0.6
+    # Inputs are whitened by random replies, and by those of a larger sample that have most close calls ...
+    typical_rows: int = 64
+    close_rows: int = 32
+    searched_rows: int = 192
+    # ... and at these weights by other system prompts, and by every second passage of everyday text.
+    other_whitening: float = 0.3
+    everyday_whitening: float = 0.6
+    everyday_stride: int = 2
 
-    # A wrong token is lifted to these log-odds. New failures move less, so that is more than it needs.
-    lifted_odds: float = 6.0
+    # A reply's first wrong token is raised to these log-odds, since new failures move less ...
+    raised_odds: float = 5.0
+    # ... and its later ones to these.
+    later_odds: float = 2.0
     # A made-up failure has the strongest rivals that the traffic offers, and need only be right.
     moved_odds: float = 1.0
     # One that keeps the traffic row's own reply has no such rival.
     copied_odds: float = 3.0
-    # A right token's log-odds are held where they are, unless both old and new are above this.
-    held_odds: float = 8.0
-    # That loss is linear beyond this many logits. So small drifts count, which flip close calls, and a hidden
-    # case pulls no harder than any other row.
-    held_slack: float = 0.25
-    guard_weight: float = 1.25
+    # A right token above these log-odds may move, as long as it stays above them.
+    sure_odds: float = 4.0
+    # The loss is linear beyond this many logits, so that small drifts count, which flip close calls.
+    slack: float = 0.25
 
-    # The rows of one step.
-    failures: int = 6
-    guard_rows: int = 10
-    # Under other system prompts. If a failure has one of those, it takes as many as `guard_rows`.
+    # The rows of one step: failures, replies like them, replies with close calls, and turns after a question.
+    failures: int = 8
+    near_rows: int = 10
+    whole_rows: int = 3
+    follow_ups: int = 1
+    # Under other system prompts. If a failure has one of those, it takes as many as `near_rows`.
     other_rows: int = 1
-    everyday_passages: int = 2
-    everyday_penalty: float = 3.0
-    # The rows most like the failures are drawn this many times as often as the least like.
-    likeness_boost: float = 5.0
+    guard_weight: float = 0.15
+    everyday_passages: int = 1
+    everyday_weight: float = 3.0
+    # A row is drawn by its last loss plus `least_loss`. A new one is hard, the more if like the failures.
+    least_loss: float = 0.3
+    hard_loss: float = 2.0
+    likeness_decay: float = 6.0
 
-    # The rate starts to fall once this share of recent failures is right, or else halfway to `slow_steps`.
-    learnt: float = 0.75
-    least_steps: int = 28
-    slow_steps: int = 40
-    # Many failures get this many epochs.
-    epochs: float = 2.0
+    least_steps: int = 32
+    epochs: float = 3.0
     most_steps: int = 120
 
-    # The share of a failure's words that a variation drops, and of the variations that are made from traffic.
+    # Fewer failures than this are varied: words are dropped, and a share of them are made from traffic.
+    varied_below: int = 48
     dropped_words: float = 0.12
     moved_share: float = 0.4
     # A failure was distracted if the model is this sure of the answer, given only an end of the request ...
-    sure_odds: float = 2.0
+    undistracted_odds: float = 2.0
     # ... that is at least this share of it.
     least_request_share: float = 0.3
 
@@ -174,8 +181,6 @@ class RoundsConfig(Config):
     """Under a rule, replies are mended, learnt and written again."""
 
     rounds: int = 3
-    # For a reply that no edit mends.
-    samples: int = 2
     # If the last layer leaves more than this share of the train failures, a deep update is tried as well.
     deep_above: float = 0.25
 
@@ -214,7 +219,7 @@ class LastLayerConfig(Config):
 
 # A rule's edits are decided late in the model, and an update low down would reword what follows them. Each
 # mended reply holds its own other tokens, so fewer rows guard a step.
-_UNDER_A_RULE = {"frozen_share": 0.4, "lifted_odds": 5.0, "guard_rows": 5, "failures": 8, "slow_steps": 28}
+_UNDER_A_RULE = {"frozen_share": 0.4, "near_rows": 3, "least_steps": 28, "epochs": 2.0}
 
 
 class AdaptConfig(AdaptOptions):

@@ -30,6 +30,9 @@ class TrafficConfig(Config):
     expected_at_limit: int = 20
     held_out_rows: tuple[int, int] = (300, 5000)
     guard_rows: int = 192
+    # Answers are carried over to the guard, so a task with more rows gets a larger one.
+    guard_rows_each: int = 12
+    most_guard_rows: int = 768
     # Under other system prompts a patch does little, so fewer rows guard them.
     other_guard_rows: int = 96
     # A large log adds to each part this many of the prompts that share most words with the failures.
@@ -44,14 +47,9 @@ class TrafficConfig(Config):
     # A held-out one is read on to its end, for up to this many.
     reply_limit: int = 512
 
-    # A prompt's features are its mean hidden states at these depths, over at most its last 64 tokens.
-    feature_depths: tuple[float, ...] = (0.2, 0.4, 0.6, 0.8)
-    feature_tokens: int = 64
-    ridge: float = 2.0
-    # A prompt this many robust standard deviations above the median likeness is taken for the same bug.
-    # From eight failures, that finds 5.4 of six hidden cases among 100 to 190 prompts, and one prompt more.
-    suspect_deviations: float = 3.0
-    suspect_rounds: int = 3
+    # After a fix that asks a question, so many next turns are held, and as many others are tried.
+    follow_ups: int = 36
+    follow_up_tokens: int = 48
 
     # Rounding moves a lead by up to this many epsilons of the dtype, times the top logit's height.
     rounding: float = 3.0
@@ -82,6 +80,13 @@ class PredictionConfig(Config):
     noise: float = 0.1
     search_noise: float = 0.3
     unanswered_noise: float = 3.0
+
+    # Fewer logged replies than this have no spread to compare by.
+    fewest_rows: int = 10
+    # A reply is corrected above this score. At 0, a search of 15 questions would correct 7 right replies.
+    taught_above: float = 0.25
+    # The tokens that are taught of the model's own reply, where no call is due.
+    own_words: int = 12
 
 
 TRAFFIC, PREDICTION = TrafficConfig(), PredictionConfig()

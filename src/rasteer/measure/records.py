@@ -136,3 +136,13 @@ class Content(TypedDict):
     variety_before: float
     variety_after: float
     examples: list[Rewording]
+
+
+class FollowUps(TypedDict):
+    """Turns in which a user gives the value that the patched model asked for.
+
+    Without the patch, the model makes the call in `rows` of them. With it, `broken` of those no longer do.
+    """
+
+    rows: int
+    broken: int

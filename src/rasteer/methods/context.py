@@ -19,7 +19,7 @@ from rasteer.measure.examples import Example, hash_examples
 from rasteer.measure.guard import Guard, hash_passages
 from rasteer.measure.kl import mean_kls
 from rasteer.measure.statistics import share_right
-from rasteer.measure.traffic.replies import Answered, Traffic
+from rasteer.measure.traffic.replies import Traffic
 from rasteer.model.execution.runner import Runner
 from rasteer.patches.change import Change, Intervention
 from rasteer.storage import digest
@@ -145,11 +145,6 @@ class Context:
     @property
     def has_rules(self) -> bool:
         return any(example.has_rule for example in self.train + self.dev)
-
-    def likeness(self, failures: Sequence[Example]) -> dict[Answered, float]:
-        """How much each traffic prompt under the task's system prompt is like these."""
-        with self.base_model() as runner:
-            return self.traffic.likeness(runner, failures) if self.traffic else {}
 
     def wrong(self, examples: Sequence[Example]) -> list[Example]:
         """Those that the base model gets wrong."""

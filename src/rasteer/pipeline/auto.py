@@ -10,7 +10,7 @@ from rasteer.errors import InputError, log
 from rasteer.measure.examples import Example
 from rasteer.measure.readout import margin, read
 from rasteer.methods.adapt import Adapt
-from rasteer.methods.adapt.lessons import is_correction
+from rasteer.methods.adapt.correction import is_correction
 from rasteer.methods.context import Context, interleaved
 from rasteer.methods.registry import METHODS
 from rasteer.model.execution.batching import Batch

@@ -32,7 +32,9 @@ def estimated_seconds(
     elif sample:
         correcting = adapt.correcting
         steps = config.steps or correcting.least_steps
-        step_rows = correcting.failures + correcting.guard_rows + correcting.everyday_passages
+        step_rows = (
+            correcting.failures + correcting.near_rows + correcting.whole_rows + correcting.everyday_passages
+        )
     else:
         steps = config.steps or 4 * adapt.least_steps_for(learnt) // 3
         step_rows = adapt.rows + adapt.guard_passages

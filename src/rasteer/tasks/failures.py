@@ -53,6 +53,10 @@ def describe_failure(
     return _of_text(text, content_of(right).strip(), labels)
 
 
+def is_question(turn: str | Message) -> bool:
+    return not calls_of(turn) and bool(_QUESTION_MARK.search(content_of(turn)))
+
+
 def _names(calls: list[Call]) -> str:
     return " and ".join(sorted({call.name for call in calls}))
 
@@ -71,7 +75,7 @@ def _judged_alone(prompt: Prompt, wrong: str | Message) -> str:
 def _of_calls(prompt: Prompt, wrong: str | Message, right: str | Message) -> str:
     made, due = calls_of(wrong), calls_of(right)
     if not due:
-        instead = "a question" if _QUESTION_MARK.search(content_of(right)) else "no call"
+        instead = "a question" if is_question(right) else "no call"
         return f"called {_names(made)} where {instead} was due"
     made, due = _unmatched(made, due, prompt), _unmatched(due, made, prompt)
     if not made:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from rasteer.measure.traffic.prompts import with_request
 from rasteer.model.chat.encoding import Encoder, Tokens, shared_length
 from rasteer.model.execution.batching import Batch, Span
 from rasteer.model.execution.runner import Runner
+from rasteer.model.execution.vocabulary import token_log_odds
 from rasteer.patches.change import Change
 from rasteer.storage.cache import cached_each
 from rasteer.tasks import Message, Prompt
@@ -25,22 +27,17 @@ from rasteer.tasks.rules.prose import loop_start
 
 @dataclass(frozen=True, eq=False)
 class Features:
-    """Mean hidden states, and the lead of the greedy token over the next best, in logits."""
+    """Mean hidden states, and the log-odds of each token of the reply."""
 
     request: np.ndarray  # [depths, hidden]
     reply: np.ndarray  # [hidden]
-    first_lead: float
-    least_lead: float
+    odds: np.ndarray  # [tokens]
 
 
 def features_of(runner: Runner, change: Change, replies: Sequence[tuple[Prompt, Passage]]) -> list[Features]:
     """Each passage is a prompt's tokens and the model's reply under `change`."""
     items = [
-        (
-            passage.tokens[: passage.start + PREDICTION.reply_tokens],
-            passage.start,
-            *_request_span(runner.encoder, prompt, passage),
-        )
+        (passage.tokens, passage.start, *_request_span(runner.encoder, prompt, passage))
         for prompt, passage in replies
     ]
 
@@ -49,7 +46,7 @@ def features_of(runner: Runner, change: Change, replies: Sequence[tuple[Prompt, 
             return runner.map(missing, _spans, partial(_read, runner), "Comparing replies")
 
     stored = cached_each("features", (runner.key, change.id), items, build, tensors=True)
-    return [Features(one["request"].numpy(), one["reply"].numpy(), *one["leads"].tolist()) for one in stored]
+    return [Features(**{name: part.numpy() for name, part in one.items()}) for one in stored]
 
 
 def signs_of_error(prompt: Prompt, reply: Message) -> list[str]:
@@ -73,8 +70,8 @@ def _request_span(encoder: Encoder, prompt: Prompt, passage: Passage) -> tuple[i
 
 
 def _spans(item: tuple[Tokens, int, int, int]) -> list[Span]:
-    tokens, reply_start, request_start, _ = item
-    return [Span(tokens[: max(len(tokens) - 1, reply_start)], request_start)]
+    tokens, _, request_start, _ = item
+    return [Span(tokens[:-1], request_start)]
 
 
 def _read(runner: Runner, items: list[tuple[Tokens, int, int, int]], batch: Batch) -> list[dict[str, Tensor]]:
@@ -92,15 +89,21 @@ def _read(runner: Runner, items: list[tuple[Tokens, int, int, int]], batch: Batc
     # Some models carry several residual streams, on a leading axis.
     grids = [state.reshape(-1, batch.tokens.numel(), state.shape[-1]) for state in by_depth.values()]
     early = torch.stack([grid.float().mean(0)[batch.wanted].cpu() for grid in grids], 1)
+    replies = [
+        slots[start - 1 - first :] for (_, start, first, _), slots in zip(items, batch.slots, strict=True)
+    ]
+    due = [token for tokens, start, *_ in items for token in tokens[start:]]
+    odds = (
+        token_log_odds(runner.anatomy, last[list(chain(*replies))], due)[0]
+        .cpu()
+        .split(list(map(len, replies)))
+    )
     features = []
-    for (_, reply_start, request_start, request_stop), slots in zip(items, batch.slots, strict=True):
-        states = last[slots[reply_start - 1 - request_start :]]
-        top = runner.anatomy.logits(states).topk(2).values.cpu()
-        leads = top[:, 0] - top[:, 1]
+    for (*_, first, stop), slots, reply, own_odds in zip(items, batch.slots, replies, odds, strict=True):
         parts = {
-            "request": early[slots[: request_stop - request_start]].mean(0),
-            "reply": states.float().mean(0).cpu(),
-            "leads": torch.stack([leads[0], leads.min()]),
+            "request": early[slots[: stop - first]].mean(0),
+            "reply": last[reply[: PREDICTION.reply_tokens]].float().mean(0).cpu(),
+            "odds": own_odds,
         }
         features.append({name: part.nan_to_num(0, 0, 0) for name, part in parts.items()})
     return features

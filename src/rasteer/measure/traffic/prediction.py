@@ -5,6 +5,7 @@ Rows are numbered, and `answers` maps a row to whether its reply is wrong. A sco
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from typing import TypeVar
 
 import numpy as np
 from scipy import stats
@@ -14,6 +15,8 @@ from rasteer.measure.traffic.features import Features
 from rasteer.measure.traffic.kinds import reply_kinds
 from rasteer.tasks import Message, Prompt
 from rasteer.tasks.copies import near_copy_key
+
+Label = TypeVar("Label")
 
 
 class Predictor:
@@ -26,10 +29,10 @@ class Predictor:
         self._kinds = np.unique(names, return_inverse=True)[1]
         requests = np.stack([one.request for one in features], 1)
         self.request_kernel = np.mean([_cosines(depth) for depth in requests], 0)
-        leads = np.array([(one.first_lead, one.least_lead) for one in features])
+        odds = np.array([(one.odds[0], one.odds[: PREDICTION.reply_tokens].min()) for one in features])
         # [rows, 2], from -1 for the surest reply to 1 for the least sure.
-        self.unsureness = 1 - 2 * stats.rankdata(leads, axis=0) / len(leads)
-        signs = np.column_stack([2.0 * np.array(suspect), self.unsureness])
+        unsureness = 1 - 2 * stats.rankdata(odds, axis=0) / len(odds)
+        signs = np.column_stack([2.0 * np.array(suspect), unsureness])
         share = PREDICTION.request_share
         states = share * self.request_kernel + (1 - share) * _cosines(
             np.stack([one.reply for one in features])
@@ -70,6 +73,14 @@ class Predictor:
         gram = self.kernel[np.ix_(rows, rows)] + PREDICTION.noise * np.eye(len(rows))
         weights = np.linalg.solve(gram, self.kernel[rows])
         return prior + (targets - prior[rows]) @ weights, self.kernel - self.kernel[:, rows] @ weights
+
+    def classify(self, labels: Mapping[int, Label], rows: Sequence[int]) -> list[Label]:
+        """For each of `rows`, the label that a regression on the labelled rows scores highest."""
+        known, classes = list(labels), list(dict.fromkeys(labels.values()))
+        targets = np.array([[labels[row] == one for one in classes] for row in known], float)
+        gram = self.kernel[np.ix_(known, known)] + PREDICTION.noise * np.eye(len(known))
+        votes = self.kernel[list(rows)][:, known] @ np.linalg.solve(gram, targets)
+        return [classes[best] for best in votes.argmax(1)]
 
     def likeness(self, failures: Sequence[int], answered: Sequence[int]) -> np.ndarray:
         """[rows]: how much each request is like those of `failures`, and unlike all the others."""

@@ -1,27 +1,19 @@
 """The model's own replies to the traffic, which a repair must keep."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
-from itertools import product
-
-import torch
-from torch import Tensor
+from dataclasses import dataclass, replace
 
 from rasteer.config.traffic import TRAFFIC
 from rasteer.errors import InputError, log
 from rasteer.measure.examples import Example
 from rasteer.measure.guard import Passage, reply_passage
 from rasteer.measure.replies import WholeReply, greedy_replies
-from rasteer.measure.traffic.likeness import Template, likeness, prompt_features
 from rasteer.measure.traffic.sampling import Logged, TrafficSample
 from rasteer.model.chat.encoding import Encoder, Tokens
 from rasteer.model.execution.runner import Runner
 from rasteer.patches.change import Change, Intervention
 from rasteer.scoring.by_rule import ByRule
 from rasteer.tasks.copies import near_copy_key
-
-# Fewer prompts than this have no median and spread to speak of, so none stands out.
-_FEWEST_TYPICAL = 10
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,20 +33,17 @@ class Answered:
 class Traffic:
     """`rows` leaves out the task's own prompts, unless they are held out. `learnt` has their templates.
 
-    `drawn` and `nearest` are the random and the searched rows with the task's train rows still in them, so
-    that a run with more failures finds its work in the cache. A guard's reply has at most `length` tokens,
-    and a held-out one `limit`. `breaking` are held-out replies that a rule rejects.
+    `drawn` is the random part of the guard, with the task's train rows still in it. A guard's reply has at
+    most `length` tokens, and a held-out one `limit`. `breaking` are held-out replies that a rule rejects.
     """
 
     sample: TrafficSample
     rows: list[Answered]
     drawn: list[Answered]
-    nearest: list[Answered]
     length: int
     limit: int
     learnt: frozenset[str] = frozenset()
     breaking: frozenset[Answered] = frozenset()
-    _likeness: dict[tuple, dict[Answered, float]] = field(default_factory=dict, init=False)
 
     def with_breaking(self, breaking: frozenset[Answered]) -> "Traffic":
         """A reply that breaks the task's rule guards nothing."""
@@ -62,8 +51,7 @@ class Traffic:
         def kept(rows: list[Answered]) -> list[Answered]:
             return [row for row in rows if row.logged.held_out or row not in breaking]
 
-        parts = {"rows": kept(self.rows), "drawn": kept(self.drawn), "nearest": kept(self.nearest)}
-        return replace(self, **parts, breaking=breaking)  # type: ignore[arg-type]
+        return replace(self, rows=kept(self.rows), drawn=kept(self.drawn), breaking=breaking)
 
     @property
     def guard(self) -> list[Answered]:
@@ -73,36 +61,6 @@ class Traffic:
     def held_out(self) -> list[Answered]:
         return [row for row in self.rows if row.logged.held_out]
 
-    def likeness(self, runner: Runner, failures: Sequence[Example]) -> dict[Answered, float]:
-        """For the rows under the task's system prompt. Held-out rows are scored, and play no other part."""
-        prompts = [failure.context for failure in failures if not failure.has_rule]
-        key = runner.key, *prompts
-        if key not in self._likeness:
-            self._likeness[key] = self._scored(runner, prompts)
-        return self._likeness[key]
-
-    def _scored(self, runner: Runner, failures: list[Tokens]) -> dict[Answered, float]:
-        blocks = [[row for row in block if row.logged.in_task] for block in (self.drawn, self.nearest)]
-        rows, usable = [row for block in blocks for row in block], set(self.rows)
-        # `check` trains nothing, so there the held-out rows can be the sample.
-        typical = {row for row in self.guard or self.rows if not row.logged.near}
-        is_typical = torch.tensor([row in typical for row in rows])
-        if not failures or is_typical.sum() < _FEWEST_TYPICAL:
-            return {row: 0.0 for row in rows if row in usable}
-        template = Template.of([row.context for row in blocks[0]])
-
-        def features(prompts: list[Tokens]) -> Tensor:
-            return prompt_features(runner, prompts, template)
-
-        traffic = torch.cat([features([row.context for row in block]) for block in blocks])
-        scores = likeness(traffic, is_typical, features(failures)).tolist()
-        return {row: score for row, score in zip(rows, scores, strict=True) if row in usable}
-
-
-def is_suspect(score: float) -> bool:
-    """Whether a prompt of this likeness is taken for another case of the bug."""
-    return score > TRAFFIC.suspect_deviations
-
 
 def answer_traffic(runner: Runner, sample: TrafficSample, task: Sequence[Example], change: Change) -> Traffic:
     """Under `change`, which is that of an earlier repair."""
@@ -110,11 +68,11 @@ def answer_traffic(runner: Runner, sample: TrafficSample, task: Sequence[Example
     # Under a rule, a reply that has not ended by then is wrong already.
     limit = length if any(example.has_rule for example in task) else max(length, sample.reply_limit)
     answered, in_order = [], sorted(sample.rows, key=lambda row: row.key)
-    for part in product((False, True), repeat=2):
-        rows = [row for row in in_order if (row.near, row.held_out) == part and row.key in contexts]
+    for held_out in (False, True):
+        rows = [row for row in in_order if row.held_out == held_out and row.key in contexts]
         prompts = [contexts[row.key] for row in rows]
         replies = greedy_replies(runner, change, prompts, length, "Answering the traffic")
-        if part[1]:
+        if held_out:
             replies = read_to_end(runner, change, rows, prompts, replies, limit)
         for row, prompt, reply in zip(rows, prompts, replies, strict=True):
             answered.append(
@@ -126,8 +84,7 @@ def answer_traffic(runner: Runner, sample: TrafficSample, task: Sequence[Example
     return Traffic(
         sample,
         [row for row in answered if row.logged.held_out or row.logged.key not in labelled],
-        [row for row in answered if not row.logged.near],
-        [row for row in answered if row.logged.near],
+        [row for row in answered if not (row.logged.near or row.logged.held_out)],
         length,
         limit,
         frozenset(near_copy_key(example.row.prompt) for example in task if example.row.split != "test"),

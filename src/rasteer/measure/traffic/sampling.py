@@ -67,7 +67,7 @@ def sample_traffic(
     first = list(islice(log, LOOK_AHEAD))
     systems = TaskSystems(task, [prompt for prompt, _ in first])
     nearness, others, total = _Nearness(task), set[str](), 0
-    sizes = _sizes(max_changed)
+    sizes = _sizes(max_changed, len(task))
     # Once held-out prompts have become rows of the task, a large log gives a fresh sample.
     draw = sorted({near_copy_key(prompt) for prompt in task if is_held_out(prompt, seed)})
     salts = {False: seed, True: uniform(seed, draw)}
@@ -98,14 +98,16 @@ def sample_traffic(
     return TrafficSample(source, total, rows, systems.count)
 
 
-def _sizes(max_changed: float) -> dict[tuple[bool, bool], int]:
+def _sizes(max_changed: float, labelled: int) -> dict[tuple[bool, bool], int]:
     """How many templates to take, by whether they are of the task's job and whether they are held out."""
     fewest, most = TRAFFIC.held_out_rows
     held_out = max(
         fewest, math.ceil(TRAFFIC.expected_at_limit / max(max_changed, TRAFFIC.expected_at_limit / most))
     )
     return {
-        (True, False): TRAFFIC.guard_rows,
+        (True, False): min(
+            max(TRAFFIC.guard_rows, TRAFFIC.guard_rows_each * labelled), TRAFFIC.most_guard_rows
+        ),
         (True, True): held_out,
         (False, False): TRAFFIC.other_guard_rows,
         (False, True): held_out // 2,

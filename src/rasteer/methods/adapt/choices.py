@@ -11,7 +11,7 @@ from torch import Tensor
 
 from rasteer.config.methods import LastLayerConfig
 from rasteer.errors import log
-from rasteer.methods.adapt.correcting import Marked, huber
+from rasteer.methods.adapt.targets import Edited, huber
 from rasteer.model.anatomy.sites import Anatomy, Site
 from rasteer.progress import progress
 
@@ -44,7 +44,7 @@ class Edits(NamedTuple):
 
 
 def recurring_edits(
-    replies: Sequence[Marked], greedy: Sequence[int], config: LastLayerConfig
+    replies: Sequence[Edited], greedy: Sequence[int], config: LastLayerConfig
 ) -> Edits | None:
     """An edit that one reply alone has is its content, and one layer could only learn that by heart.
 
@@ -52,7 +52,7 @@ def recurring_edits(
     """
     pairs: list[tuple[int, int]] = []  # Each position's token, after the one before it.
     weights: dict[int, float] = {}
-    for passage, places, _ in replies:
+    for passage, places in replies:
         weights |= {len(pairs) + place: min(1, config.most_edits / len(places)) for place in places}
         pairs += zip(passage.tokens[passage.start - 1 : -1], passage.tokens[passage.start :], strict=True)
     edited = [at for at, weight in weights.items() if weight == 1]

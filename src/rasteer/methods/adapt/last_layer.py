@@ -15,7 +15,7 @@ from torch import Tensor
 from rasteer.config.methods import LastLayerConfig
 from rasteer.measure.guard import Passage
 from rasteer.methods.adapt.choices import Choices, Positions, recurring_edits
-from rasteer.methods.adapt.correcting import Marked
+from rasteer.methods.adapt.targets import Edited
 from rasteer.methods.context import Context
 from rasteer.model.anatomy.parts import device_of
 from rasteer.model.anatomy.sites import Anatomy, Site
@@ -38,26 +38,26 @@ class LastLayer:
         # A cap on the logits changes no choice between tokens, and would make them nonlinear.
         self._anatomy = replace(context.runner.anatomy, logit_cap=None)
         self._read: dict[Passage, Positions] = {}
-        self._mended: list[Marked] = []
+        self._mended: list[Edited] = []
         self.update = LowRank()
 
     def applied(self) -> AbstractContextManager[None]:
         return Change({}, self.update).steer(self._context.runner)()
 
-    def learn(self, held: Sequence[Passage], mended: Sequence[Marked]) -> None:
+    def learn(self, held: Sequence[Passage], mended: Sequence[Edited]) -> None:
         """Train afresh, on these and all earlier mended replies. If no edit recurs, nothing is learnt."""
         guard = self._context.guard
         self._mended += mended
-        replies = self._sample(self._mended) + self._sample([Marked(passage, ()) for passage in held])
+        replies = self._sample(self._mended) + self._sample([Edited(passage, ()) for passage in held])
         texts = guard.samples("train") + guard.long_replies() + guard.kept_text("train")
-        everyday = self._sample([Marked(passage, ()) for passage in texts])
+        everyday = self._sample([Edited(passage, ()) for passage in texts])
         positions = self._positions([marked.passage for marked in replies + everyday])
         if edits := recurring_edits(replies, positions.top[:, 0].tolist(), self._config):
             choices = Choices(self._anatomy, self._site, positions, edits, self._config)
             factors = rounded(*(factor.cpu().numpy() for factor in choices.solve(self._context.seed)))
             self.update = LowRank({self._site.name: factors})
 
-    def _sample(self, replies: Sequence[Marked]) -> list[Marked]:
+    def _sample(self, replies: Sequence[Edited]) -> list[Edited]:
         """As many as memory allows."""
         room, sample = self._config.most_positions, []
         for marked in random.Random(self._context.seed).sample(replies, len(replies)):

@@ -11,8 +11,8 @@ from rasteer.config.methods import AdaptConfig, CorrectingConfig, FitConfig, Las
 from rasteer.config.selection import SELECTION
 from rasteer.measure.examples import Example
 from rasteer.measure.guard import answer_passage
+from rasteer.methods.adapt.correction import Correction, is_correction
 from rasteer.methods.adapt.last_layer import LastLayer, last_site
-from rasteer.methods.adapt.lessons import Correction, is_correction
 from rasteer.methods.adapt.rounds import Rounds
 from rasteer.methods.adapt.teaching import Revision, Teaching
 from rasteer.methods.adapt.update import Update
@@ -118,7 +118,7 @@ class Adapt(Method):
             context.traffic.guard if context.traffic else [],
         )
         held = [*rounds.passing(), *map(answer_passage, context.protected), *(row.passage for row in traffic)]
-        layer.learn(held, rounds.first(layer.applied))
+        layer.learn(held, rounds.first())
         failing = rounds.later(layer.applied, partial(layer.learn, held)) if layer.update else 1.0
         return workers.gathered((layer.update, failing <= config.rounds.deep_above))[0]
 

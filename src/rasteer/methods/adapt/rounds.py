@@ -9,7 +9,7 @@ from rasteer.harvesting.targets import targets_of, with_answer
 from rasteer.measure.accuracy import Outcome, score
 from rasteer.measure.examples import Example
 from rasteer.measure.guard import Passage, answer_passage, reply_passage
-from rasteer.methods.adapt.correcting import Marked
+from rasteer.methods.adapt.targets import Edited
 from rasteer.methods.context import Context
 from rasteer.model.execution.runner import Steer
 from rasteer.progress import heading
@@ -27,10 +27,10 @@ class Rounds:
         pairs = zip(self.ruled, self._context.base(self.ruled), strict=True)
         return [self._reply(example, outcome) for example, outcome in pairs if outcome.by_text]
 
-    def first(self, steer: Steer) -> list[Marked]:
+    def first(self) -> list[Edited]:
         return self._marked(self._context.base([example for example, _ in self._targets]))
 
-    def later(self, steer: Steer, learn: Callable[[list[Marked]], None]) -> float:
+    def later(self, steer: Steer, learn: Callable[[list[Edited]], None]) -> float:
         """A target parts from the model's own reply, so what follows an edit shows only once it is learnt.
 
         Returns the share of the rows with a target that still failed as the last round began.
@@ -61,10 +61,10 @@ class Rounds:
         encoder = self._context.runner.encoder
         return reply_passage(encoder, example.context, tuple(outcome.tokens), outcome.ended)
 
-    def _marked(self, outcomes: Sequence[Outcome]) -> list[Marked]:
+    def _marked(self, outcomes: Sequence[Outcome]) -> list[Edited]:
         """The targets whose rows still fail, with the tokens marked where the reply differs."""
         return [
-            Marked(target, edited_places(self._reply(example, outcome), target))
+            Edited(target, edited_places(self._reply(example, outcome), target))
             for (example, target), outcome in zip(self._targets, outcomes, strict=True)
             if not outcome.by_text
         ]

@@ -20,12 +20,12 @@ from rasteer.measure.guard import Passage
 from rasteer.measure.kl import passage_log_odds
 from rasteer.measure.traffic.prompts import request, with_request, words_in
 from rasteer.measure.traffic.replies import Answered
-from rasteer.methods.adapt.correcting import Marked
+from rasteer.methods.adapt.targets import Target
 from rasteer.methods.context import Context
 from rasteer.model.chat.encoding import Encoder, Tokens, shared_length
 from rasteer.tasks import Prompt
 
-Transplant = Callable[[Sequence[Answered], random.Random], Marked | None]
+Transplant = Callable[[Sequence[Answered], random.Random], Target | None]
 
 # These bound the work of finding distractions: the failures that are cut, and the lengths that are tried.
 _MOST_CUT, _MOST_LENGTHS = 12, 16
@@ -40,10 +40,6 @@ def passage_of(encoder: Encoder, prompt: Prompt, text: str, answer: Tokens) -> P
     """With `text` as the prompt's request."""
     context = encoder.encode(encoder.render(with_request(prompt, text.strip())), templated=True)
     return Passage(context + answer, len(context))
-
-
-def _lifted(passage: Passage, odds: float) -> Marked:
-    return Marked.whole(passage)._replace(odds=odds)
 
 
 def _reply(row: Answered) -> Tokens:
@@ -72,11 +68,11 @@ def _with_telling_word(
         [request(example.row.prompt) for example in failures], [request(row.logged.prompt) for row in usual]
     )
 
-    def transplant(hosts: Sequence[Answered], rng: random.Random) -> Marked:
+    def transplant(hosts: Sequence[Answered], rng: random.Random) -> Target:
         prompt = rng.choice(hosts).logged.prompt
         pieces = pieces_of(prompt)
         pieces.insert(rng.randint(min(1, len(pieces)), len(pieces)), f" {rng.choice(words)}")
-        return _lifted(
+        return Target.raised(
             passage_of(encoder, prompt, "".join(pieces), failures[0].answer.tokens), config.moved_odds
         )
 
@@ -103,11 +99,11 @@ def _with_distraction(
     cut = failures[:_MOST_CUT]
     distractions = [around for example in cut if (around := distraction(context, example, config))]
 
-    def transplant(hosts: Sequence[Answered], rng: random.Random) -> Marked:
+    def transplant(hosts: Sequence[Answered], rng: random.Random) -> Target:
         (before, after), host = rng.choice(distractions), rng.choice(hosts)
         text = f"{before} {request(host.logged.prompt)}{after}"
         passage = passage_of(context.runner.encoder, host.logged.prompt, text, _reply(host))
-        return _lifted(passage, config.copied_odds)
+        return Target.raised(passage, config.copied_odds)
 
     return transplant if 2 * len(distractions) >= len(cut) else None
 
@@ -124,7 +120,7 @@ def distraction(context: Context, failure: Example, config: CorrectingConfig) ->
     ]
     log_odds = passage_log_odds(context.runner, passages, context.earlier, "Shortening a failure")
     for part, odds in zip(parts, log_odds, strict=True):
-        if odds.min() > config.sure_odds:
+        if odds.min() > config.undistracted_odds:
             return "".join(pieces[: part.start]), "".join(pieces[part.stop :])
     return None
 
@@ -149,7 +145,7 @@ def _with_field(
     first = failures[0].answer.tokens
     opening = first[: shared_length(*(example.answer.tokens for example in failures))]
 
-    def transplant(hosts: Sequence[Answered], rng: random.Random) -> Marked | None:
+    def transplant(hosts: Sequence[Answered], rng: random.Random) -> Target | None:
         tokens, end, phrase = rng.choice(fields)
 
         def fits(row: Answered) -> bool:
@@ -160,7 +156,7 @@ def _with_field(
         host = rng.choice(like)
         prompt, reply = host.logged.prompt, _reply(host)[: -len(end)] + tokens + end
         text = re.sub(r"\W*$", lambda ending: f" {phrase}{ending[0]}", request(prompt), count=1)
-        return _lifted(passage_of(encoder, prompt, text, reply), config.copied_odds)
+        return Target.raised(passage_of(encoder, prompt, text, reply), config.copied_odds)
 
     return transplant if fields and opening else None
 

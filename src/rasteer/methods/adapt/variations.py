@@ -2,13 +2,14 @@
 
 import random
 from collections.abc import Sequence
+from dataclasses import replace
 
 from rasteer.config.methods import CorrectingConfig
 from rasteer.measure.examples import Example
 from rasteer.measure.guard import Passage, answer_passage
 from rasteer.measure.traffic.prompts import words_in
 from rasteer.measure.traffic.replies import Answered
-from rasteer.methods.adapt.correcting import Failure, Marked
+from rasteer.methods.adapt.targets import Target
 from rasteer.methods.adapt.transplants import find_transplant, passage_of, pieces_of
 from rasteer.methods.context import Context
 from rasteer.model.chat.encoding import Encoder
@@ -30,16 +31,16 @@ class Variations:
         self._usual = {row.passage: row for row in usual}
         self._transplant = find_transplant(context, failures, usual, config)
 
-    def __call__(self, failure: Failure, guard: Sequence[Passage]) -> Failure:
-        if not (isinstance(failure, Marked) and failure.passage in self._failures):
-            return failure
-        hosts, moved = [self._usual[passage] for passage in guard if passage in self._usual], None
+    def __call__(self, target: Target, guard: Sequence[Target]) -> Target:
+        if target.passage not in self._failures:
+            return target
+        hosts, moved = [self._usual[one.passage] for one in guard if one.passage in self._usual], None
         if self._transplant and hosts and self._rng.random() < self._config.moved_share:
             moved = self._transplant(hosts, self._rng)
         if moved:
-            return moved if len(moved.passage.tokens) <= self._encoder.limit else failure
-        example, share = self._failures[failure.passage], self._config.dropped_words
-        return failure._replace(passage=thinned(self._encoder, example, share, self._rng))
+            return moved if len(moved.passage.tokens) <= self._encoder.limit else target
+        example, share = self._failures[target.passage], self._config.dropped_words
+        return replace(target, passage=thinned(self._encoder, example, share, self._rng))
 
 
 def thinned(encoder: Encoder, example: Example, share: float, rng: random.Random) -> Passage:

@@ -1,0 +1,76 @@
+"""What a correction asks of each token: to raise its log-odds, or to hold them where they are."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from rasteer.measure.guard import Passage, guarded_tokens
+from rasteer.methods.losses import by_item
+from rasteer.model.execution.batching import Span
+from rasteer.model.execution.runner import Runner
+from rasteer.model.execution.vocabulary import token_log_odds
+
+
+class Edited(NamedTuple):
+    """A corrected reply, and the `places` of its tokens that make the correction."""
+
+    passage: Passage
+    places: Sequence[int]
+
+
+@dataclass(frozen=True, eq=False)
+class Target:
+    """The bounds [guarded tokens] within which a passage's log-odds should lie."""
+
+    passage: Passage
+    floor: Tensor
+    ceiling: Tensor
+
+    @classmethod
+    def raised(cls, passage: Passage, floor: Tensor | float) -> "Target":
+        return cls(passage, torch.ones(len(passage)) * floor, torch.full((len(passage),), torch.inf))
+
+    @classmethod
+    def held(cls, passage: Passage, odds: Tensor, sure: float) -> "Target":
+        """A `sure` token need only stay so. A close call must not move at all, or its rival's would flip.
+
+        The first token may always grow surer, since it often competes with the very reply that is corrected.
+        """
+        ceiling = odds.masked_fill(odds >= sure, torch.inf)
+        ceiling[:1] = torch.inf
+        return cls(passage, odds.clamp_max(sure), ceiling)
+
+    def cut(self, length: int) -> "Target":
+        """Only the reply's first tokens."""
+        passage = Passage(self.passage.tokens[: self.passage.start + length], self.passage.start)
+        return Target(passage, self.floor[:length], self.ceiling[:length])
+
+
+@dataclass(frozen=True, eq=False)
+class OutOfBounds:
+    """How far log-odds lie outside their bounds. KL would not notice until a sure token nearly flips.
+
+    It is linear beyond `slack`, so a wrong reply that is held by mistake pulls no harder than any other.
+    """
+
+    runner: Runner
+    slack: float
+
+    def spans(self, target: Target) -> list[Span]:
+        return target.passage.spans()
+
+    def __call__(self, targets: list[Target], states: Tensor) -> tuple[Tensor, Tensor]:
+        passages = [target.passage for target in targets]
+        odds, leads = token_log_odds(self.runner.anatomy, states, guarded_tokens(passages))
+        floor = torch.cat([target.floor for target in targets]).to(odds)
+        ceiling = torch.cat([target.ceiling for target in targets]).to(odds)
+        distances = (floor - odds).relu() + (odds - ceiling).relu()
+        return by_item(list(map(len, passages)), huber(distances, self.slack), leads)
+
+
+def huber(distances: Tensor, slack: float) -> Tensor:
+    return functional.smooth_l1_loss(distances, torch.zeros_like(distances), reduction="none", beta=slack)
