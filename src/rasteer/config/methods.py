@@ -154,12 +154,14 @@ class CorrectingConfig(Config):
     other_rows: int = 1
     guard_weight: float = 0.15
     everyday_passages: int = 1
-    everyday_weight: float = 3.0
+    everyday_weight: float = 1.5
     # A row is drawn by its last loss plus `least_loss`. A new one is hard, the more if like the failures.
     least_loss: float = 0.3
     hard_loss: float = 2.0
     likeness_decay: float = 6.0
 
+    # More steps are taken until this share of the failures is right.
+    learnt: float = 0.75
     least_steps: int = 32
     epochs: float = 3.0
     most_steps: int = 120

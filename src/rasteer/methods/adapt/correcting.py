@@ -60,7 +60,8 @@ class Correcting(Plan):
     ) -> None:
         self._runner, self._rows, self._config = runner, rows, config
         needed = math.ceil(config.epochs * len(rows.failures) / config.failures)
-        self.steps = steps or min(max(config.least_steps, needed), config.most_steps)
+        self._least_steps = steps or min(max(config.least_steps, needed), config.most_steps)
+        self.steps, self._is_right = steps or config.most_steps, dict[int, bool]()
         self._loss, self._row_loss = OutOfBounds(runner, config.slack), RowLoss(runner, config.raised_odds)
         self._divergence = Divergence(runner, rows.everyday)
         rng, self._rng = random.Random(seed), np.random.default_rng(seed)
@@ -106,6 +107,10 @@ class Correcting(Plan):
         losses = losses.clip(max=2 * self._config.hard_loss)
         self._failure_losses[failures] = losses[: len(failures)]
         self._guard_losses[near] = losses[len(failures) : len(failures) + len(near)]
+        # The learning rate holds until most failures are right, and falls over as many steps again.
+        self._is_right |= {at: score.lead > 0 for at, score in zip(failures, scores, strict=False)}
+        if np.mean(list(self._is_right.values())) >= self._config.learnt:
+            self.steps = min(self.steps, max(2 * (step + 1), self._least_steps))
 
     def _raising(self, target: Target | Example, guard: Sequence[Target], weight: float) -> Term:
         if isinstance(target, Example):
