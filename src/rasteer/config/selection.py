@@ -45,6 +45,8 @@ class SelectionConfig(Config):
     fewest_rows_lost: int = 3
     # A significant fall of more than this share of a group's rows is a sacrifice, if it ends below average.
     largest_group_loss: float = 0.2
+    # The share of one kind of reply that may be broken, where --max-changed is lower.
+    largest_kind_loss: float = 0.1
     # A patch that gets this share of its train rows right was not held back by the KL budget.
     learnt_share: float = 0.9
     # Near-copies are one cluster if this share of them have one answer: a few labels may be wrong.

@@ -118,8 +118,12 @@ class Judged:
         return groups
 
     def _is_open(self, group: GroupStanding, most_broken: int, unjudged: int) -> bool:
-        """A kind has few rows, so it is allowed more, and more again once all of it has been read."""
+        """A kind has few rows, so it may lose a larger share than a job, and a stray reply or two."""
         if group["is_job"]:
             return most_broken > self._limit * group["rows"]
-        share = max(self._limit, SELECTION.largest_group_loss / (2 if unjudged else 1))
-        return most_broken > share * group["right"] and most_broken >= min(2, group["right"])
+        right = group["right"]
+        is_few = (
+            most_broken < SELECTION.fewest_rows_lost and most_broken <= SELECTION.largest_group_loss * right
+        )
+        is_stray = most_broken < min(2, right) or (is_few and not unjudged)
+        return most_broken > max(self._limit, SELECTION.largest_kind_loss) * right and not is_stray
