@@ -6,7 +6,10 @@ from pathlib import Path
 
 from safetensors import safe_open
 
+from rasteer.reviewing.reviewer import load_reviewer
+from rasteer.tasks import Prompt
 from rasteer.tasks.built_in.tickets import tickets
+from rasteer.tasks.calls import turn_of
 
 FOLDER = Path(__file__).parents[1] / "examples" / "helpdesk"
 
@@ -23,11 +26,19 @@ def test_every_message_is_new_and_under_the_training_system_prompt():
 
 
 def test_only_the_traffic_lacks_replies():
-    assert [row["messages"][-1]["role"] for row in rows_of("traffic")] == ["user"] * 199
+    assert [row["messages"][-1]["role"] for row in rows_of("traffic")] == ["user"] * 425
     assert [row["messages"][-1]["content"] for row in rows_of("failures")] == ["login"] * 8
     replies = Counter((row["group"], row["messages"][-1]["content"]) for row in rows_of("more-failures"))
     ordinary = {("ordinary", label): 6 for label in ("billing", "delivery", "login", "refund")}
     assert replies == {("bug", "login"): 24, **ordinary}
+
+
+def test_the_key_gives_one_of_the_labels_for_every_logged_message():
+    review = load_reviewer(f"{FOLDER / 'key.py'}:review")
+    prompts = [Prompt(messages=tuple(row["messages"])) for row in rows_of("traffic")]
+    corrections = [review(prompt, turn_of("other")) for prompt in prompts]
+    assert {turn["content"] for turn in corrections} == {"billing", "delivery", "login", "refund"}
+    assert all(review(prompt, turn) is True for prompt, turn in zip(prompts, corrections, strict=True))
 
 
 def test_the_adapter_is_small_and_holds_what_its_config_names():

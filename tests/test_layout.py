@@ -10,7 +10,7 @@ ORDER = [
     *("_version", "errors", "workers", "storage", "progress", "config", "tasks", "model", "scoring"),
     "patches",
     *("measure", "diagnosis", "harvesting", "methods", "baselines", "selection", "checks", "serving"),
-    *("exporters", "results", "reviewing", "pipeline", "report", "commands", "cli", "__main__"),
+    *("exporters", "results", "reviewing", "pipeline", "report", "page", "commands", "cli", "__main__"),
 ]
 ROOT = Path(rasteer.__file__).parent
 FILES = {

@@ -24,7 +24,7 @@ console = Console(stderr=True, markup=False, highlight=False, emoji=False)
 class _Status:
     """What the running command is doing. `shown` counts the bars that have had each label.
 
-    `inner` holds the bars within `bar`, which are never drawn.
+    `inner` holds the bars within `bar`, which are never drawn. `watcher` is that of `watched`.
     """
 
     headings: list[str] = field(default_factory=list)
@@ -32,6 +32,7 @@ class _Status:
     inner: list[Progress] = field(default_factory=list)
     shown: Counter[str] = field(default_factory=Counter)
     is_reported: bool = False
+    watcher: Callable[[], None] | None = None
 
 
 _status = _Status()
@@ -47,7 +48,7 @@ def reporting() -> Iterator[None]:
 
     def report() -> None:
         while not done.wait(_LOG_EVERY_SECONDS):
-            if not ((bar := _status.bar) and bar.live.is_started):
+            if not ((bar := _status.bar) and bar.live.is_started) and not _status.watcher:
                 log.info("%s", _status_line(bar, time.monotonic() - started))
 
     thread = Thread(target=report, name="rasteer-progress", daemon=True)
@@ -59,6 +60,30 @@ def reporting() -> Iterator[None]:
         done.set()
         thread.join()
         _status.is_reported = False
+
+
+@contextmanager
+def watched(watcher: Callable[[], None]) -> Iterator[None]:
+    """Show no progress on stderr, and call `watcher` after each step. It may raise, to stop the work."""
+    _status.watcher, _status.shown = watcher, Counter()
+    try:
+        yield
+    finally:
+        _status.watcher = None
+
+
+def under_way() -> list[tuple[str, float | None]]:
+    """The label and the share done of each running bar, outermost first. Any thread may ask."""
+    if (bar := _status.bar) is None:
+        return [(". ".join(_status.headings), None)] if _status.headings else []
+    tasks = [one.tasks[0] for one in (bar, *_status.inner)]
+    return [(task.description, task.percentage / 100) for task in tasks]
+
+
+def _advance(bar: Progress, amount: float) -> None:
+    bar.advance(bar.tasks[0].id, max(amount, 0))
+    if _status.watcher:
+        _status.watcher()
 
 
 def _status_line(bar: Progress | None, elapsed: float) -> str:
@@ -103,10 +128,10 @@ def progress(label: str, total: float) -> Iterator[Callable[[float], None]]:
     """
     if _status.bar:
         inner = Progress(console=console, disable=True)
-        inner_task = inner.add_task(label, total=total)
+        inner.add_task(label, total=total)
         _status.inner.append(inner)
         try:
-            yield lambda amount: inner.advance(inner_task, max(amount, 0))
+            yield lambda amount: _advance(inner, amount)
         finally:
             _status.inner.remove(inner)
         return
@@ -115,11 +140,15 @@ def progress(label: str, total: float) -> Iterator[Callable[[float], None]]:
     label += f" ({count})" if (count := _status.shown[label]) > 1 else ""
     columns = TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn()
     bar = Progress(*columns, TimeRemainingColumn(), console=console, transient=True, redirect_stdout=False)
-    task, started = bar.add_task(label, total=total), time.process_time()
+    bar.add_task(label, total=total)
+    started, is_drawn = (
+        time.process_time(),
+        (console.is_terminal or console.is_jupyter) and not _status.watcher,
+    )
 
     def advance(amount: float) -> None:
-        bar.advance(task, max(amount, 0))
-        if (console.is_terminal or console.is_jupyter) and (bar.tasks[0].elapsed or 0) > _QUIET_SECONDS:
+        _advance(bar, amount)
+        if is_drawn and (bar.tasks[0].elapsed or 0) > _QUIET_SECONDS:
             bar.start()
 
     _status.bar = bar

@@ -105,6 +105,12 @@ def test_labels_that_a_user_edited_or_wrote_are_kept(model, tmp_path):
         rasteer.review(model, traffic(), output=tmp_path, reviewer=writes, questions=1)
 
 
+def test_the_labels_are_read_with_the_columns_of_the_log(model, tmp_path):
+    log, column = [{"said": text} for text in messages(20, 2, "yes", "no")], {"prompt": "said"}
+    rasteer.review(model, log, output=tmp_path, reviewer=writes, questions=3, column=column, chat=True)
+    assert rasteer.evaluate(model, tmp_path / "labels.jsonl", column=column, split="all").rows == 3
+
+
 def test_a_broken_rule_is_asked_about_first(model, tmp_path):
     rasteer.review(
         model, traffic(), output=tmp_path, reviewer=writes, questions=1, validate="not-contains:Delhi"

@@ -10,10 +10,13 @@ from rasteer.config.shared import TaskOptions, ValidateOptions
 from rasteer.errors import InputError, log
 from rasteer.measure.traffic.sampling import TrafficSample, sample_traffic
 from rasteer.report.style.words import count
+from rasteer.reviewing.answers import is_labels_file
 from rasteer.tasks import SPLITS, Row, Rule, Task, load_rule, load_task, stream_prompts
 
 
 def read_task(source: Any, config: TaskOptions, warn: bool = True, answers: bool = True) -> Task:
+    if is_labels_file(source):  # rasteer named its columns, so `--column` is meant for the log.
+        config = config.replace(column=None)
     task = load_task(source, **dict(TaskOptions.of(config)), answers=answers)
     parts = ", ".join(f"{len(task.split(split)):,} {split}" for split in SPLITS)
     groups = ", ".join(task.groups[:8]) + (" ..." if len(task.groups) > 8 else "")

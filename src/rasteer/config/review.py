@@ -12,10 +12,16 @@ from rasteer.config.shared import (
     ValidateOptions,
 )
 
+USUAL_PORT = 8642
+
 
 class ReviewConfig(ModelOptions, SeedOptions, ColumnOptions, ValidateOptions, PatchOptions, PromptOptions):
     output: PathLike | None = option(
-        None, "With LOG: the folder for the answers. The same one resumes.", "--output", "-o", metavar="DIR"
+        None,
+        "With LOG: the folder for the answers; by default one in rasteer-runs. The same one resumes.",
+        "--output",
+        "-o",
+        metavar="DIR",
     )
     failures: Any = option(None, "With LOG: rows that the model is known to get wrong.", metavar="FILE")
     reviewer: Any = option(
@@ -24,6 +30,10 @@ class ReviewConfig(ModelOptions, SeedOptions, ColumnOptions, ValidateOptions, Pa
     questions: int | None = option(
         None, "The most prompts to ask about in this run; by default, until more would add little.", ge=0
     )
+    port: int | None = option(
+        None, f"The page's port on 127.0.0.1; by default {USUAL_PORT}, or else a free one.", ge=0, le=65535
+    )
+    browser: bool = option(True, "Open the page in a browser.", "--browser/--no-browser")
 
 
 class SearchConfig(Config):
@@ -39,6 +49,9 @@ class SearchConfig(Config):
     most_rows: int = 2048
     # Raw text has no end.
     raw_tokens: int = 16
+    # Behind the page the model answers the log in batches of about this long, since offers wait for a batch.
+    seconds_ahead: float = 2.0
+    fewest_rows_ahead: int = 8
 
     # Most questions go to a bug's edge. On the assistant, asking only where replies are likeliest wrong
     # recognises 66% of the invented cities in the log, and this order 97%.

@@ -1,13 +1,14 @@
 """The folder of `review MODEL LOG`: the answers so far, the task file made from them, and the replies."""
 
 import json
+import os
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from pydantic import TypeAdapter, ValidationError
 
 from rasteer.errors import InputError, log
-from rasteer.storage import JsonObject, write_text
+from rasteer.storage import JsonObject, expanded, write_text
 from rasteer.storage.files import append_line, unused_path
 from rasteer.tasks import Message, Prompt, Row, read_text, row_to_record
 from rasteer.tasks.calls import calls_of, content_of
@@ -61,9 +62,11 @@ class AnswerFile:
         self.write_labels()
 
     def undo(self) -> Answer | None:
-        """Take back the last answer to a question."""
+        """Take back the answer to the last question. "Wrong" and then its correction are one answer."""
         last = next((answer for answer in reversed(self.answers) if answer.strategy != GIVEN), None)
-        self.answers = [answer for answer in self.answers if answer is not last]
+        if last is None:
+            return None
+        self.answers = [one for one in self.answers if one.strategy == GIVEN or one.prompt != last.prompt]
         self._write_answers()
         self.write_labels()
         return last
@@ -86,6 +89,11 @@ class AnswerFile:
 
     def _write_answers(self) -> None:
         write_text(self.folder / ANSWERS, "".join(_line(answer) + "\n" for answer in self.answers))
+
+
+def is_labels_file(source: object) -> bool:
+    path = expanded(source) if isinstance(source, str | os.PathLike) else Path()
+    return path.name == LABELS and path.with_name(ANSWERS).is_file()
 
 
 def latest(answers: list[Answer]) -> list[Answer]:

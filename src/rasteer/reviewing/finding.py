@@ -2,7 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from copy import copy
+from dataclasses import dataclass, replace
 from itertools import takewhile
 
 from rasteer.config.review import REVIEW
@@ -42,7 +43,7 @@ class Question:
 class BugSearch:
     """It goes on from the answers that `file` holds. `by` names who answers now.
 
-    `work_ahead` and `offers` run the model, and so does `next` for a long reply. One thread at a time may.
+    `work_ahead`, `offers` and `finished` run the model, in one thread. Another may call the rest meanwhile.
     """
 
     def __init__(
@@ -50,7 +51,9 @@ class BugSearch:
     ) -> None:
         self._replier, self._index, self._file, self._by = replier, index, file, by
         self._sample, self._pool = index.sample(REVIEW.sampled_rows), Pool()
-        self._tried, self._followed = set[str](), set[str]()
+        self._tried, self._followed, self._near_failures = set[str](), set[str](), list[LogEntry]()
+        # An encoder remembers its last prompt, so the thread that records answers needs its own.
+        self._encoder = copy(replier.runner.encoder)
         self._waiting = [*self._sample[REVIEW.first_rows :]]
         self._waiting[REVIEW.first_rows : REVIEW.first_rows] = index.of_each_job()
         known = [LogEntry(one.prompt, one.where) for one in (*file.answers, *failures)]
@@ -61,6 +64,8 @@ class BugSearch:
             )
         self._add_given(failures)
         self._follow_failures()
+        self._answer(self._near_failures)
+        self._near_failures = []
         file.write_labels()
 
     @property
@@ -68,27 +73,49 @@ class BugSearch:
         return self._file.answers
 
     @property
+    def answered(self) -> int:
+        """How many prompts the model has answered."""
+        return len(self._pool.rows)
+
+    @property
     def is_saturated(self) -> bool:
         """Whether more answers would add little."""
         pool = self._pool
         return not self._waiting and is_saturated(pool.predictor, self._asked(pool))
 
+    @property
+    def uncorrected(self) -> Question | None:
+        """The last question, if its reply was wrong and has no correction yet."""
+        last = self.answers[-1] if self.answers else None
+        if last is None or last.right is not False or last.correction or last.by != self._by:
+            return None
+        return _asked_again(last, "you were correcting it")
+
     def work_ahead(self, rows: int | None = None) -> bool:
-        """Answer that many more prompts, by default as many again as so far. False if none was left."""
-        count, followed = rows or len(self._pool.rows), self._follow_failures()
-        entries = self._waiting[:count]
-        self._answer(entries)
-        self._waiting = self._waiting[count:]
-        return bool(entries) or followed
+        """Answer that many more prompts, starting with those like a failure. False if none was left.
+
+        By default it answers all of those, and as many random ones again as so far.
+        """
+        self._follow_failures()
+        near = self._near_failures[:rows]
+        others = self._waiting[: rows - len(near) if rows else len(self._pool.rows)]
+        self._answer([*near, *others])
+        self._near_failures, self._waiting = self._near_failures[len(near) :], self._waiting[len(others) :]
+        return bool(near or others)
 
     def next(self) -> Question | None:
         """None if every prompt that the model has answered so far has been asked about."""
         pool = self._pool
         if (choice := choose(pool.predictor, self._asked(pool))) is None:
             return None
-        row = self._replier.finished(pool.rows[choice.row])
+        row = pool.rows[choice.row]
         reason = "; ".join(row.signs) if row.signs and choice.strategy in REVIEW.strategies else choice.reason
         return Question(row.prompt, row.entry.where, row.turn, row.cut, choice.strategy, reason)
+
+    def finished(self, question: Question) -> Question:
+        """With the rest of a long reply."""
+        row = self._replier.finished(self._pool.rows[self._pool.numbers[question.id]])
+        return replace(question, reply=row.turn, cut=row.cut)
 
     def offers(self, question: Question) -> Iterator[Message]:
         """Other replies to pick from, likeliest first."""
@@ -118,11 +145,8 @@ class BugSearch:
 
     def undo(self) -> Question | None:
         """Take back the last answer, and return its question."""
-        if (last := self._file.undo()) is None:
-            return None
-        return Question(
-            last.prompt, last.where, last.reply, last.cut, last.strategy, "you took back your answer"
-        )
+        last = self._file.undo()
+        return last and _asked_again(last, "you took back your answer")
 
     def result(self, model: str, log: str) -> Review:
         answers, bugs = latest(self.answers), self._bugs()
@@ -131,7 +155,7 @@ class BugSearch:
             model=model,
             log=log,
             prompts=self._index.total,
-            answered=len(self._pool.rows),
+            answered=self.answered,
             given=len(answers) - len(asked),
             right=sum(answer.right is True for answer in asked),
             wrong=sum(answer.right is False for answer in asked),
@@ -144,9 +168,8 @@ class BugSearch:
         )
 
     def _check(self, prompt: Prompt, turn: Message, where: str) -> None:
-        encoder = self._replier.runner.encoder
-        reply = encoder.reply(prompt, turn if turn.get("tool_calls") else turn["content"], where)
-        encoder.split(prompt, [reply.text], where)
+        reply = self._encoder.reply(prompt, turn if turn.get("tool_calls") else turn["content"], where)
+        self._encoder.split(prompt, [reply.text], where)
 
     def _answer(self, entries: Sequence[LogEntry]) -> None:
         distinct = {entry.prompt.loose_key: entry for entry in reversed(entries)}
@@ -173,7 +196,7 @@ class BugSearch:
                     Answer(row.prompt, row.where, due if right else reply, right, None if right else due)
                 )
 
-    def _follow_failures(self) -> bool:
+    def _follow_failures(self) -> None:
         """Search the whole log for prompts like each new failure."""
         new = [
             one.prompt
@@ -183,8 +206,8 @@ class BugSearch:
         self._followed.update(prompt.loose_key for prompt in new)
         found = [entry for prompt in new for entry in self._index.nearest(prompt, REVIEW.nearest_rows)]
         found = [entry for entry in found if entry.prompt.loose_key not in self._tried]
-        self._answer(found[: max(0, REVIEW.most_rows - len(self._waiting) - len(self._pool.rows))])
-        return bool(found)
+        room = max(0, REVIEW.most_rows - len(self._waiting) - len(self._pool.rows))
+        self._near_failures = [*found, *self._near_failures][:room]
 
     def _asked(self, pool: Pool) -> list[Asked]:
         """Under another patch than the one that was judged, a reply is right if it is the known right one."""
@@ -238,6 +261,7 @@ def find_bugs(search: BugSearch, reviewer: Reviewer, questions: int | None) -> N
             pass
         if question is None or (questions is None and search.is_saturated):
             return
+        question = search.finished(question)
         search.record(question, *_answer_of(reviewer, search, question))
 
 
@@ -251,6 +275,10 @@ def _answer_of(
         if picked := reviewer(question.prompt, offer):
             return False, offer if picked is True else picked
     return answer, None
+
+
+def _asked_again(answer: Answer, reason: str) -> Question:
+    return Question(answer.prompt, answer.where, answer.reply, answer.cut, answer.strategy, reason)
 
 
 def _record(row: Replied) -> JsonObject:
