@@ -301,6 +301,8 @@ def review(
     failures: Any = ...,
     reviewer: Any = ...,
     questions: int | None = ...,
+    port: int | None = ...,
+    browser: bool | None = ...,
 ) -> Review | Repair: ...
 def sweep(
     model: Any,

@@ -41,7 +41,9 @@ def open_tab(browser):
     context.on("weberror", lambda error: events.append(error.error))
     context.on("dialog", lambda dialog: events.append(dialog))
     context.on("console", lambda message: "Policy" in message.text and events.append(message))
-    context.on("request", lambda sent: sent.url.startswith(("http://127.0.0.1:", "data:")) or events.append(sent))
+    context.on(
+        "request", lambda sent: sent.url.startswith(("http://127.0.0.1:", "data:")) or events.append(sent)
+    )
 
     def opened(address):
         tab = context.new_page()
@@ -171,7 +173,10 @@ def test_a_repair_shows_its_progress_and_can_be_cancelled(open_tab, tmp_path, mo
 
 
 def test_judged_harm_exits_3(open_tab, tmp_path):
-    with command(saved(tmp_path, {"prose": {"same": 80, "broken": 20}}), folder=tmp_path) as (process, address):
+    with command(saved(tmp_path, {"prose": {"same": 80, "broken": 20}}), folder=tmp_path) as (
+        process,
+        address,
+    ):
         tab = open_tab(address)
         while tab.locator(".sides").count():
             press(tab, "1" if "old" in tab.locator(".sides .reply").first.inner_text() else "2")

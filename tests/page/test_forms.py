@@ -45,7 +45,9 @@ def test_fields_are_typed_and_checked_by_the_schema():
 
     (tool,) = form_view(PROMPT, turn_of("Hi"))["tools"]
     assert [field["choices"] for field in tool["fields"]] == [[], [], ["C", "F"], ["true", "false"], []]
-    assert typed(city="10115", days="3", unit="", alerts="true") == 'weather(city="10115", days=3, alerts=true)'
+    assert (
+        typed(city="10115", days="3", unit="", alerts="true") == 'weather(city="10115", days=3, alerts=true)'
+    )
     with pytest.raises(InputError, match="for days"):
         typed(city="Oslo", days="three")
     with pytest.raises(InputError, match='"city" is a required'):
@@ -54,7 +56,10 @@ def test_fields_are_typed_and_checked_by_the_schema():
 
 def test_space_counts_only_after_raw_text():
     parts = [{"tool": "", "fields": {"text": " Paris"}}]
-    assert [typed_turn(prompt, parts)["content"] for prompt in (Prompt("It is"), PROMPT)] == [" Paris", "Paris"]
+    assert [typed_turn(prompt, parts)["content"] for prompt in (Prompt("It is"), PROMPT)] == [
+        " Paris",
+        "Paris",
+    ]
 
 
 def test_a_call_reads_as_in_the_terminal_with_an_invented_value_marked():
