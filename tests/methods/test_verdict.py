@@ -80,6 +80,8 @@ FROM_ZERO = {"verdict": evidence(40, 40, 39, 0), "test": scored(40, 40, 38, 0)}
         ),
         ({"kept": {"kl": 0.0, "rows": 30, "before": 1.0, "broken": 20}}, "no", "breaks_rows"),
         ({"verdict": evidence(100, 3, 3, 0, "train"), "test": None}, "review", "unproved"),
+        ({"follow_ups": {"rows": 6, "broken": 1}}, "yes", None),
+        ({"follow_ups": {"rows": 6, "broken": 3}}, "review", "follow_ups"),
         ({"earlier": suite(0)}, "yes", None),
         ({"earlier": suite(1)}, "review", "erases_earlier"),
         ({"earlier": suite(60)}, "no", "erases_earlier"),

@@ -5,8 +5,10 @@ from dataclasses import replace
 
 from rasteer.errors import log
 from rasteer.measure.examples import Example
+from rasteer.measure.records import FollowUps
 from rasteer.measure.replies import WholeReply, whole_replies
 from rasteer.measure.traffic.changes import Changed, turns_if_changed, unended
+from rasteer.measure.traffic.follow_ups import Rewritten, check_follow_ups
 from rasteer.measure.traffic.kinds import Compared, changes_among, reply_kinds
 from rasteer.measure.traffic.prompts import request, with_request
 from rasteer.measure.traffic.records import WRITTEN, TrafficChanges
@@ -77,7 +79,7 @@ def with_changes(
     basis = result.verdict["basis"] if result.verdict else "train"
     learnt = context.train if basis == "dev" else context.train + context.dev
     held_out = Copies.among([*context.train, *context.dev, *test]).unseen([*context.dev, *test], learnt)
-    compared, figures = _ruled(context, [row for row in held_out if row.has_rule], change), None
+    compared = _ruled(context, [row for row in held_out if row.has_rule], change)
     if context.traffic:
         changed = changed_traffic(context.runner, context.traffic, context.train, context.earlier, change)
         # Rows under a rule have no labels, so they were not chosen for how the patch does on them.
@@ -87,11 +89,20 @@ def with_changes(
             if not (context.has_rules and one.trained and not one.after)
         ]
         compared += [*logged, *_confirmed(context, [row for row in learnt if not row.has_rule], change)]
-        figures = changed.figures(max_changed)
+        follow_ups = _follow_ups(context, changed, change)
+        result = replace(result, traffic=changed.figures(max_changed), follow_ups=follow_ups)
     elif not context.has_rules:
         return result
     changes = changes_among(compared, context.seed)
-    return replace(result, traffic=figures, changes=changes, review=rows_to_correct(changes))
+    return replace(result, changes=changes, review=rows_to_correct(changes))
+
+
+def _follow_ups(context: Context, changed: Changed, change: Change) -> FollowUps | None:
+    """These prompts are made up, so no reviewer is asked about them."""
+    unseen = (one for one in changed.compared.values() if not one.trained)
+    rewritten = [Rewritten(one.prompt, one.before, one.after) for one in unseen if one.after]
+    logged = changed.traffic.held_out
+    return check_follow_ups(context.runner, context.earlier, change, rewritten, logged, context.seed)
 
 
 def _ruled(context: Context, rows: Sequence[Example], change: Change) -> list[Compared]:

@@ -12,6 +12,7 @@ from rasteer.measure.records import (
     Evidence,
     Exchange,
     Facts,
+    FollowUps,
     FreeGeneration,
     Kept,
     OverProduction,
@@ -69,6 +70,7 @@ class Repair(Saved):
     facts: Facts | None = None
     kept: Kept | None = None
     traffic: TrafficChanges | None = None
+    follow_ups: FollowUps | None = None
     standing: Standing | None = None
     changes: Unlisted[Changes | None] = None
     judgements: Unlisted[list[Judgement]] = field(default_factory=list)

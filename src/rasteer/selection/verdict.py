@@ -15,6 +15,7 @@ from rasteer.measure.records import (
     Evidence,
     Exchange,
     Facts,
+    FollowUps,
     FreeGeneration,
     Harm,
     Kept,
@@ -76,6 +77,7 @@ class Measurements:
     everyday: Sequence[Exchange] = ()
     facts: Facts | None = None
     traffic: TrafficChanges | None = None
+    follow_ups: FollowUps | None = None
     content: Content | None = None
 
     @property
@@ -287,6 +289,17 @@ def _is_overrun(measured: Measurements, group: GroupStanding) -> bool:
     return not is_judging and lower_bound(group["unknown"], group["rows"]) > max(0.5, measured.max_changed)
 
 
+def _follow_ups(measured: Measurements) -> Iterator[Reason]:
+    turns = measured.follow_ups
+    if turns and turns["broken"] > max(1, SELECTION.largest_kind_loss * turns["rows"]):
+        finding = (
+            "Where the patched model asks a question and gets its answer, it no longer makes the call in "
+            f"{turns['broken']} of {turns['rows']} turns."
+        )
+        remedy = "Add a few such chats to the task, each ending with the right call, and repair again."
+        yield review("follow_ups", finding, remedy, "marked")
+
+
 def _written_prompts(measured: Measurements) -> Iterator[Reason]:
     """They are not users' prompts, so they never earn `yes` or force `no`."""
     traffic = measured.traffic
@@ -440,6 +453,7 @@ EVIDENCE: list[Callable[[Measurements], Iterator[Reason]]] = [
     _own_job,
     _sample,
     _groups,
+    _follow_ups,
     _written_prompts,
     _content,
     _kept,

@@ -190,6 +190,9 @@ def side_checks(result: Repair) -> list[tuple[str, str]]:
     checks = []
     if result.generation:
         checks.append(("Free text", _free_text(result.generation)))
+    if turns := result.follow_ups:
+        working = f"{turns['rows'] - turns['broken']} of {turns['rows']}"
+        checks.append(("Follow-ups", f"{working} turns after the patched model's question still work."))
     if result.facts and result.facts["known"]:
         checks.append(("Facts", short_facts(result.facts)))
     if result.kept:
