@@ -1,6 +1,7 @@
 """`rasteer review` on its page: find, repair and judge, for as many rounds as the user wants."""
 
 import gc
+import shlex
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -53,7 +54,8 @@ def review_on_page(model: Any, traffic: Any, config: ReviewConfig) -> Review:
                     fix = None
     if fix is None:
         return found
-    return replace(found, fix=fix.folder, next_step=next((one.line for one in next_commands(fix)), ""))
+    commands = next_commands(fix)
+    return replace(found, fix=fix.folder, next_step=shlex.join(commands[0].words) if commands else "")
 
 
 class _Rounds:

@@ -1,9 +1,13 @@
 """Displaying what a review of a log found."""
 
+import shlex
+
 from rich.console import RenderableType
 
+from rasteer.report.sections.next_steps import to_try
 from rasteer.report.style.printing import QUIET, facts, section, stacked, table
 from rasteer.report.style.safety import literal, shortened
+from rasteer.report.style.shell import Command
 from rasteer.report.style.words import count
 from rasteer.results.review import Bug, Review
 
@@ -14,7 +18,9 @@ def terminal(result: Review) -> RenderableType:
     rows = [(bug["name"], str(bug["cases"]), _share(bug)) for bug in result.bugs]
     kinds = table(("what the model did", "cases", "of the log, about"), rows) if rows else None
     examples = [section(bug["name"], _examples(bug)) for bug in result.bugs[:_BUGS_SHOWN]]
-    return stacked(section(_headline(result), kinds), *examples, _outcome(result))
+    purpose = "Go on with the repair" if result.fix else "Repair the model"
+    commands = [Command(purpose, shlex.split(result.next_step))] if result.next_step else []
+    return stacked(section(_headline(result), kinds), *examples, _outcome(result), to_try(commands))
 
 
 def _headline(result: Review) -> str:
@@ -42,6 +48,5 @@ def _outcome(result: Review) -> RenderableType:
         f"{result.folder / 'labels.jsonl'} has {count(result.labels, 'row')}.",
         "More answers would add little." if result.saturated else "The same command asks further questions.",
         *([f"The last repair is in {result.fix}."] if result.fix else []),
-        *([f"Next: {result.next_step}"] if result.next_step else []),
     ]
     return literal("\n", keep="\n").join(map(literal, lines))

@@ -19,7 +19,7 @@ function context(system, tools, earlier) {
     { open: isUnfolded && "", toggle: (event) => (isUnfolded = event.target.open) },
     el(
       "summary",
-      { "aria-keyshortcuts": "C" },
+      { "aria-keyshortcuts": "C", click: (event) => event.currentTarget.scrollIntoView({ block: "nearest" }) },
       kbd("C"),
       el("span.gist", { dir: "auto" }, system.slice(0, 300) || "No system prompt"),
       el("span.counts", counts.filter(Boolean).join(" · ")),

@@ -63,18 +63,18 @@ function nothingToAsk({ left, is_working }) {
 }
 
 function progress({ found, exits, left }, act) {
-  const advice = found.saturated ? "More answers would add little." : "More answers may still find more.";
+  const advice = found.saturated ? "More answers would add little." : "More answers would still help.";
   const from = `It learns from ${count(found.labels, "reply", "replies")}, of which you corrected ${found.corrected}. ${advice}`;
   const repair = () => confirming("Repair the model now?", from, "Repair", () => act("repair"));
   const canRepair = exits.includes("repair");
   return [
     el("section", el("h2", "Answers"), el("dl.tally", ["right", "wrong", "skipped"].map((name) => el("div", el("dt", name), el("dd", `${found[name]}`))))),
-    el("section", el("h2", "Kinds of bug"), found.bugs.length ? el("ul.bugs", found.bugs.map(bug)) : el("p.muted", "None so far.")),
     el(
       "section",
       el(found.saturated ? "p.done" : "p.muted", { role: "status" }, canRepair || found.saturated ? advice : "A repair needs one corrected reply."),
       button("R", "Repair", canRepair && repair, found.saturated ? "primary" : "plain"),
     ),
+    el("section", el("h2", "Kinds of bug"), found.bugs.length ? el("ul.bugs", found.bugs.map(bug)) : el("p.muted", "None so far.")),
     el(
       "p.muted.small",
       `The model has answered ${found.answered.toLocaleString("en")} of the log's ${count(found.prompts, "prompt")}.`,

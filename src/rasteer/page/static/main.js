@@ -14,7 +14,7 @@ const STOPPED = "rasteer is not running. Every earlier answer is saved. Run the 
 
 let state, draft; // `draft` is the reply that is being written, and the question that it is for.
 let error = "", isSending = false, isConnected = true, actions = 0;
-const drawn = new Map();
+const drawn = new Map(), scroller = document.getElementById("scroller");
 
 async function request(path, options) {
   const response = await fetch(path, options).catch(() => null);
@@ -50,6 +50,7 @@ function edit(parts) {
   [draft, error] = [parts && { id: state.question.id, parts }, ""];
   draw(state);
   const field = document.querySelector(".editor [data-name]") ?? document.querySelector(".editor select");
+  document.querySelector(".editor")?.scrollIntoView({ block: "nearest" });
   field?.focus();
   field?.select?.();
 }
@@ -68,8 +69,10 @@ function draw(fresh) {
   region("notice", [notice, () => notice]);
   region("side", screen.side);
   region("keys", screen.keys);
-  const hasMoved = [region("question", screen.question), region("answer", screen.answer)].some(Boolean);
-  if (hasMoved && state.screen !== "waiting") bringIntoView();
+  const isNew = region("question", screen.question);
+  region("answer", screen.answer);
+  if (isNew && state.screen !== "waiting") bringIntoView();
+  if (document.activeElement === document.body) scroller.focus(); // So that the arrow keys scroll.
 }
 
 function region(id, [version, build] = [null, () => null]) {
@@ -82,11 +85,12 @@ function region(id, [version, build] = [null, () => null]) {
   return true;
 }
 
-// As much of a long chat shows as fits above the reply, whose start always shows.
+// As much of a long chat shows as fits above the reply, but its last turn always does.
 function bringIntoView() {
-  document.getElementById("scroller").scrollTo(0, 0);
-  document.querySelector("main").scrollIntoView({ block: state.question ? "end" : "start" });
-  document.querySelector("#answer > *, .ask, .judged")?.scrollIntoView({ block: "nearest" });
+  scroller.scrollTo(0, 0);
+  for (const selector of ["#question:has(.chat) > :last-child", "#answer > *", ".chat > .turn:last-child"]) {
+    document.querySelector(selector)?.scrollIntoView({ block: "nearest" });
+  }
 }
 
 function header(stage) {
