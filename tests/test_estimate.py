@@ -1,7 +1,10 @@
+from deployed import deployed_model, failures, traffic
 from plain import chat_rows, running
 from tiny import tiny_model
 
+import rasteer
 from rasteer.config.commands import RepairConfig
+from rasteer.model.execution.runner import Runner
 from rasteer.pipeline.estimate import estimated_seconds
 from rasteer.pipeline.inputs import encode_splits
 from rasteer.tasks import load_task
@@ -19,3 +22,14 @@ def test_a_lone_failure_pays_for_its_system_prompt_no_more_often_than_two_do(mon
             for rows in (chats[:1], chats)
         )
     assert 0.7 < one / two < 1.3
+
+
+def test_the_estimate_allows_for_the_cache(monkeypatch, tmp_path):
+    announced = []
+    monkeypatch.setenv("RASTEER_CACHE", str(tmp_path))
+    monkeypatch.setattr("rasteer.pipeline.repair.announce", announced.append)
+    monkeypatch.setattr(Runner, "seconds_per_token", lambda _: 1.0)
+    for rows in (failures(6), failures(6, seed=2), failures(6)):
+        rasteer.repair(deployed_model(), rows, traffic=traffic(), max_kl=1.0, guard_tokens=256, steps=4)
+    cold, with_other_rows, again = announced
+    assert cold > 2 * with_other_rows > 4 * again

@@ -87,6 +87,7 @@ def test_ungrounded_arguments(asked, arguments, invented):
     ("wrong", "right", "kind"),
     [
         (call(city="Rome"), "Which city?", "called weather where a question was due"),
+        (call(city="Rome"), "Hello! How can I help?", "called weather where no call was due"),
         (call(city="Rome"), "Hello.", "called weather where no call was due"),
         (call(city="Rome"), None, "invented a value for city"),
         (call(city="Rome", days=1), call(city="Oslo"), "invented a value for city"),

@@ -52,6 +52,7 @@ def repair(model: Any, task: Any, config: RepairConfig) -> Repair:
     caveats = [*missing_suites(earlier, suites), *open_reasons(earlier, _MEASURED_AGAIN)] if earlier else []
     for caveat in caveats:
         log.warning("%s", sentences(caveat))
+    from rasteer.pipeline.estimate import note_finished
     from rasteer.pipeline.inputs import Sources
     from rasteer.pipeline.repair import run_repair
 
@@ -60,6 +61,7 @@ def repair(model: Any, task: Any, config: RepairConfig) -> Repair:
         line = command_line("repair", [runner.name, rows.name], config)
         sources = Sources(rows, kept, sample, rule, mend)
         result = run_repair(runner, sources, earlier, suites, config, line, caveats)
+        note_finished(runner, rows.rows, sample, config)
     result = replace(result, seconds=round(time.monotonic() - started, 1))
     return result if config.output is None else _saved(result, Path(config.output), config.force)
 

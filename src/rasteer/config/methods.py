@@ -136,6 +136,9 @@ class CorrectingConfig(Config):
     raised_odds: float = 5.0
     # ... and its later ones to these.
     later_odds: float = 2.0
+    # A failure that is like no other need only be right, and counts less.
+    isolated_odds: float = 1.0
+    isolated_weight: float = 0.3
     # A made-up failure has the strongest rivals that the traffic offers, and need only be right.
     moved_odds: float = 1.0
     # One that keeps the traffic row's own reply has no such rival.
@@ -148,7 +151,7 @@ class CorrectingConfig(Config):
     # The rows of one step: failures, replies like them, replies with close calls, and turns after a question.
     failures: int = 8
     near_rows: int = 10
-    whole_rows: int = 3
+    whole_rows: int = 5
     follow_ups: int = 1
     # Under other system prompts. If a failure has one of those, it takes as many as `near_rows`.
     other_rows: int = 1

@@ -50,8 +50,7 @@ def cached(
     `key` must cover everything that the value depends on. An entry counts only beside a checksum
     of its key and bytes, so one that is stale, cut short or damaged is rebuilt.
     """
-    folder, limit = cache_folder(), _limit()
-    path = folder / stage / digest(__version__, stage, key)
+    path, limit = _path(stage, key), _limit()
     _mark_used(path)  # Before it is read, so that another run does not evict it meanwhile.
     with stage_in_use() as charged:
         timings = _sealed_timings(path)
@@ -78,9 +77,8 @@ def cached_each(
 
     `build` is given the missing items together. Its values are JSON or, with `tensors`, dicts of tensors.
     """
-    folder, limit, common = cache_folder(), _limit(), digest(__version__, stage, key)
     save, load = (_save_tensors, _load_tensors) if tensors else (_save_json, _load_json)
-    paths = [folder / stage / digest(common, item) for item in items]
+    paths, limit = [_path(stage, (key, item)) for item in items], _limit()
     distinct, values = dict(zip(paths, items, strict=True)), dict[Path, T]()
     with stage_in_use() as charged:
         found = {path: _sealed_timings(path) for path in distinct}
@@ -104,6 +102,15 @@ def cached_each(
                 _store(path, partial(save, value), timings | own, limit)
             charged |= timings | own
     return [values[path] for path in paths]
+
+
+def is_cached(stage: str, key: object) -> bool:
+    """For an entry of `cached_each`, `key` is the pair of its key and the item."""
+    return _seal(_path(stage, key)).exists()
+
+
+def _path(stage: str, key: object) -> Path:
+    return cache_folder() / stage / digest(__version__, stage, key)
 
 
 def _store(path: Path, save: Callable[[Path], Any], timings: Timings, limit: float) -> None:

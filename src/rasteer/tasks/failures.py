@@ -18,6 +18,7 @@ from rasteer.tasks.calls import (
 )
 from rasteer.tasks.rows import Message, Prompt
 from rasteer.tasks.rules.schema import json_within
+from rasteer.tasks.rules.sentences import sentences
 
 _ANOTHER_FORM = "gave the right answer in another form"
 _UNREADABLE = "wrote a call that cannot be read"
@@ -75,7 +76,8 @@ def _judged_alone(prompt: Prompt, wrong: str | Message) -> str:
 def _of_calls(prompt: Prompt, wrong: str | Message, right: str | Message) -> str:
     made, due = calls_of(wrong), calls_of(right)
     if not due:
-        instead = "a question" if is_question(right) else "no call"
+        # "Hello! How can I help?" asks for nothing that the call lacked.
+        instead = "a question" if any(map(is_question, sentences(content_of(right))[:1])) else "no call"
         return f"called {_names(made)} where {instead} was due"
     made, due = _unmatched(made, due, prompt), _unmatched(due, made, prompt)
     if not made:

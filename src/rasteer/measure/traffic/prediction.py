@@ -83,10 +83,14 @@ class Predictor:
         return [classes[best] for best in votes.argmax(1)]
 
     def likeness(self, failures: Sequence[int], answered: Sequence[int]) -> np.ndarray:
-        """[rows]: how much each request is like those of `failures`, and unlike all the others."""
+        """[rows]: how much each request is like those of `failures`, and unlike all the others.
+
+        Each row is scored by a fit that leaves it out.
+        """
         targets, noise = np.zeros(len(self.kernel)), np.full(len(self.kernel), PREDICTION.unanswered_noise)
         targets[list(failures)], noise[list(answered)] = 1, PREDICTION.search_noise
-        return self.request_kernel @ np.linalg.solve(self.request_kernel + np.diag(noise), targets)
+        inverse = np.linalg.inv(self.request_kernel + np.diag(noise))
+        return targets - inverse @ targets / inverse.diagonal()
 
 
 def _cosines(vectors: np.ndarray) -> np.ndarray:

@@ -33,6 +33,7 @@ class Failure(NamedTuple):
 
     target: Target | Example
     right_start: int = 0
+    weight: float = 1.0
 
 
 @dataclass(frozen=True)
@@ -96,7 +97,8 @@ class Correcting(Plan):
         whole = [rows.guard[at] for at in self._draw(self._close_calls, config.whole_rows)]
         whole += [*islice(self._follow_ups, config.follow_ups), *islice(self._others, config.other_rows)]
         terms = [
-            self._raising(one.target, [rows.guard[at] for at in near], 1 / len(failures)) for one in failures
+            self._raising(one.target, [rows.guard[at] for at in near], one.weight / len(failures))
+            for one in failures
         ]
         terms += [Term(self._loss, target, config.guard_weight) for target in guard + whole]
         everyday = islice(self._everyday, config.everyday_passages)

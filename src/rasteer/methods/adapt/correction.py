@@ -95,6 +95,7 @@ class Correction:
         failing_jobs = {instructions(example.row.prompt) for example in self._wrong}
         if any(instructions(row.logged.prompt) in failing_jobs for row in elsewhere):
             config = config.replace(other_rows=config.near_rows)
+        recurring = [example for example in self._wrong if example not in self._predicted.isolated]
         is_few = not self._rounds.ruled and len(failures) < config.varied_below
         rows = TrainingSet(
             failures,
@@ -102,22 +103,28 @@ class Correction:
             self._follow_ups,
             self._held_rows(elsewhere) + self._held(list(map(answer_passage, context.protected))),
             self._everyday,
-            Variations(context, self._wrong, right, config) if is_few else None,
+            Variations(context, recurring, right, config) if is_few else None,
         )
         with context.base_model():
             Correcting(context.runner, rows, config, self._steps, seed).run(self._update)
 
     def _failures(self, corrected: Sequence[Edited]) -> list[Failure]:
-        """The first wrong token decides the reply, so it is raised furthest."""
+        """The first wrong token decides the reply, so it is raised furthest.
+
+        An isolated failure shows no kind to learn, and pushing it far breaks other replies.
+        """
         config, failures = self._config, []
+        isolated = set(map(answer_passage, self._predicted.isolated))
         for (passage, places), odds in zip(
             corrected, self._odds([one.passage for one in corrected]), strict=True
         ):
             wrong = sorted({*places, *(odds <= max(0.0, float(odds.min()))).nonzero()[:, 0].tolist()})
             floor = odds.clamp_max(config.sure_odds)
-            floor[wrong] = config.later_odds
-            floor[[wrong[0], *places]] = config.raised_odds
-            failures.append(Failure(Target.raised(passage, floor), wrong[0]))
+            is_isolated = passage in isolated
+            floor[wrong] = config.isolated_odds if is_isolated else config.later_odds
+            floor[[wrong[0], *places]] = config.isolated_odds if is_isolated else config.raised_odds
+            weight = config.isolated_weight if is_isolated else 1.0
+            failures.append(Failure(Target.raised(passage, floor), wrong[0], weight))
         return failures
 
     def _guard(self) -> list[Answered]:

@@ -34,11 +34,12 @@ class Corrected(NamedTuple):
 class PseudoLabels:
     """Guard rows of the task's job. A doubtful one is in neither list.
 
-    `right` has those most like the failures first.
+    `right` has those most like the failures first. `isolated` are the task's failures that no other is like.
     """
 
     right: list[Answered]
     corrected: list[Corrected]
+    isolated: list[Example]
 
 
 def pseudo_labels(context: Context, labelled: Sequence[Example]) -> PseudoLabels:
@@ -46,7 +47,7 @@ def pseudo_labels(context: Context, labelled: Sequence[Example]) -> PseudoLabels
     rows = [row for row in traffic.guard if row.logged.in_task and len(row.passage)] if traffic else []
     wrong = set(map(id, context.wrong(labelled)))
     if not (traffic and wrong and len(rows) >= PREDICTION.fewest_rows):
-        return PseudoLabels(rows, [])
+        return PseudoLabels(rows, [], [])
     written = greedy_replies(
         runner, context.earlier, [example.context for example in labelled], traffic.length
     )
@@ -72,7 +73,16 @@ def pseudo_labels(context: Context, labelled: Sequence[Example]) -> PseudoLabels
         context, [(rows[at - first], replies[at][1], fix) for at, fix in chosen if fix is not None]
     )
     _report(len(rows) - len(right), len(corrected), len(labelled) - len(wrong))
-    return PseudoLabels(right, corrected)
+    return PseudoLabels(right, corrected, [labelled[number] for number in _isolated(predictor, answers)])
+
+
+def _isolated(predictor: Predictor, answers: dict[int, bool]) -> list[int]:
+    failures = [number for number, wrong in answers.items() if wrong]
+    likeness = predictor.likeness(failures, list(answers))[failures]
+    usual = np.quantile(likeness, 0.75)
+    if usual < PREDICTION.alike_above:  # They are too few, or too varied, for any to stand apart.
+        return []
+    return [number for number, own in zip(failures, likeness, strict=True) if own < usual / 2]
 
 
 def _fixes(
