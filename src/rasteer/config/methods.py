@@ -144,7 +144,7 @@ class CorrectingConfig(Config):
     # One that keeps the traffic row's own reply has no such rival.
     copied_odds: float = 3.0
     # A right token above these log-odds may move, as long as it stays above them.
-    sure_odds: float = 4.0
+    sure_odds: float = 5.0
     # The loss is linear beyond this many logits, so that small drifts count, which flip close calls.
     slack: float = 0.25
 
@@ -155,7 +155,7 @@ class CorrectingConfig(Config):
     follow_ups: int = 1
     # Under other system prompts. If a failure has one of those, it takes as many as `near_rows`.
     other_rows: int = 1
-    guard_weight: float = 0.15
+    guard_weight: float = 0.2
     everyday_passages: int = 1
     everyday_weight: float = 1.5
     # A row is drawn by its last loss plus `least_loss`. A new one is hard, the more if like the failures.

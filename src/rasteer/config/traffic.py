@@ -87,8 +87,6 @@ class PredictionConfig(Config):
     taught_above: float = 0.25
     # Failures show a bug's kind if a quarter of them are at least this like the others.
     alike_above: float = 0.3
-    # The tokens that are taught of the model's own reply, where no call is due.
-    own_words: int = 12
 
 
 TRAFFIC, PREDICTION = TrafficConfig(), PredictionConfig()

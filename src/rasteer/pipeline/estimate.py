@@ -89,9 +89,7 @@ def _unanswered_share(runner: Runner, sample: TrafficSample) -> float:
     for row in sample.rows[:: 1 + len(sample.rows) // _LOOKED_UP]:
         with suppress(InputError):  # The repair leaves such a prompt out, and says so.
             tokens = runner.encoder.prompt_tokens(row.prompt)
-            missing.append(
-                not is_cached("replies", ((runner.key, Change().id, TRAFFIC.reply_tokens), tokens))
-            )
+            missing.append(not is_cached("replies", (runner.key, Change().id, TRAFFIC.reply_tokens), tokens))
     return mean(missing or [1])
 
 

@@ -78,7 +78,7 @@ def cached_each(
     `build` is given the missing items together. Its values are JSON or, with `tensors`, dicts of tensors.
     """
     save, load = (_save_tensors, _load_tensors) if tensors else (_save_json, _load_json)
-    paths, limit = [_path(stage, (key, item)) for item in items], _limit()
+    paths, limit = [_path(stage, key, item) for item in items], _limit()
     distinct, values = dict(zip(paths, items, strict=True)), dict[Path, T]()
     with stage_in_use() as charged:
         found = {path: _sealed_timings(path) for path in distinct}
@@ -104,13 +104,13 @@ def cached_each(
     return [values[path] for path in paths]
 
 
-def is_cached(stage: str, key: object) -> bool:
-    """For an entry of `cached_each`, `key` is the pair of its key and the item."""
-    return _seal(_path(stage, key)).exists()
+def is_cached(stage: str, key: object, item: object = None) -> bool:
+    return _seal(_path(stage, key, item)).exists()
 
 
-def _path(stage: str, key: object) -> Path:
-    return cache_folder() / stage / digest(__version__, stage, key)
+def _path(stage: str, key: object, item: object = None) -> Path:
+    name = digest(__version__, stage, key)
+    return cache_folder() / stage / (name if item is None else digest(name, item))
 
 
 def _store(path: Path, save: Callable[[Path], Any], timings: Timings, limit: float) -> None:

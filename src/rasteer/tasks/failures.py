@@ -58,6 +58,11 @@ def is_question(turn: str | Message) -> bool:
     return not calls_of(turn) and bool(_QUESTION_MARK.search(content_of(turn)))
 
 
+def asks_first(turn: str | Message) -> bool:
+    """The reply "Which city?" does, and "Hello! How can I help?" does not."""
+    return not calls_of(turn) and any(map(is_question, sentences(content_of(turn))[:1]))
+
+
 def _names(calls: list[Call]) -> str:
     return " and ".join(sorted({call.name for call in calls}))
 
@@ -76,8 +81,7 @@ def _judged_alone(prompt: Prompt, wrong: str | Message) -> str:
 def _of_calls(prompt: Prompt, wrong: str | Message, right: str | Message) -> str:
     made, due = calls_of(wrong), calls_of(right)
     if not due:
-        # "Hello! How can I help?" asks for nothing that the call lacked.
-        instead = "a question" if any(map(is_question, sentences(content_of(right))[:1])) else "no call"
+        instead = "a question" if asks_first(right) else "no call"
         return f"called {_names(made)} where {instead} was due"
     made, due = _unmatched(made, due, prompt), _unmatched(due, made, prompt)
     if not made:

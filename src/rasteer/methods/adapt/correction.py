@@ -83,6 +83,9 @@ class Correction:
         passages = [answer_passage(example) for example in self._wrong if is_plain(example)]
         passages += [one.passage for one in self._predicted.corrected]
         failures = self._failures([*(Edited(passage, ()) for passage in passages), *self._rounds.first()])
+        failures += [
+            Failure(Target.lowered(call, -config.raised_odds)) for call in self._predicted.needless_calls
+        ]
         failures += [Failure(example) for example in self._wrong if not is_plain(example)]
         if failures:
             self._train(failures, config, context.seed)

@@ -9,7 +9,6 @@ import numpy as np
 
 from rasteer.config.traffic import PREDICTION
 from rasteer.errors import log
-from rasteer.measure.alternatives import without_call
 from rasteer.measure.examples import Example
 from rasteer.measure.guard import Passage, reply_passage
 from rasteer.measure.replies import greedy_replies
@@ -18,11 +17,11 @@ from rasteer.measure.traffic.prediction import Predictor
 from rasteer.measure.traffic.replies import Answered
 from rasteer.methods.context import Context
 from rasteer.model.chat.encoding import Tokens
-from rasteer.tasks import Message
-from rasteer.tasks.calls import calls_of
+from rasteer.tasks.calls import calls_of, content_of
+from rasteer.tasks.failures import asks_first
 
-# In place of an answer's tokens: the model's own reply, once it may not call a tool.
-_OWN_WORDS: Tokens = ()
+# In place of an answer's tokens: no call is due, and the model may say what it likes.
+_NO_CALL: Tokens = ()
 
 
 class Corrected(NamedTuple):
@@ -32,14 +31,17 @@ class Corrected(NamedTuple):
 
 @dataclass(frozen=True)
 class PseudoLabels:
-    """Guard rows of the task's job. A doubtful one is in neither list.
+    """`right` are the guard rows of the task's job that are predicted right, the nearest to failures first.
 
-    `right` has those most like the failures first. `isolated` are the task's failures that no other is like.
+    Of those that are predicted wrong, `corrected` get an answer that recurs among the failures, and
+    `needless_calls` are replies, the failures' own among them, that should not have started a call.
+    `isolated` are failures whose answer suits no other prompt.
     """
 
     right: list[Answered]
-    corrected: list[Corrected]
-    isolated: list[Example]
+    corrected: Sequence[Corrected] = ()
+    needless_calls: Sequence[Passage] = ()
+    isolated: Sequence[Example] = ()
 
 
 def pseudo_labels(context: Context, labelled: Sequence[Example]) -> PseudoLabels:
@@ -47,7 +49,7 @@ def pseudo_labels(context: Context, labelled: Sequence[Example]) -> PseudoLabels
     rows = [row for row in traffic.guard if row.logged.in_task and len(row.passage)] if traffic else []
     wrong = set(map(id, context.wrong(labelled)))
     if not (traffic and wrong and len(rows) >= PREDICTION.fewest_rows):
-        return PseudoLabels(rows, [], [])
+        return PseudoLabels(rows)
     written = greedy_replies(
         runner, context.earlier, [example.context for example in labelled], traffic.length
     )
@@ -65,15 +67,30 @@ def pseudo_labels(context: Context, labelled: Sequence[Example]) -> PseudoLabels
     predictor = Predictor(replies, features, [bool(signs_of_error(*pair)) for pair in replies])
     answers = {number: id(example) in wrong for number, example in enumerate(labelled)}
     scores, first = predictor.scores(answers), len(labelled)
-    right = [rows[at] for at in np.argsort(-scores[first:], kind="stable") if scores[first + at] <= 0]
-    fixes = _fixes(labelled, [turn for _, turn in replies], answers)
-    sure = [at for at in range(first, len(scores)) if scores[at] > PREDICTION.taught_above]
-    chosen = zip(sure, predictor.classify(fixes, sure), strict=True) if len(wrong) < len(labelled) else ()
-    corrected = _corrected(
-        context, [(rows[at - first], replies[at][1], fix) for at, fix in chosen if fix is not None]
+    has_confirmed = len(wrong) < len(labelled)
+    bar = 0 if has_confirmed else PREDICTION.taught_above
+    right = [rows[at] for at in np.argsort(-scores[first:], kind="stable") if scores[first + at] <= bar]
+    # The first token of each reply that starts with a call.
+    calls = {
+        at: passage.tokens[passage.start]
+        for at, ((_, turn), passage) in enumerate(zip(replies, passages, strict=True))
+        if calls_of(turn) and not content_of(turn).strip()
+    }
+    fixes = _fixes(labelled, calls, answers)
+    sure = [at for at in range(first, len(scores)) if has_confirmed and scores[at] > PREDICTION.taught_above]
+    carried = dict(zip(sure, predictor.classify(fixes, sure), strict=True))
+    corrected = [
+        Corrected(row, Passage(row.context + fix, len(row.context)))
+        for at, row in enumerate(rows, first)
+        if (fix := carried.get(at)) and row.context + fix != row.passage.tokens
+        if len(row.context + fix) <= runner.encoder.limit
+    ]
+    no_call = [at for at, fix in (fixes | carried).items() if fix == _NO_CALL and at in calls]
+    isolated = {*_isolated(predictor, answers), *(at for at in no_call if at < first)}
+    _report(len(rows) - len(right), has_confirmed)
+    return PseudoLabels(
+        right, corrected, [passages[at] for at in no_call], [labelled[at] for at in sorted(isolated)]
     )
-    _report(len(rows) - len(right), len(corrected), len(labelled) - len(wrong))
-    return PseudoLabels(right, corrected, [labelled[number] for number in _isolated(predictor, answers)])
 
 
 def _isolated(predictor: Predictor, answers: dict[int, bool]) -> list[int]:
@@ -86,46 +103,29 @@ def _isolated(predictor: Predictor, answers: dict[int, bool]) -> list[int]:
 
 
 def _fixes(
-    labelled: Sequence[Example], said: Sequence[Message], answers: dict[int, bool]
+    labelled: Sequence[Example], calls: dict[int, int], answers: dict[int, bool]
 ) -> dict[int, Tokens | None]:
-    """What would carry over from each failure: an answer that recurs, or else that no call is due."""
+    """What would carry over from each failure: that no call is due, or an answer that recurs.
+
+    A question for a missing value recurs. Other prose, such as "Goodbye!", may not suit the next prompt.
+    """
     failures = {number: labelled[number] for number, wrong in answers.items() if wrong}
     counts = Counter(example.answer.tokens for example in failures.values())
 
     def fix(number: int, example: Example) -> Tokens | None:
-        if example.answer.ends_turn and counts[example.answer.tokens] > 1:
-            return example.answer.tokens
-        return _OWN_WORDS if calls_of(said[number]) and not calls_of(example.row.answer) else None
+        recurs, due = example.answer.ends_turn and counts[example.answer.tokens] > 1, example.row.answer
+        # Some templates start prose and calls with the same token, which then cannot be lowered.
+        is_needless = number in calls and not calls_of(due) and calls[number] != example.answer.tokens[0]
+        if is_needless and not (recurs and asks_first(due)):
+            return _NO_CALL
+        return example.answer.tokens if recurs else None
 
     return {number: fix(number, example) for number, example in failures.items()}
 
 
-def _corrected(context: Context, chosen: Sequence[tuple[Answered, Message, Tokens]]) -> list[Corrected]:
-    runner = context.runner
-    corrected = [
-        Corrected(row, Passage(row.context + fix, len(row.context))) for row, _, fix in chosen if fix
-    ]
-    calling = [row for row, said, fix in chosen if fix == _OWN_WORDS and calls_of(said)]
-    own = without_call(runner, context.earlier, [row.logged.prompt for row in calling], PREDICTION.own_words)
-    corrected += (
-        Corrected(row, reply_passage(runner.encoder, row.context, reply.tokens, reply.ended))
-        for row, reply in zip(calling, own, strict=True)
-        if reply
-    )
-    return [
-        one
-        for one in corrected
-        if one.passage != one.row.passage and len(one.passage.tokens) <= runner.encoder.limit
-    ]
-
-
-def _report(suspects: int, corrected: int, confirmed: int) -> None:
-    if confirmed:
-        log.info(
-            "The answers predict that %d logged replies are wrong too, and correct %d of them.",
-            suspects,
-            corrected,
-        )
+def _report(suspects: int, has_confirmed: bool) -> None:
+    if has_confirmed:
+        log.info("The answers predict that %d more of the log's replies are wrong.", suspects)
     else:
         log.warning(
             "Every row is a failure, so nothing shows where the bug ends. Logged prompts that look like the "

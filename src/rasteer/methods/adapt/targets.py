@@ -35,6 +35,12 @@ class Target:
         return cls(passage, torch.ones(len(passage)) * floor, torch.full((len(passage),), torch.inf))
 
     @classmethod
+    def lowered(cls, passage: Passage, ceiling: float) -> "Target":
+        """The reply's first token alone. Whatever the model likes next best takes its place."""
+        first = Passage(passage.tokens[: passage.start + 1], passage.start)
+        return cls(first, torch.tensor([-torch.inf]), torch.tensor([ceiling]))
+
+    @classmethod
     def held(cls, passage: Passage, odds: Tensor, sure: float) -> "Target":
         """A `sure` token need only stay so. A close call must not move at all, or its rival's would flip.
 
@@ -69,6 +75,7 @@ class OutOfBounds:
         floor = torch.cat([target.floor for target in targets]).to(odds)
         ceiling = torch.cat([target.ceiling for target in targets]).to(odds)
         distances = (floor - odds).relu() + (odds - ceiling).relu()
+        leads = torch.where(floor == -torch.inf, -leads, leads)
         return by_item(list(map(len, passages)), huber(distances, self.slack), leads)
 
 
