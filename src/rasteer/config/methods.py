@@ -151,7 +151,8 @@ class CorrectingConfig(Config):
     # The rows of one step: failures, replies like them, replies with close calls, and turns after a question.
     failures: int = 8
     near_rows: int = 10
-    whole_rows: int = 5
+    whole_rows: int = 6
+    whole_tokens: int = 128
     follow_ups: int = 1
     # Under other system prompts. If a failure has one of those, it takes as many as `near_rows`.
     other_rows: int = 1
@@ -163,10 +164,10 @@ class CorrectingConfig(Config):
     hard_loss: float = 2.0
     likeness_decay: float = 6.0
 
-    # More steps are taken until this share of the failures is right.
+    # Up to twice as many steps are taken, until this share of the failures is right.
     learnt: float = 0.75
     least_steps: int = 32
-    epochs: float = 3.0
+    epochs: float = 2.5
     most_steps: int = 120
 
     # Fewer failures than this are varied: words are dropped, and a share of them are made from traffic.

@@ -4,7 +4,7 @@ import math
 import random
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from itertools import accumulate, islice
 from typing import NamedTuple
 
 import numpy as np
@@ -62,7 +62,7 @@ class Correcting(Plan):
         self._runner, self._rows, self._config = runner, rows, config
         needed = math.ceil(config.epochs * len(rows.failures) / config.failures)
         self._least_steps = steps or min(max(config.least_steps, needed), config.most_steps)
-        self.steps, self._is_right = steps or config.most_steps, dict[int, bool]()
+        self.steps, self._is_right = steps or 2 * self._least_steps, dict[int, bool]()
         self._loss, self._row_loss = OutOfBounds(runner, config.slack), RowLoss(runner, config.raised_odds)
         self._divergence = Divergence(runner, rows.everyday)
         rng, self._rng = random.Random(seed), np.random.default_rng(seed)
@@ -94,7 +94,7 @@ class Correcting(Plan):
         near = self._draw(self._guard_losses + config.least_loss, config.near_rows)
         self._drawn, failures = (drawn, near), [rows.failures[at] for at in drawn]
         guard = [_as_far_as(rows.guard[at], failures[n % len(failures)]) for n, at in enumerate(near)]
-        whole = [rows.guard[at] for at in self._draw(self._close_calls, config.whole_rows)]
+        whole = self._whole_replies()
         whole += [*islice(self._follow_ups, config.follow_ups), *islice(self._others, config.other_rows)]
         terms = [
             self._raising(one.target, [rows.guard[at] for at in near], one.weight / len(failures))
@@ -111,8 +111,17 @@ class Correcting(Plan):
         self._guard_losses[near] = losses[len(failures) : len(failures) + len(near)]
         # The learning rate holds until most failures are right, and falls over as many steps again.
         self._is_right |= {at: score.lead > 0 for at, score in zip(failures, scores, strict=False)}
-        if np.mean(list(self._is_right.values())) >= self._config.learnt:
+        weights = [self._rows.failures[at].weight for at in self._is_right]
+        if np.average(list(self._is_right.values()), weights=weights) >= self._config.learnt:
             self.steps = min(self.steps, max(2 * (step + 1), self._least_steps))
+
+    def _whole_replies(self) -> list[Target]:
+        """As many as fit a budget of tokens, since long ones would take most of a step."""
+        drawn = [self._rows.guard[at] for at in self._draw(self._close_calls, self._config.whole_rows)]
+        starts = accumulate((len(target.passage) for target in drawn), initial=0)
+        return [
+            target for target, start in zip(drawn, starts, strict=False) if start < self._config.whole_tokens
+        ]
 
     def _raising(self, target: Target | Example, guard: Sequence[Target], weight: float) -> Term:
         if isinstance(target, Example):
