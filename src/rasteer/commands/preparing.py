@@ -14,10 +14,15 @@ from rasteer.reviewing.answers import is_labels_file
 from rasteer.tasks import SPLITS, Row, Rule, Task, load_rule, load_task, stream_prompts
 
 
-def read_task(source: Any, config: TaskOptions, warn: bool = True, answers: bool = True) -> Task:
+def read_task(
+    source: Any, config: TaskOptions, warn: bool = True, answers: bool = True, all_train_below: int = 0
+) -> Task:
+    """Fewer rows than `all_train_below` are not split, unless the source marks their splits."""
     if is_labels_file(source):  # rasteer named its columns, so `--column` is meant for the log.
         config = config.replace(column=None)
     task = load_task(source, **dict(TaskOptions.of(config)), answers=answers)
+    if len(task.rows) < all_train_below and not task.marked_splits:
+        task = replace(task, rows=tuple(replace(row, split="train") for row in task.rows))
     parts = ", ".join(f"{len(task.split(split)):,} {split}" for split in SPLITS)
     groups = ", ".join(task.groups[:8]) + (" ..." if len(task.groups) > 8 else "")
     size = count(len(task.rows), "row")

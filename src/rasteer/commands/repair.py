@@ -36,14 +36,10 @@ def repair(model: Any, task: Any, config: RepairConfig) -> Repair:
     started = time.monotonic()
     check_free(config.output, config.force)
     rule, mend = read_rule(config), load_mender(config.mend, config.rule_timeout)
-    rows = read_task(task, config, answers=rule is None)
-    is_few = (
-        not (rule or rows.marked_splits or config.new_task)
-        and len(rows.rows) < SELECTION.split_beside_traffic
-    )
-    if is_few and config.traffic is not None:
-        # The log's held-out prompts will test the patch, so every labelled row can be trained on.
-        rows = replace(rows, rows=tuple(replace(row, split="train") for row in rows.rows))
+    # A log's held-out prompts will test the patch, so every labelled row can be trained on.
+    is_tested_on_log = config.traffic is not None and not (rule or config.new_task)
+    unsplit = SELECTION.split_beside_traffic if is_tested_on_log else 0
+    rows = read_task(task, config, answers=rule is None, all_train_below=unsplit)
     need_rows(rows, "train")
     sample = read_sample(config, rows.rows)
     kept = [] if config.keep is None else load_keep(config.keep, config.chat)

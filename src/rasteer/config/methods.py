@@ -170,8 +170,11 @@ class CorrectingConfig(Config):
     epochs: float = 2.5
     most_steps: int = 120
 
-    # Fewer failures than this are varied: words are dropped, and a share of them are made from traffic.
-    varied_below: int = 48
+    # Fewer failures than this mark out a bug only roughly, so its neighbours need a firmer hold. On dev rows
+    # of no-tool, 6% of the right calls then break, in place of 9%.
+    few_failures: int = 48
+    beside_few_failures: dict[str, float] = {"sure_odds": 9.0, "raised_odds": 4.5, "isolated_weight": 0.2}  # noqa: RUF012
+    # They are also varied: words are dropped, and a share of them are made from traffic.
     dropped_words: float = 0.12
     moved_share: float = 0.4
     # A failure was distracted if the model is this sure of the answer, given only an end of the request ...

@@ -47,11 +47,15 @@ class Correction:
         adapt: AdaptConfig,
         config: CorrectingConfig,
     ) -> None:
-        self._context, self._config, self._steps = context, config, adapt.steps
+        self._context, self._steps = context, adapt.steps
         self._rounds = Rounds(context, train, adapt.rounds)
         self._labelled = [example for example in train if not example.has_rule]
         self._wrong = context.wrong(self._labelled)
-        self._predicted = pseudo_labels(context, self._labelled)
+        self._predicted = predicted = pseudo_labels(context, self._labelled)
+        self._is_few = (
+            len([*self._wrong, *predicted.corrected, *predicted.needless_calls]) < config.few_failures
+        )
+        self._config = config.replace(**config.beside_few_failures) if self._is_few else config
         runner, everyday = context.runner, context.guard.samples("train")[:: config.everyday_stride]
         statistics = self._statistics(sites, adapt, everyday)
         # Replies are held where an earlier patch has put them, and everyday text where it was before any.
@@ -99,14 +103,15 @@ class Correction:
         if any(instructions(row.logged.prompt) in failing_jobs for row in elsewhere):
             config = config.replace(other_rows=config.near_rows)
         recurring = [example for example in self._wrong if example not in self._predicted.isolated]
-        is_few = not self._rounds.ruled and len(failures) < config.varied_below
         rows = TrainingSet(
             failures,
             self._held(self._confirmed()) + self._held_rows(right),
             self._follow_ups,
             self._held_rows(elsewhere) + self._held(list(map(answer_passage, context.protected))),
             self._everyday,
-            Variations(context, recurring, right, config) if is_few else None,
+            Variations(context, recurring, right, config)
+            if self._is_few and not self._rounds.ruled
+            else None,
         )
         with context.base_model():
             Correcting(context.runner, rows, config, self._steps, seed).run(self._update)
