@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from rasteer.errors import InputError
 from rasteer.page.editing import form_view, typed_turn
-from rasteer.page.turns import compared, reply_view
+from rasteer.page.turns import chat_view, compared, reply_view
 from rasteer.tasks import Prompt
 from rasteer.tasks.calls import Call, shown_turn, turn_of
 
@@ -52,6 +52,16 @@ def test_fields_are_typed_and_checked_by_the_schema():
         typed(city="Oslo", days="three")
     with pytest.raises(InputError, match='"city" is a required'):
         typed(city="")
+
+
+@pytest.mark.parametrize(
+    "schema", [None, {"properties": [{}]}, {"properties": {"a": {"enum": 1}}, "required": True}]
+)
+def test_a_tool_whose_schema_is_not_valid_is_still_shown(schema):
+    prompt = Prompt(messages=PROMPT.messages, tools=({"name": "odd", "parameters": schema},))
+    assert (
+        chat_view(prompt)["tools"][0]["name"] == form_view(prompt, turn_of("Hi"))["tools"][0]["name"] == "odd"
+    )
 
 
 def test_space_counts_only_after_raw_text():

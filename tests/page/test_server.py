@@ -13,10 +13,15 @@ from page.running import running
 from reviewing.test_judging import TYPICAL, saved
 
 import rasteer
+from rasteer.commands.searching import searching
+from rasteer.config.review import ReviewConfig
 from rasteer.page import server
-from rasteer.page.screen import Stopped
+from rasteer.page.finding import FindingScreen
+from rasteer.page.screen import Action, Stopped
 from rasteer.page.waiting import Waiting
-from rasteer.progress import heading, track
+from rasteer.progress import heading, track, watched
+from rasteer.tasks import stream_prompts
+from rasteer.tasks.copies import is_held_out
 
 SAMPLES = Path(__file__).parents[1] / "samples"
 
@@ -121,6 +126,29 @@ def test_a_long_reply_is_finished_behind_the_page(model, tmp_path, monkeypatch):
         assert "Read it" in page.act("right", is_partial=True).json()["error"]
         page.act("right")
         assert page.finish().labels == 1
+
+
+def test_a_batch_gives_way_to_offers_and_is_answered_later(model, tmp_path, monkeypatch):
+    monkeypatch.setenv("RASTEER_CACHE", str(tmp_path / "cache"))
+    with searching(model, traffic(), ReviewConfig(output=tmp_path), "a person") as search:
+        screen, first = FindingScreen(search, lambda: search.result("", ""), None), search.answered
+        while not screen.view()["question"]["has_all_offers"]:
+            screen.work()
+
+        def meanwhile():
+            if not screen.view()["question"]["is_wrong"]:
+                screen.act(Action(step=0, name="right"))
+                screen.view()
+                screen.act(Action(step=0, name="wrong"))
+            screen.stop_if_left()
+
+        with pytest.raises(Stopped), watched(meanwhile):
+            screen.work()
+        screen.work()
+        assert (search.answered, len(screen.view()["question"]["offers"])) == (first, 1)
+        while screen.work():
+            pass
+        assert search.answered == sum(not is_held_out(prompt, 0) for prompt, _ in stream_prompts(traffic()))
 
 
 def test_progress_is_shown_and_cancelling_stops_the_work_at_its_next_step():

@@ -51,7 +51,7 @@ class SearchConfig(Config):
     raw_tokens: int = 16
     # Behind the page the model answers the log in batches of about this long, since offers wait for a batch.
     seconds_ahead: float = 2.0
-    fewest_rows_ahead: int = 8
+    fewest_rows_ahead: int = 16
 
     # Most questions go to a bug's edge. On the assistant, asking only where replies are likeliest wrong
     # recognises 66% of the invented cities in the log, and this order 97%.

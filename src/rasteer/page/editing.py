@@ -52,14 +52,20 @@ def typed_turn(prompt: Prompt, parts: Sequence[Part]) -> Message:
     return turn
 
 
+def argument_names(root: Message) -> list[str]:
+    return list(dict.fromkeys(_listed(subschemas(root, root), "properties", dict)))
+
+
+def _listed(schemas: Sequence[Message], keyword: str, kind: type = list) -> list[Any]:
+    """A logged tool's schema need not be valid, so a keyword of another kind is passed over."""
+    return [item for one in schemas if isinstance(one.get(keyword), kind) for item in one[keyword]]
+
+
 def _fields(root: Message) -> list[JsonObject]:
-    schemas = subschemas(root, root)
-    required = [key for one in schemas if isinstance(one.get("required"), list) for key in one["required"]]
-    fields = []
-    for key in dict.fromkeys(key for one in schemas for key in one.get("properties") or ()):
+    required, fields = _listed(subschemas(root, root), "required"), []
+    for key in argument_names(root):
         own, types = subschemas(schema_of_part(root, key, root), root), _types(root, key)
-        choices = [choice for one in own for choice in one.get("enum") or ()]
-        choices += [True, False] * ("boolean" in types)
+        choices = _listed(own, "enum") + [True, False] * ("boolean" in types)
         fields.append(
             {
                 "name": key,

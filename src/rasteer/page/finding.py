@@ -25,6 +25,10 @@ class _Shown:
     is_wrong: bool = False
     is_whole: bool = False
 
+    @property
+    def is_waited_for(self) -> bool:
+        return self.is_wrong and self.writing is not None
+
 
 class FindingScreen(Screen):
     """It asks at most `questions`. `notice` says why the user is back here."""
@@ -34,7 +38,9 @@ class FindingScreen(Screen):
     ) -> None:
         self._search, self._summary, self._left, self._notice = search, summary, questions, notice
         self._found: tuple[object, Review] | None = None
+        # The next batch's size, whether the last had any rows, and the answers since it.
         self._rows, self._has_more, self._since_batch = REVIEW.fewest_rows_ahead, True, 0
+        self._gave_way = False
         self._shown: _Shown | None = None
         self._working_on: _Shown | None = None
         if questions != 0 and (question := search.uncorrected):
@@ -93,12 +99,18 @@ class FindingScreen(Screen):
         return True
 
     def stop_if_left(self) -> None:
-        if self.chosen or (self._working_on and self._working_on is not self._shown):
+        shown = self._shown
+        if self.chosen or (self._working_on and self._working_on is not shown):
+            raise Stopped
+        # A batch gives way to a user who waits for offers, but never twice in a row.
+        if not self._working_on and shown and shown.is_waited_for and not self._gave_way:
+            self._gave_way = True
             raise Stopped
 
     def _work_ahead(self) -> bool:
         started = time.monotonic()
-        self._has_more, self._since_batch = self._search.work_ahead(self._rows), 0
+        self._has_more = self._search.work_ahead(self._rows)
+        self._since_batch, self._gave_way = 0, False
         if self._has_more:
             in_time = self._rows * REVIEW.seconds_ahead / (time.monotonic() - started + 0.01)
             self._rows = max(REVIEW.fewest_rows_ahead, min(2 * self._rows, int(in_time)))

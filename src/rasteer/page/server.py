@@ -138,6 +138,7 @@ def serving(port: int | None, browser: bool) -> Iterator[Page]:
         page = Page(listener.getsockname()[1], browser)
         config = uvicorn.Config(
             page.app,
+            loop="asyncio",
             lifespan="off",
             ws="none",
             log_config=None,

@@ -7,6 +7,7 @@ from difflib import SequenceMatcher
 
 from typing_extensions import TypedDict
 
+from rasteer.page.editing import argument_names
 from rasteer.report.style.safety import printable
 from rasteer.storage import JsonObject
 from rasteer.tasks import SYSTEM_ROLES, Message, Prompt
@@ -46,7 +47,7 @@ def chat_view(prompt: Prompt) -> JsonObject:
         "tools": [
             {
                 "name": readable(name),
-                "arguments": readable(", ".join(schema.get("properties") or ())),
+                "arguments": readable(", ".join(argument_names(schema))),
                 "about": readable(str(about.get(name) or "")),
             }
             for name, schema in schemas_of(prompt.tools).items()

@@ -47,6 +47,6 @@ def _outcome(result: Review) -> RenderableType:
         f"The model answered {result.answered:,} prompts, chosen from the log's {result.prompts:,}.",
         f"{result.folder / 'labels.jsonl'} has {count(result.labels, 'row')}.",
         "More answers would add little." if result.saturated else "The same command asks further questions.",
-        *([f"The last repair is in {result.fix}."] if result.fix else []),
+        *([f"Its repair is in {result.fix}."] if result.fix else []),
     ]
     return literal("\n", keep="\n").join(map(literal, lines))

@@ -29,8 +29,8 @@ class Review(Result):
     """The model `answered` so many of the log's `prompts`. `labels` counts the rows of labels.jsonl.
 
     `right`, `wrong` and `skipped` count the answers of all runs in this `folder`, and `given` the rows of
-    `--failures`. It is `saturated` if more answers would add little. `fix` is the folder of the last
-    repair that was made from the page. `next_step` is the command that repairs, judges or exports.
+    `--failures`. It is `saturated` if more answers would add little. `fix` is the folder of the repair
+    that the page made from these labels. `next_step` is the command that repairs, judges or exports.
     """
 
     kind = "review"

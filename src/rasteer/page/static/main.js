@@ -10,7 +10,7 @@ import { finished, waiting } from "./waiting.js";
 const SCREENS = { finding, judging, verdict, waiting, finished };
 const STAGES = ["Find", "Repair", "Judge", "Ship"];
 const POLL_MILLISECONDS = 400;
-const STOPPED = "rasteer is not running. Every earlier answer is saved. Run the same command, and open the address that it prints.";
+const STOPPED = "This review has stopped. Every earlier answer is saved. Run the same command, and open the address that it prints.";
 
 let state, draft; // `draft` is the reply that is being written, and the question that it is for.
 let error = "", isSending = false, isConnected = true, actions = 0;
@@ -57,6 +57,7 @@ function edit(parts) {
 
 // A screen gives each region as [version, build]. A region is built anew only when its version changes.
 function draw(fresh) {
+  if (fresh?.screen !== state?.screen) document.getElementById("dialog").close();
   if (!(state = fresh)) return region("notice", [STOPPED, () => STOPPED]);
   if (draft && draft.id !== state.question?.id) draft = null;
   const screen = SCREENS[state.screen](state, { act, edit });
