@@ -83,6 +83,7 @@ def test_a_call_reads_as_in_the_terminal_with_an_invented_value_marked():
     ("turns", "differences"),
     [
         (["It is cold today", "It is warm today too"], [["cold "], ["warm ", "too"]]),
+        (["one reply " * 9, "quite another " * 9], [[], []]),
         (["今天很冷", "今天很热"], [["冷"], ["热"]]),
         ([[Call("f", {"a": 1, "b": "x"})], [Call("f", {"a": 1, "b": "y"})]], [['"x"'], ['"y"']]),
     ],

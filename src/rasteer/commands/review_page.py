@@ -54,6 +54,7 @@ def review_on_page(model: Any, traffic: Any, config: ReviewConfig) -> Review:
                     fix = None
     if fix is None:
         return found
+    log.info("Ship: %s. %s", fix.ship, fix.message)
     commands = next_commands(fix)
     return replace(found, fix=fix.folder, next_step=shlex.join(commands[0].words) if commands else "")
 

@@ -17,6 +17,8 @@ from rasteer.tasks.calls import Call, calls_of, content_of, schema_errors, schem
 _WORD = re.compile(r"[^\W\u3040-\u9fff]+\s*|.\s*", re.DOTALL)
 # Beside line breaks and tabs, the marks of direction that right-to-left text ordinarily holds.
 _KEPT = "\n\t\u200e\u200f\u061c"
+# Longer replies that share less than this are plainly different, and marks would only make them hard to read.
+_FEW_WORDS, _ALIKE = 24, 0.25
 
 
 class Piece(TypedDict):
@@ -68,8 +70,11 @@ def compared(prompt: Prompt, turns: Sequence[Message]) -> list[JsonObject]:
         line["pieces"] = [word for piece in line["pieces"] for word in _words(piece)]
     left, right = ([piece for line in view["lines"] for piece in line["pieces"]] for view in views)
     # With the space after a word left out, a reply that merely goes on differs only from there.
-    texts = ([piece["text"].rstrip(" ") for piece in side] for side in (left, right))
-    for change, start, stop, other_start, other_stop in SequenceMatcher(None, *texts, False).get_opcodes():
+    first, second = ([piece["text"].rstrip(" ") for piece in side] for side in (left, right))
+    matcher = SequenceMatcher(None, first, second, autojunk=False)
+    if len(first + second) > _FEW_WORDS and matcher.ratio() < _ALIKE:
+        return views
+    for change, start, stop, other_start, other_stop in matcher.get_opcodes():
         for piece in () if change == "equal" else (*left[start:stop], *right[other_start:other_stop]):
             piece["marks"].append("differs")
     return views

@@ -43,10 +43,12 @@ def _examples(bug: Bug) -> RenderableType:
 
 
 def _outcome(result: Review) -> RenderableType:
+    more = (
+        "More answers would add little." if result.saturated else "The same command asks further questions."
+    )
     lines = [
         f"The model answered {result.answered:,} prompts, chosen from the log's {result.prompts:,}.",
         f"{result.folder / 'labels.jsonl'} has {count(result.labels, 'row')}.",
-        "More answers would add little." if result.saturated else "The same command asks further questions.",
-        *([f"Its repair is in {result.fix}."] if result.fix else []),
+        f"Their repair is in {result.fix}." if result.fix else more,
     ]
     return literal("\n", keep="\n").join(map(literal, lines))

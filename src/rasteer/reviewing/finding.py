@@ -56,7 +56,8 @@ class BugSearch:
         self._encoder = copy(replier.runner.encoder)
         self._waiting = [*self._sample[REVIEW.first_rows :]]
         self._waiting[REVIEW.first_rows : REVIEW.first_rows] = index.of_each_job()
-        known = [LogEntry(one.prompt, one.where) for one in (*file.answers, *failures)]
+        known = [LogEntry(answer.prompt, answer.where) for answer in file.answers]
+        known += [LogEntry(row.prompt, row.where) for row in failures]
         self._answer([*self._sample[: REVIEW.first_rows], *known])
         if not self._pool.rows:
             raise InputError(
@@ -146,7 +147,7 @@ class BugSearch:
     def undo(self) -> Question | None:
         """Take back the last answer, and return its question."""
         last = self._file.undo()
-        return last and _asked_again(last, "you took back your answer")
+        return _asked_again(last, "you took back your answer") if last else None
 
     def result(self, model: str, log: str) -> Review:
         answers, bugs = latest(self.answers), self._bugs()

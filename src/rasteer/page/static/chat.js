@@ -8,18 +8,29 @@ let isUnfolded = false; // It stays as the user left it, from one question to th
 
 export function chat({ system, tools, turns }) {
   const earlier = turns.length > LAST_TURNS + 1 ? turns.slice(0, -LAST_TURNS) : [];
-  return el("section.chat", { "aria-label": "The chat" }, context(system, tools, earlier), turns.slice(earlier.length).map(turn));
+  return el(
+    "section.chat",
+    { "aria-label": "The chat" },
+    context(system, tools, earlier),
+    turns.slice(earlier.length).map(turn),
+  );
 }
 
 function context(system, tools, earlier) {
-  const counts = [tools.length && count(tools.length, "tool"), earlier.length && count(earlier.length, "earlier turn")];
+  const counts = [
+    tools.length && count(tools.length, "tool"),
+    earlier.length && count(earlier.length, "earlier turn"),
+  ];
   if (!system && !counts.some(Boolean)) return null;
   return el(
     "details.context",
     { open: isUnfolded && "", toggle: (event) => (isUnfolded = event.target.open) },
     el(
       "summary",
-      { "aria-keyshortcuts": "C", click: (event) => event.currentTarget.scrollIntoView({ block: "nearest" }) },
+      {
+        "aria-keyshortcuts": "C",
+        click: (event) => event.currentTarget.scrollIntoView({ block: "nearest" }),
+      },
       kbd("C"),
       el("span.gist", { dir: "auto" }, system.slice(0, 300) || "No system prompt"),
       el("span.counts", counts.filter(Boolean).join(" · ")),
@@ -43,7 +54,9 @@ function turn({ role, lines }) {
 }
 
 function line({ is_call, pieces }) {
-  return is_call ? el("code.line", { dir: "ltr" }, pieces.map(piece)) : el("div.line", { dir: "auto" }, pieces.map(piece));
+  return is_call
+    ? el("code.line", { dir: "ltr" }, pieces.map(piece))
+    : el("div.line", { dir: "auto" }, pieces.map(piece));
 }
 
 function piece({ text, marks }) {

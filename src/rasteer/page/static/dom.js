@@ -30,7 +30,8 @@ export function meter(share, label) {
   return el("progress", { "aria-label": label, ...(share === null ? {} : { value: share }) });
 }
 
-export const count = (number, noun, plural = `${noun}s`) => `${number.toLocaleString("en")} ${number === 1 ? noun : plural}`;
+export const count = (number, noun, plural = `${noun}s`) =>
+  `${number.toLocaleString("en")} ${number === 1 ? noun : plural}`;
 
 export const percent = (share) => `${+(100 * share).toFixed(share < 0.1 ? 1 : 0)}%`;
 
@@ -41,7 +42,11 @@ export function confirming(title, text, verb, go) {
   dialog.replaceChildren(
     el("h2", title),
     el("p", text),
-    el("div.row", button("Enter", verb, () => (close(), go()), "primary"), button("Escape", "Back", close)),
+    el(
+      "div.row",
+      button("Enter", verb, () => (close(), go()), "primary"),
+      button("Escape", "Back", close),
+    ),
   );
   dialog.showModal();
 }

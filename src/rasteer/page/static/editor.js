@@ -3,14 +3,18 @@
 import { button, el } from "./dom.js";
 
 export function editor(tools, parts, save, leave) {
-  const list = el("div.parts", parts.map((part) => partEditor(tools, part)));
+  const list = el(
+    "div.parts",
+    parts.map((part) => partEditor(tools, part)),
+  );
   const submit = () => save([...list.children].map(read));
   const add = () => {
     list.append(partEditor(tools, { tool: tools[0].name, fields: {} }));
     list.lastChild.querySelector("select").focus();
   };
   const keydown = (event) => {
-    if (event.key !== "Enter" || event.shiftKey || event.isComposing || event.target.matches("button")) return;
+    if (event.key !== "Enter" || event.shiftKey || event.isComposing || event.target.matches("button"))
+      return;
     event.preventDefault();
     if (!event.repeat) submit();
   };
@@ -34,9 +38,14 @@ function partEditor(tools, part) {
   const fill = (name) => {
     const values = name === part.tool ? part.fields : {};
     const tool = tools.find((one) => one.name === name);
-    fields.replaceChildren(...(tool ? tool.fields.map((one) => argument(one, values[one.name])) : [text(values.text)]));
+    fields.replaceChildren(
+      ...(tool ? tool.fields.map((one) => argument(one, values[one.name])) : [text(values.text)]),
+    );
   };
-  const options = [el("option", { value: "" }, "Text"), tools.map(({ name }) => el("option", { value: name }, `Call ${name}`))];
+  const options = [
+    el("option", { value: "" }, "Text"),
+    tools.map(({ name }) => el("option", { value: name }, `Call ${name}`)),
+  ];
   const select = el("select", { "aria-label": "Reply with", change: () => fill(select.value) }, options);
   const remove = el("button.quiet.remove", { type: "button", click: () => node.remove() }, "Remove");
   const node = el("div.part", el("div.row", { hidden: !tools.length && "" }, select, remove), fields);
@@ -45,10 +54,13 @@ function partEditor(tools, part) {
   return node;
 }
 
-const text = (value) => el("textarea", { "data-name": "text", "aria-label": "The reply", dir: "auto", rows: 3 }, value);
+const text = (value) =>
+  el("textarea", { "data-name": "text", "aria-label": "The reply", dir: "auto", rows: 3 }, value);
 
 function argument({ name, type, required, about, choices }, value = "") {
-  const listed = [...new Set(["", ...choices, value])].map((choice) => el("option", { value: choice }, choice));
+  const listed = [...new Set(["", ...choices, value])].map((choice) =>
+    el("option", { value: choice }, choice),
+  );
   const input = choices.length ? el("select", listed) : el("textarea", { dir: "auto", rows: 1 });
   input.dataset.name = name;
   input.value = value;

@@ -8,7 +8,12 @@ export function finding(state, { act, edit }) {
   const undo = button("U", "Undo", found.right + found.wrong + found.skipped && (() => act("undo")));
   const side = [[found, state.exits, state.left], () => progress(state, act)];
   if (!question) {
-    return { stage: 0, side, question: [[state.left, state.is_working], () => nothingToAsk(state)], keys: [found.labels, () => undo] };
+    return {
+      stage: 0,
+      side,
+      question: [[state.left, state.is_working], () => nothingToAsk(state)],
+      keys: [found.labels, () => undo],
+    };
   }
   const { id, is_wrong, offers, has_all_offers } = question;
   const writing = () => [
@@ -36,7 +41,11 @@ export function finding(state, { act, edit }) {
 
 function asked(question) {
   return [
-    el("div.why", el("span", `Asked because ${question.reason}.`), el("span.where", { title: question.where }, el("bdi", question.where))),
+    el(
+      "div.why",
+      el("span", `Asked because ${question.reason}.`),
+      el("span.where", { title: question.where }, el("bdi", question.where)),
+    ),
     chat(question.chat),
     el(
       question.is_wrong ? "section.judged.is-wrong" : "section.judged",
@@ -47,19 +56,35 @@ function asked(question) {
 }
 
 function picking({ offers, has_all_offers }, act) {
-  const last = offers.length ? "None of these? Type the reply, or edit the wrong one." : "The model has no other reply. Type one, or edit the wrong one.";
+  const last = offers.length
+    ? "None of these? Type the reply, or edit the wrong one."
+    : "The model has no other reply. Type one, or edit the wrong one.";
   return el(
     "section.offers",
     el("h2", "What should it have been?"),
-    offers.map((offer, number) => button(`${number + 1}`, reply(offer), () => act("pick", { offer: number }), "offer")),
-    el(has_all_offers ? "p.muted" : "p.muted.busy", has_all_offers ? last : "The model is writing other replies…"),
+    offers.map((offer, number) =>
+      button(`${number + 1}`, reply(offer), () => act("pick", { offer: number }), "offer"),
+    ),
+    el(
+      has_all_offers ? "p.muted" : "p.muted.busy",
+      has_all_offers ? last : "The model is writing other replies…",
+    ),
   );
 }
 
 function nothingToAsk({ left, is_working }) {
-  if (left === 0) return el("section.plain", el("h1", "That was the last question"), el("p", "You have answered as many as --questions allows. The same command asks more."));
+  if (left === 0)
+    return el(
+      "section.plain",
+      el("h1", "That was the last question"),
+      el("p", "You have answered as many as --questions allows. The same command asks more."),
+    );
   if (is_working) return el("section.plain", el("h1.busy", "The model is answering more of the log…"));
-  return el("section.plain", el("h1", "Nothing is left to ask"), el("p", "You have seen every prompt that the search chose."));
+  return el(
+    "section.plain",
+    el("h1", "Nothing is left to ask"),
+    el("p", "You have seen every prompt that the search chose."),
+  );
 }
 
 function progress({ found, exits, left }, act) {
@@ -68,13 +93,28 @@ function progress({ found, exits, left }, act) {
   const repair = () => confirming("Repair the model now?", from, "Repair", () => act("repair"));
   const canRepair = exits.includes("repair");
   return [
-    el("section", el("h2", "Answers"), el("dl.tally", ["right", "wrong", "skipped"].map((name) => el("div", el("dt", name), el("dd", `${found[name]}`))))),
     el(
       "section",
-      el(found.saturated ? "p.done" : "p.muted", { role: "status" }, canRepair || found.saturated ? advice : "A repair needs one corrected reply."),
+      el("h2", "Answers"),
+      el(
+        "dl.tally",
+        ["right", "wrong", "skipped"].map((name) => el("div", el("dt", name), el("dd", `${found[name]}`))),
+      ),
+    ),
+    el(
+      "section",
+      el(
+        found.saturated ? "p.done" : "p.muted",
+        { role: "status" },
+        canRepair || found.saturated ? advice : "A repair needs one corrected reply.",
+      ),
       button("R", "Repair", canRepair && repair, found.saturated ? "primary" : "plain"),
     ),
-    el("section", el("h2", "Kinds of bug"), found.bugs.length ? el("ul.bugs", found.bugs.map(bug)) : el("p.muted", "None so far.")),
+    el(
+      "section",
+      el("h2", "Kinds of bug"),
+      found.bugs.length ? el("ul.bugs", found.bugs.map(bug)) : el("p.muted", "None so far."),
+    ),
     el(
       "p.muted.small",
       `The model has answered ${found.answered.toLocaleString("en")} of the log's ${count(found.prompts, "prompt")}.`,
@@ -85,5 +125,13 @@ function progress({ found, exits, left }, act) {
 }
 
 function bug({ name, cases, share }) {
-  return el("li", el("span", el("bdi", name), el("small.muted", `${share < 0.01 ? "under 1%" : `about ${percent(+share.toFixed(2))}`} of the log`)), el("b", `${cases}`));
+  return el(
+    "li",
+    el(
+      "span",
+      el("bdi", name),
+      el("small.muted", `${share < 0.01 ? "under 1%" : `about ${percent(+share.toFixed(2))}`} of the log`),
+    ),
+    el("b", `${cases}`),
+  );
 }

@@ -14,7 +14,9 @@ document.addEventListener("keydown", (event) => {
   if (isTyping || isOwnKey || event.repeat) return;
   const scope = document.querySelector("dialog[open]") ?? document.querySelector(".editor") ?? document;
   const control = [...scope.querySelectorAll("[aria-keyshortcuts]")].find(
-    (one) => one.checkVisibility() && one.ariaKeyShortcuts.toLowerCase().split(" ").includes(nameOf(event).toLowerCase()),
+    (one) =>
+      one.checkVisibility() &&
+      one.ariaKeyShortcuts.toLowerCase().split(" ").includes(nameOf(event).toLowerCase()),
   );
   if (!control) return;
   event.preventDefault();

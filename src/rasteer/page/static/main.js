@@ -10,11 +10,16 @@ import { finished, waiting } from "./waiting.js";
 const SCREENS = { finding, judging, verdict, waiting, finished };
 const STAGES = ["Find", "Repair", "Judge", "Ship"];
 const POLL_MILLISECONDS = 400;
-const STOPPED = "This review has stopped. Every earlier answer is saved. Run the same command, and open the address that it prints.";
+const STOPPED =
+  "This review has stopped. Every earlier answer is saved. Run the same command, and open the address that it prints.";
 
 let state, draft; // `draft` is the reply that is being written, and the question that it is for.
-let error = "", isSending = false, isConnected = true, actions = 0;
-const drawn = new Map(), scroller = document.getElementById("scroller");
+let error = "",
+  isSending = false,
+  isConnected = true,
+  actions = 0;
+const drawn = new Map(),
+  scroller = document.getElementById("scroller");
 
 async function request(path, options) {
   const response = await fetch(path, options).catch(() => null);
@@ -39,7 +44,10 @@ async function act(name, details = {}) {
   if (isSending) return; // A second key would answer a question that the user has not seen.
   [isSending, actions, error] = [true, actions + 1, ""];
   document.body.ariaBusy = true;
-  const fresh = await request("act", { method: "POST", body: JSON.stringify({ step: state.step, name, ...details }) });
+  const fresh = await request("act", {
+    method: "POST",
+    body: JSON.stringify({ step: state.step, name, ...details }),
+  });
   [isSending, error] = [false, fresh?.error ?? error];
   document.body.ariaBusy = false;
   if (fresh && !error) draft = null;
@@ -62,7 +70,16 @@ function draw(fresh) {
   if (draft && draft.id !== state.question?.id) draft = null;
   const screen = SCREENS[state.screen](state, { act, edit });
   if (draft) {
-    screen.answer = [draft, () => editor(state.question.form.tools, draft.parts, (parts) => act("write", { parts }), () => edit(null))];
+    screen.answer = [
+      draft,
+      () =>
+        editor(
+          state.question.form.tools,
+          draft.parts,
+          (parts) => act("write", { parts }),
+          () => edit(null),
+        ),
+    ];
     screen.keys = undefined;
   }
   const notice = state.screen === "finished" ? "" : isConnected ? error || state.notice : STOPPED;
@@ -77,7 +94,8 @@ function draw(fresh) {
 }
 
 function region(id, [version, build] = [null, () => null]) {
-  const node = document.getElementById(id), key = JSON.stringify([state?.screen, version]);
+  const node = document.getElementById(id),
+    key = JSON.stringify([state?.screen, version]);
   if (drawn.get(id) === key) return false;
   drawn.set(id, key);
   const focused = node.contains(document.activeElement) && document.activeElement.ariaKeyShortcuts;
@@ -95,11 +113,20 @@ function bringIntoView() {
 }
 
 function header(stage) {
-  const finish = () => confirming("Finish for now?", "Every answer is saved. The same command goes on from here.", "Finish", () => act("finish"));
+  const finish = () =>
+    confirming(
+      "Finish for now?",
+      "Every answer is saved. The same command goes on from here.",
+      "Finish",
+      () => act("finish"),
+    );
   return [
     el("b.brand", "rasteer"),
     el("span.subject", { title: state.subject ?? "" }, state.subject),
-    el("ol.stages", STAGES.map((name, number) => el("li", { "aria-current": number === stage && "step" }, name))),
+    el(
+      "ol.stages",
+      STAGES.map((name, number) => el("li", { "aria-current": number === stage && "step" }, name)),
+    ),
     button("F", "Finish", state.exits.includes("finish") && finish, "quiet"),
   ];
 }
