@@ -58,7 +58,7 @@ def truth(messages, reply):
 @pytest.mark.parametrize("seed", range(4))
 def test_a_typical_repair_gets_yes_before_every_change_is_read(tmp_path, seed):
     folder = saved(tmp_path, TYPICAL, seed)
-    assert rasteer.load(folder).ship == "review"
+    assert [reason["kind"] for reason in rasteer.load(folder).reasons] == ["unproved", "traffic"]
     result = judge(folder, truth, 80)
     assert (result.ship, result.standing["judged"] < 80) == ("yes", True)
     assert (
@@ -89,6 +89,7 @@ def test_judging_stops_once_the_word_is_settled(tmp_path, kinds, ship, most_ques
     result = judge(saved(tmp_path, kinds), truth)
     assert (result.ship, result.standing["judged"] <= most_questions) == (ship, True), result.standing
     assert rasteer.Patch.load(tmp_path).details["ship"] == ship
+    assert ("that the patch breaks" in repr(result)) == bool(result.standing["broken"])
     assert "rare" not in (tmp_path / "patch.json").read_text()
 
 

@@ -260,6 +260,8 @@ def _groups(measured: Measurements) -> Iterator[Reason]:
     """A job, or a kind of reply, can be lost whole within the bound on all replies."""
     if (standing := measured.standing) is None:
         return
+    # While the whole sample waits to be judged, a reason for each of its groups would only repeat that.
+    is_waiting = standing["sample_unknown"] > 0 and any(_sample(measured))
     for group in standing["open_groups"]:
         name, broken, unknown = group["name"], group["broken"], group["unknown"]
         if is_ruinous(broken, group["right"]) or not unknown:
@@ -270,8 +272,8 @@ def _groups(measured: Measurements) -> Iterator[Reason]:
             finding = f"The patch changes {unknown} of the {group['rows']} {name}."
             remedy = "Add rows that the model gets right; `rasteer review MODEL LOG` finds them."
             yield veto("traffic", finding, remedy, "severe")
-        elif standing["bound"] <= measured.max_changed or not group["is_job"]:
-            finding = f"Of {group['rows']} {name}, {unknown} changed and are not judged."
+        elif not is_waiting:
+            finding = f"Among the {name}, {unknown} of {group['rows']} changed and must be judged."
             yield review("traffic", finding, _JUDGE, "unknown")
     if standing["repeated"] > measured.max_changed >= standing["most_broken"] / max(standing["rows"], 1):
         finding = (

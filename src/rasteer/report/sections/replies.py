@@ -5,12 +5,19 @@ from dataclasses import dataclass, field
 from rich.console import RenderableType
 
 from rasteer.measure.records import Content
-from rasteer.measure.traffic.records import WRITTEN, SystemChanges, TrafficChanges
-from rasteer.report.style.printing import QUIET, section, table
+from rasteer.measure.traffic.prompts import request
+from rasteer.measure.traffic.records import WRITTEN, SystemChanges, TrafficChanges, prompt_of
+from rasteer.report.style.printing import facts, section
 from rasteer.report.style.safety import literal, shortened
 from rasteer.report.style.words import count, percent
 from rasteer.results.repair import Repair
 from rasteer.scoring.content import share_missing
+from rasteer.selection.standing import effect_of
+from rasteer.tasks.calls import shown_turn
+
+_LABELS = ("Prompt", "Before", "After", "")
+# The terminal prints a few exchanges, and the page lists more.
+_PRINTED, _LISTED, _SHOWN_CHARACTERS = 4, 50, 400
 
 
 @dataclass(frozen=True)
@@ -22,17 +29,44 @@ class Replies:
     rows: list[tuple[str, str, str, str]] = field(default_factory=list)
 
     def __rich__(self) -> RenderableType:
-        cells = [
-            [*(literal(shortened(text, 160)) for text in texts), literal(remark, QUIET)]
-            for *texts, remark in self.rows
+        """Stacked, since columns would break a call in the middle of a word."""
+        exchanges = [
+            facts(
+                (label, literal(shortened(text, 240)))
+                for label, text in zip(_LABELS, row, strict=True)
+                if text or label
+            )
+            for row in self.rows[:_PRINTED]
         ]
-        grid = table(("prompt", "before", "after", ""), cells, left=range(4)) if cells else None
-        return section(self.title, *self.sentences, grid)
+        return section(
+            self.title, *self.sentences, *(part for one in exchanges for part in (literal(""), one))
+        )
 
 
 def of_repair(result: Repair) -> list[Replies]:
-    views = [of_traffic(result.traffic)] if result.traffic else []
-    return [*views, of_content(result.content)] if result.content else views
+    views = [
+        _breaks(result),
+        result.traffic and of_traffic(result.traffic),
+        result.content and of_content(result.content),
+    ]
+    return [view for view in views if view]
+
+
+def _breaks(result: Repair) -> Replies | None:
+    judgements = {judgement["id"]: judgement for judgement in result.judgements}
+    rows = [
+        (
+            request(prompt_of(one))[-_SHOWN_CHARACTERS:],
+            shown_turn(one["before"])[:_SHOWN_CHARACTERS],
+            shown_turn(one["after"])[:_SHOWN_CHARACTERS],
+            "",
+        )
+        for one in (result.changes["replies"] if result.changes else ())
+        if effect_of(one, judgements.get(one["id"])) == "broken"
+    ]
+    return (
+        Replies(f"Judged replies that the patch breaks: {len(rows):,}", [], rows[:_LISTED]) if rows else None
+    )
 
 
 def of_traffic(traffic: TrafficChanges) -> Replies:
