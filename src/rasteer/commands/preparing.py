@@ -12,6 +12,7 @@ from rasteer.measure.traffic.sampling import TrafficSample, sample_traffic
 from rasteer.report.style.words import count
 from rasteer.reviewing.answers import is_labels_file
 from rasteer.tasks import SPLITS, Row, Rule, Task, load_rule, load_task, stream_prompts
+from rasteer.tasks.review import TOO_FEW
 
 
 def read_task(
@@ -22,7 +23,8 @@ def read_task(
         config = config.replace(column=None)
     task = load_task(source, **dict(TaskOptions.of(config)), answers=answers)
     if len(task.rows) < all_train_below and not task.marked_splits:
-        task = replace(task, rows=tuple(replace(row, split="train") for row in task.rows))
+        rows = tuple(replace(row, split="train") for row in task.rows)
+        task = replace(task, rows=rows, warnings=tuple(w for w in task.warnings if not w.startswith(TOO_FEW)))
     parts = ", ".join(f"{len(task.split(split)):,} {split}" for split in SPLITS)
     groups = ", ".join(task.groups[:8]) + (" ..." if len(task.groups) > 8 else "")
     size = count(len(task.rows), "row")
