@@ -51,3 +51,11 @@ def test_an_answer_that_only_one_prompt_has_is_not_carried_over():
     context, labels = predicted(rows + [chat(text, "red") for text in messages(6, 30, "yes")])
     assert labels.corrected == []
     assert sum(map(has_bug, labels.right)) < sum(map(has_bug, context.traffic.guard)) / 4
+
+
+def test_a_value_that_the_answers_copy_goes_only_to_prompts_that_have_it():
+    texts = [text for text in messages(30, 1, "Paris") if "football" in text][:5]
+    rows = [chat(text, "football") for text in texts] + [chat(text, "red") for text in messages(6, 30, "yes")]
+    corrected = predicted(rows)[1].corrected
+    assert corrected
+    assert all("football" in request(one.row.logged.prompt) for one in corrected)

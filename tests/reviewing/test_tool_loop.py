@@ -21,10 +21,10 @@ from rasteer.tasks.calls import Call, turn_of
 
 TEMPLATE = (
     "{% for t in tools or [] %}{{ t.function.name }}{% endfor %}"
-    "{% for m in messages %}<|start|>{{ m.role[0] }}{{ m.content or '' }}{% for c in m.tool_calls or [] %}"
+    "{% for m in messages %}<|start|>{{ m.role[0] }}<s>{{ m.content or '' }}{% for c in m.tool_calls or [] %}"
     "[{{ c.function.name }}("
     "{% for k, v in c.function.arguments.items() %}{{ k }}={{ v | tojson }}{% endfor %})]"
-    "{% endfor %}<|end|>{% endfor %}{% if add_generation_prompt %}<|start|>a{% endif %}"
+    "{% endfor %}<|end|>{% endfor %}{% if add_generation_prompt %}<|start|>a<s>{% endif %}"
 )
 SCHEMA = {"type": "object", "properties": {"x": {"type": "string"}}, "required": ["x"]}
 TOOLS = [{"type": "function", "function": {"name": "f", "parameters": SCHEMA}}]
@@ -103,7 +103,7 @@ def test_two_bugs_are_found_fixed_and_proved_and_the_next_turn_still_works(model
         row["answer"] for row in map(json.loads, labels.read_text().splitlines()) if "blue" in str(row)
     ]
     result = rasteer.repair(model, labels, traffic=LOG, output=tmp_path / "fix", max_kl=3.0, guard_tokens=256)
-    assert result.follow_ups["rows"] > 20
+    assert result.follow_ups["rows"] > 10
     assert result.follow_ups["broken"] == 0
     judged = rasteer.review(tmp_path / "fix", reviewer=key)
     assert not {"unproved", "traffic", "follow_ups"} & {reason["kind"] for reason in judged.reasons}

@@ -16,6 +16,8 @@ LOOK_AHEAD = 2000
 # A clause belongs to a template if it is at least this common, beside the commonest. Retrieved text is rarer.
 _TEMPLATE_SHARE = 0.3
 _SHORTEST_TEMPLATE = 10
+# A system prompt with this many of the task's rows is a job of the task, however many another has.
+_ROWS_OF_A_JOB = 8
 # More system prompts than this around the same clauses are one template, even if each recurs.
 _MOST_FIXED_JOBS = 20
 _CLAUSE_END = re.compile(r'[\n.:!?<>"。：！？]')  # noqa: RUF001
@@ -82,8 +84,8 @@ class TaskSystems:
     """The system prompts of a task's rows, against which a log's are matched. There are `count` of them.
 
     Those that fill in one template, as with retrieved text, count as one. `logged` is a part of the log,
-    which shows the template even if the task has one row. A system prompt with under a third of the
-    commonest's rows is left out: a file of reviewed rows may hold a few of other jobs.
+    which shows the template even if the task has one row. A system prompt with few rows, beside the
+    commonest, is left out: a file of reviewed rows may hold a few of other jobs.
     """
 
     def __init__(self, task: Sequence[Prompt], logged: Sequence[Prompt] = ()) -> None:
@@ -99,7 +101,7 @@ class TaskSystems:
         self._jobs = {
             key: (_form(prompt), words_in(instructions(prompt)))
             for key, prompt in by_key.items()
-            if 3 * counts[key] >= max(counts.values())
+            if 3 * counts[key] >= max(counts.values()) or counts[key] >= _ROWS_OF_A_JOB
         }
         self.count = len(self._jobs)
 

@@ -67,19 +67,24 @@ def answer_traffic(runner: Runner, sample: TrafficSample, task: Sequence[Example
     length, contexts = _reply_length(task), _contexts(runner.encoder, sample)
     # Under a rule, a reply that has not ended by then is wrong already.
     limit = length if any(example.has_rule for example in task) else max(length, sample.reply_limit)
+    # Chats are first written as far as `review` writes them, so that its replies are found in the cache.
+    first_length = (
+        min(length, TRAFFIC.reply_tokens) if all(row.prompt.messages for row in sample.rows) else length
+    )
     answered, in_order = [], sorted(sample.rows, key=lambda row: row.key)
     for held_out in (False, True):
         rows = [row for row in in_order if row.held_out == held_out and row.key in contexts]
         prompts = [contexts[row.key] for row in rows]
-        replies = greedy_replies(runner, change, prompts, length, "Answering the traffic")
-        if held_out:
-            replies = read_to_end(runner, change, rows, prompts, replies, limit)
+        begun = greedy_replies(runner, change, prompts, first_length, "Answering the traffic")
+        replies = read_to_end(runner, change, rows, prompts, begun, limit if held_out else length)
         for row, prompt, reply in zip(rows, prompts, replies, strict=True):
             answered.append(
                 Answered(row, reply_passage(runner.encoder, prompt, reply.tokens, reply.ended), reply)
             )
-    tested = {example.row.prompt.loose_key for example in task if example.row.split == "test"}
-    answered = [row for row in answered if row.logged.held_out or row.logged.key not in tested]
+    tested = {near_copy_key(example.row.prompt) for example in task if example.row.split != "train"}
+    answered = [
+        row for row in answered if row.logged.held_out or near_copy_key(row.logged.prompt) not in tested
+    ]
     labelled = {example.row.prompt.loose_key for example in task}
     return Traffic(
         sample,

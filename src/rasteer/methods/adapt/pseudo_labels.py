@@ -14,10 +14,11 @@ from rasteer.measure.guard import Passage, reply_passage
 from rasteer.measure.replies import greedy_replies
 from rasteer.measure.traffic.features import features_of, signs_of_error
 from rasteer.measure.traffic.prediction import Predictor
+from rasteer.measure.traffic.prompts import request, words_in
 from rasteer.measure.traffic.replies import Answered
 from rasteer.methods.context import Context
 from rasteer.model.chat.encoding import Tokens
-from rasteer.tasks.calls import calls_of, content_of
+from rasteer.tasks.calls import calls_of, content_of, ungrounded_arguments
 from rasteer.tasks.failures import asks_first
 
 # In place of an answer's tokens: no call is due, and the model may say what it likes.
@@ -83,7 +84,7 @@ def pseudo_labels(context: Context, labelled: Sequence[Example]) -> PseudoLabels
         Corrected(row, Passage(row.context + fix, len(row.context)))
         for at, row in enumerate(rows, first)
         if (fix := carried.get(at)) and row.context + fix != row.passage.tokens
-        if len(row.context + fix) <= runner.encoder.limit
+        if len(row.context + fix) <= runner.encoder.limit and _suits(row, fix, labelled)
     ]
     no_call = [at for at, fix in (fixes | carried).items() if fix == _NO_CALL and at in calls]
     isolated = {*_isolated(predictor, answers), *(at for at in no_call if at < first)}
@@ -91,6 +92,15 @@ def pseudo_labels(context: Context, labelled: Sequence[Example]) -> PseudoLabels
     return PseudoLabels(
         right, corrected, [passages[at] for at in no_call], [labelled[at] for at in sorted(isolated)]
     )
+
+
+def _suits(row: Answered, answer: Tokens, labelled: Sequence[Example]) -> bool:
+    """Not if the answer takes a value from each prompt that has it, and this prompt lacks that value."""
+    sources = [example for example in labelled if example.answer.tokens == answer]
+    asked = (words_in(request(example.row.prompt)) for example in sources)
+    copied = words_in(sources[0].answer.text).intersection(*asked)
+    prompt = row.logged.prompt
+    return copied <= words_in(request(prompt)) and not ungrounded_arguments(prompt, sources[0].row.answer)
 
 
 def _isolated(predictor: Predictor, answers: dict[int, bool]) -> list[int]:
