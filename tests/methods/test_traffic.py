@@ -232,6 +232,13 @@ def test_without_traffic_right_rows_must_include_the_reply_that_the_patch_teache
     assert ["No right row" in r["finding"] for r in result.reasons if r["kind"] == "own_job"] == [True]
 
 
+def test_a_failure_of_a_job_that_the_log_lacks_leaves_that_job_unknown(model):
+    stray = chat(messages(1, 8, "yes")[0], "blue", OTHER_SYSTEM)
+    result = rasteer.repair(model, [*failures(6), stray], traffic=usual(100), **QUICK)
+    assert result.coverage["minor_job_rows"] == 0
+    assert any("A failing row" in reason["finding"] for reason in result.reasons)
+
+
 def test_traffic_under_another_system_prompt_says_nothing_of_the_job(model):
     result = rasteer.repair(model, failures(6), traffic=traffic()[-30:], **QUICK)
     assert "own_job" in kinds(result)

@@ -13,6 +13,8 @@ import rasteer
 from rasteer.measure.traffic.kinds import Compared, changes_among, reply_kinds
 from rasteer.reviewing.judging import Judging, judge
 from rasteer.selection.bounds import most_marked, outnumbers, rows_to_show, upper_bound
+from rasteer.selection.standing import Judged
+from rasteer.selection.verdict import Measurements, decide
 from rasteer.tasks import Prompt, load_task
 from rasteer.tasks.calls import Call, shown_turn, turn_of
 
@@ -51,6 +53,8 @@ def saved(folder, kinds, seed=0, **flags):
 
 
 def truth(messages, reply):
+    if shown_turn(reply) == "a correction":
+        return True
     effect = messages[-1]["content"].split()[0]
     return EFFECTS[effect]["new" in shown_turn(reply)] or ("a correction" if effect == "wrong" else False)
 
@@ -107,6 +111,68 @@ def test_under_a_rule_a_wrong_new_reply_is_broken_though_the_old_one_failed(tmp_
 def test_a_reviewer_that_always_writes_the_right_reply_confirms_one_that_equals_it(tmp_path):
     folder = saved(tmp_path, {"a": {"same": 900, "fixed": 30}})
     assert judge(folder, lambda messages, reply: f"new {messages[0]['content'][-3:]}").ship == "yes"
+
+
+def test_a_reviewer_that_rewords_all_prose_clears_no_change(tmp_path):
+    folder = saved(tmp_path, {"prose": {"same": 100, "broken": 30}})
+    standing = judge(folder, lambda messages, reply: "my own words").standing
+    assert (standing["skipped"], standing["most_broken"]) == (30, 30)
+
+
+def test_a_new_reply_that_did_not_end_is_not_known_to_be_right(tmp_path):
+    result = judge(saved(tmp_path, {"a": {"same": 100, "fine": 20, "fixed": 10}}, cut=("after",)), truth)
+    assert (result.ship, result.standing["skipped"], result.standing["fixed"]) == ("review", 20, 0)
+
+
+def of_job(job, same, changed, sampled=True):
+    prompts = [Prompt(f"{job} {word}") for word in WORDS[: same + changed]]
+    afters = [None] * same + [turn_of("new")] * changed
+    pairs = zip(prompts, afters, strict=True)
+    return [Compared(one, "log", turn_of("old"), after, job, "", sampled=sampled) for one, after in pairs]
+
+
+def ship_of(compared, judged_broken):
+    changes = changes_among(compared, 0)
+    judgements = [{"id": one["id"], "before": True, "after": False, "by": "me"} for one in changes["replies"]]
+    standing = Judged(changes, judgements * judged_broken, 0.05).standing
+    verdict = {"basis": "dev", "rows": 150, "errors": 50, "fixed": 50, "broken": 0}
+    coverage = {"one_answer": False, "new_task": False}
+    return decide(Measurements(verdict=verdict, coverage=coverage, standing=standing | {"broken": 0}))[0]
+
+
+def test_right_rows_do_not_excuse_another_job_s_unjudged_changes():
+    assert [ship_of(of_job("a", 30, 0) + of_job("b", 180, n, False), False) for n in (0, 20)] == [
+        "yes",
+        "review",
+    ]
+
+
+def test_a_quiet_job_does_not_dilute_the_harm_in_one_that_may_be_most_of_the_log():
+    assert [ship_of(of_job("a", 200 - n, n) + of_job("b", 200, 0), True) for n in (3, 10)] == [
+        "yes",
+        "review",
+    ]
+
+
+def test_one_request_from_many_named_users_counts_once():
+    chats = [
+        ({"role": "system", "content": f"For {word}."}, {"role": "user", "content": "hi"})
+        for word in WORDS[:99]
+    ]
+    compared = [
+        Compared(Prompt(messages=one), "", turn_of("a"), turn_of("b"), "job", "", sampled=True)
+        for one in chats
+    ]
+    changes = changes_among(compared, 0)
+    assert (changes["rows"], len(changes["replies"]), changes["copies"]) == (1, 1, 99)
+
+
+def test_judging_goes_on_after_an_editor_has_dropped_the_last_newline(tmp_path):
+    judge(saved(tmp_path, TYPICAL), truth, 2)
+    file = tmp_path / "judgements.jsonl"
+    file.write_text(file.read_text().rstrip())
+    judge(tmp_path, truth, 1)
+    assert len(rasteer.load(tmp_path).judgements) == 3
 
 
 def test_answers_outlast_a_failure_and_judging_goes_on_from_them(tmp_path):

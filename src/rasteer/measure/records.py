@@ -102,6 +102,8 @@ class Coverage(TypedDict):
     new_task: bool
     # The start of a common wrong chat reply that is no right row's answer. It may be right elsewhere.
     untried: NotRequired[str]
+    # The fewest held-out prompts that the log has of a failing row's job, if it is a minor one.
+    minor_job_rows: NotRequired[int]
 
 
 class Reason(TypedDict):

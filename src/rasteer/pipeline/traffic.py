@@ -10,7 +10,7 @@ from rasteer.measure.replies import WholeReply, whole_replies
 from rasteer.measure.traffic.changes import Changed, turns_if_changed, unended
 from rasteer.measure.traffic.follow_ups import Rewritten, check_follow_ups
 from rasteer.measure.traffic.kinds import Compared, changes_among, reply_kinds
-from rasteer.measure.traffic.prompts import request, with_request
+from rasteer.measure.traffic.prompts import TaskSystems, job_key, request, with_request
 from rasteer.measure.traffic.records import WRITTEN, TrafficChanges
 from rasteer.measure.traffic.replies import Answered, Traffic, answer_traffic
 from rasteer.measure.traffic.sampling import TrafficSample, sample_traffic
@@ -25,7 +25,7 @@ from rasteer.scoring.by_rule import ByRule, by_rule
 from rasteer.selection.copies import Copies
 from rasteer.storage import cached_json
 from rasteer.tasks import Prompt, Row
-from rasteer.tasks.copies import near_copy_key
+from rasteer.tasks.copies import near_copy_key, request_key
 from rasteer.tasks.rules.base import RuleError
 
 _WRITTEN_PROMPTS, _WRITTEN_TOKENS = 32, 16
@@ -82,12 +82,16 @@ def with_changes(
     compared = _ruled(context, [row for row in held_out if row.has_rule], change)
     if context.traffic:
         changed = changed_traffic(context.runner, context.traffic, context.train, context.earlier, change)
-        # Rows under a rule have no labels, so they were not chosen for how the patch does on them.
+        seen = {request_key(row.row.prompt) for row in learnt}
+        seen |= {request_key(row.logged.prompt) for row in context.traffic.guard}
         logged = [
-            one
+            replace(one, trained=True) if one.after and request_key(one.prompt) in seen else one
             for one in changed.compared.values()
+            # Rows under a rule have no labels, so they were not chosen for how the patch does on them.
             if not (context.has_rules and one.trained and not one.after)
         ]
+        if result.coverage and (counts := _minor_job_rows(context, context.traffic)):
+            result = replace(result, coverage=result.coverage | {"minor_job_rows": min(counts)})
         compared += [*logged, *_confirmed(context, [row for row in learnt if not row.has_rule], change)]
         follow_ups = _follow_ups(context, changed, change)
         result = replace(result, traffic=changed.figures(max_changed), follow_ups=follow_ups)
@@ -95,6 +99,15 @@ def with_changes(
         return result
     changes = changes_among(compared, context.seed)
     return replace(result, changes=changes, review=rows_to_correct(changes))
+
+
+def _minor_job_rows(context: Context, traffic: Traffic) -> list[int]:
+    """How many prompts are held out of each job that has a failing row, but too few rows to be the task's."""
+    rows, logged = context.train + context.dev, [row.logged.prompt for row in traffic.held_out]
+    main = TaskSystems([example.row.prompt for example in rows], [row.logged.prompt for row in traffic.rows])
+    failing = {job_key(example.row.prompt): example.row.prompt for example in context.wrong(rows)}
+    jobs = [TaskSystems([prompt], logged) for prompt in failing.values() if not main.key(prompt)[1]]
+    return [len({request_key(prompt) for prompt in logged if job.key(prompt)[1]}) for job in jobs]
 
 
 def _follow_ups(context: Context, changed: Changed, change: Change) -> FollowUps | None:

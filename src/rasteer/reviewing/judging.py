@@ -13,7 +13,7 @@ from rasteer.reviewing.reviewer import Reviewer, load_reviewer
 from rasteer.selection.standing import Judged
 from rasteer.storage.files import append_line, write_files
 from rasteer.tasks import Message, Prompt
-from rasteer.tasks.calls import same_turn
+from rasteer.tasks.calls import calls_of, same_turn
 from rasteer.tasks.copies import uniform
 
 _SIDES = ("before", "after")
@@ -124,4 +124,11 @@ def _answers(
         same_turn(answer, reply, question.prompt.tools) if isinstance(answer, dict) else answer
         for answer, reply in zip(answers, question.replies, strict=True)
     )
+    correction = answers[_order(question.id).index("before")]
+    old = question.replies[_order(question.id).index("before")]
+    is_unclear = (first, second) == (False, False) and not calls_of(old)
+    # A reviewer that does not confirm even its own prose may only be rewording a right reply.
+    if is_unclear and isinstance(correction, dict) and not calls_of(correction):
+        is_confirmed = reviewer(question.prompt, correction) is True
+        return ((False, False), correction) if is_confirmed else ((None, None), None)
     return (first, second), next((answer for answer in answers if isinstance(answer, dict)), None)

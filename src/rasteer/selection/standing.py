@@ -6,7 +6,8 @@ from functools import cached_property
 from typing import Literal
 
 from rasteer.config.selection import SELECTION
-from rasteer.measure.traffic.records import Changes, GroupStanding, Judgement, ReplyChange, Standing
+from rasteer.config.traffic import TRAFFIC
+from rasteer.measure.traffic.records import Changes, Group, GroupStanding, Judgement, ReplyChange, Standing
 from rasteer.selection.bounds import most_marked, upper_bound
 
 Effect = Literal["unjudged", "skipped", "fixed", "broken", "still_right", "still_wrong"]
@@ -17,10 +18,9 @@ def effect_of(change: ReplyChange, judgement: Judgement | None) -> Effect:
     """A reply that broke a rule was wrong by that alone, but its content is lost if the new one is wrong."""
     if judgement is None:
         return "unjudged"
-    before, after = (
-        (not judgement["after"] if change["broke_rule"] else judgement["before"]),
-        judgement["after"],
-    )
+    # Nobody has read the whole of a new reply that did not end.
+    after = None if judgement["after"] and "after" in change["cut"] else judgement["after"]
+    before = not after if change["broke_rule"] else judgement["before"]
     if after:
         return "fixed" if before is False else "still_right"
     if before is False:
@@ -113,9 +113,18 @@ class Judged:
                 "unknown": count["unjudged"] + count["skipped"],
                 "broken": count["broken"],
             }
-            if self._is_open(standing, self._most_broken(replies), count["unjudged"]):
+            is_open = self._is_open(standing, self._most_broken(replies), count["unjudged"])
+            if is_open or self._lacks_own_bound(group, replies):
                 groups.append((standing, replies))
         return groups
+
+    def _lacks_own_bound(self, group: Group, replies: Sequence[ReplyChange]) -> bool:
+        """Jobs take turns in a large log's sample, so those with most rows in it may be most of the log."""
+        sizes = [one.get("sampled", 0) for one in self._changes["groups"] if one["is_job"]]
+        rows, is_capped = group.get("sampled", 0), 2 * sum(sizes) >= min(TRAFFIC.held_out_rows)
+        if not (group["is_job"] and is_capped and 0.9 * max(sizes) <= rows < sum(sizes)):
+            return False
+        return upper_bound(self._most_broken([one for one in replies if one["sampled"]]), rows) > self._limit
 
     def _is_open(self, group: GroupStanding, most_broken: int, unjudged: int) -> bool:
         """A kind has few rows, so it may lose a larger share than a job, and a stray reply or two."""

@@ -194,6 +194,14 @@ def _own_job(measured: Measurements) -> Iterator[Reason]:
     )
 
 
+def _minor_jobs(measured: Measurements) -> Iterator[Reason]:
+    """A patch acts wherever it has learnt a failure, however few of the rows have that system prompt."""
+    rows = measured.coverage.get("minor_job_rows") if measured.coverage else None
+    if rows is not None and rows < SELECTION.fewest_job_rows:
+        finding = f"A failing row has a system prompt under which only {rows} traffic prompts are held out."
+        yield review("own_job", finding, "Add a log of that job, or leave its rows out.", "unknown")
+
+
 def _needed(limit: float, broken: int) -> str:
     if not limit:
         return " No sample can show a limit of 0%."
@@ -264,7 +272,10 @@ def _groups(measured: Measurements) -> Iterator[Reason]:
     is_waiting = standing["sample_unknown"] > 0 and any(_sample(measured))
     for group in standing["open_groups"]:
         name, broken, unknown = group["name"], group["broken"], group["unknown"]
-        if is_ruinous(broken, group["right"]) or not unknown:
+        if not (broken or unknown):
+            finding = f"The {group['rows']} {name} are too few to bound the harm in that job."
+            yield review("own_job", finding, "Pass a log of fewer jobs.", "unknown")
+        elif is_ruinous(broken, group["right"]) or not unknown:
             finding = f"The patch breaks {broken} of the {group['right']} {name} that may have been right."
             is_severe = is_ruinous(broken, group["right"]) and broken > measured.max_changed * group["right"]
             yield _harmful(is_severe, "traffic", finding, _ANOTHER_ROUND)
@@ -453,6 +464,7 @@ EVIDENCE: list[Callable[[Measurements], Iterator[Reason]]] = [
     _earlier_repairs,
     _broken_rows,
     _own_job,
+    _minor_jobs,
     _sample,
     _groups,
     _follow_ups,

@@ -54,8 +54,11 @@ def write_text(path: Path, text: str) -> None:
 def append_line(path: Path, line: str) -> None:
     """To a file that only its owner can read. The line is on disk when this returns."""
     path.touch(_OWNER_ONLY)
-    with path.open("a", encoding="utf-8") as file:
-        file.write(line + "\n")
+    with path.open("r+b") as file:
+        # An editor may have left the last line without its end.
+        file.seek(max(0, path.stat().st_size - 1))
+        start = "" if file.read() in (b"", b"\n") else "\n"
+        file.write(f"{start}{line}\n".encode())
         file.flush()
         os.fsync(file.fileno())
 

@@ -10,7 +10,7 @@ from functools import lru_cache
 from rasteer.config.traffic import TRAFFIC
 from rasteer.storage import digest
 from rasteer.tasks.chat import answer_text
-from rasteer.tasks.rows import Message, Prompt
+from rasteer.tasks.rows import SYSTEM_ROLES, Message, Prompt
 
 # An address, an id with its hyphens, a number, a word, or any other character.
 TOKEN = re.compile(r"(?a:\b[\w.+-]{1,64}@\w[\w.-]*\w|\b\w+(?:-\w+)+|\w+(?![^\W\d]))|\d+|[^\W\d]+|\S")
@@ -46,6 +46,12 @@ def near_copy_key(prompt: Prompt) -> str:
     """Equal for near-copies, such as "ping 17" and "Ping 204!". Raw text equals a lone user's turn."""
     texts = map(_text_of, prompt.messages) if prompt.messages else [prompt.text]
     return digest(*map(_hashed_template, texts))
+
+
+def request_key(prompt: Prompt) -> str:
+    """Without the system turns, which within one job may differ by no more than a user's name."""
+    turns = tuple(turn for turn in prompt.messages if turn["role"] not in SYSTEM_ROLES)
+    return near_copy_key(Prompt(prompt.text, turns))
 
 
 def is_held_out(prompt: Prompt, seed: int) -> bool:

@@ -4,7 +4,7 @@ import json
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import TypeVar
 
 from rasteer.config.traffic import TRAFFIC
@@ -13,7 +13,7 @@ from rasteer.scoring.content import words_of
 from rasteer.storage import digest
 from rasteer.tasks import Message, Prompt
 from rasteer.tasks.calls import calls_of, content_of
-from rasteer.tasks.copies import near_copy_key, template_of, uniform
+from rasteer.tasks.copies import near_copy_key, request_key, template_of, uniform
 from rasteer.tasks.rules.schema import is_json
 
 FORMAT = 1
@@ -91,12 +91,15 @@ def _shortened(name: str) -> str:
 
 
 def distinct(compared: Iterable[Compared]) -> list[Compared]:
-    """Near-copies with one kind of reply count once, and as changed if any of them is."""
+    """One request, in one job and with one kind of reply, counts once, and as changed if any copy is."""
     alike = defaultdict(list)
     for one in compared:
-        alike[near_copy_key(one.prompt), one.kind].append(one)
+        alike[one.job, request_key(one.prompt), one.kind].append(one)
     return [
-        min(ones, key=lambda one: (one.after is None, not one.sampled, not one.cut))
+        replace(
+            min(ones, key=lambda one: (one.after is None, not one.sampled, not one.cut)),
+            copies=sum({near_copy_key(one.prompt): one.copies for one in ones}.values()),
+        )
         for ones in alike.values()
     ]
 
@@ -111,7 +114,9 @@ def changes_among(compared: Iterable[Compared], seed: int) -> Changes:
             if key not in places:
                 places[key] = len(groups)
                 groups.append({"name": _shortened(key[1] or key[0]), "is_job": not key[1], "unchanged": 0})
-            groups[places[key]]["unchanged"] += one.after is None
+            group = groups[places[key]]
+            group["unchanged"] += one.after is None
+            group["sampled"] = group.get("sampled", 0) + one.sampled
         if one.after is not None:
             replies.append(_change(one, one.after, [places[key] for key in keys]))
     sample = [one for one in rows if one.sampled]

@@ -81,6 +81,7 @@ class Group(TypedDict):
     name: str
     is_job: bool
     unchanged: int
+    sampled: NotRequired[int]
 
 
 class Changes(TypedDict):
