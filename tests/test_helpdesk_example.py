@@ -26,7 +26,7 @@ def test_every_message_is_new_and_under_the_training_system_prompt():
 
 
 def test_only_the_traffic_lacks_replies():
-    assert [row["messages"][-1]["role"] for row in rows_of("traffic")] == ["user"] * 416
+    assert [row["messages"][-1]["role"] for row in rows_of("traffic")] == ["user"] * 474
     assert [row["messages"][-1]["content"] for row in rows_of("failures")] == ["login"] * 8
     replies = Counter((row["group"], row["messages"][-1]["content"]) for row in rows_of("more-failures"))
     ordinary = {("ordinary", label): 6 for label in ("billing", "delivery", "login", "refund")}

@@ -105,6 +105,42 @@ def test_labels_that_a_user_edited_or_wrote_are_kept(model, tmp_path):
         rasteer.review(model, traffic(), output=tmp_path, reviewer=writes, questions=1)
 
 
+def test_given_rows_overrule_earlier_answers_and_keep_their_fields(model, tmp_path):
+    asked = []
+    rasteer.review(
+        model, traffic(), output=tmp_path, reviewer=lambda chat, _: asked.append(chat), questions=1
+    )
+    first, second = (row["messages"][:-1] for row in failures(2))
+    given = [
+        {"messages": asked[0], "answer": "Paris", "group": "skipped"},
+        {"messages": first, "answer": ["blue", "red"], "distractors": ["Delhi"]},
+        {"messages": second, "answer": "blue", "split": "test"},
+    ]
+    for _ in range(2):
+        found = rasteer.review(
+            model, traffic(), output=tmp_path, failures=given, reviewer=writes, questions=0
+        )
+    assert lines(tmp_path / "labels.jsonl") == given
+    assert [row["right"] for row in lines(tmp_path / "answers.jsonl")] == [None, False, True, False]
+    assert [bug["cases"] for bug in found.bugs] == [1]
+
+
+@pytest.mark.parametrize("text", ['{"question": 1}', "my notes", '{"format": "csv"}'])
+def test_another_program_s_answers_file_is_left_alone(model, tmp_path, text):
+    (tmp_path / "answers.jsonl").write_text(text)
+    with pytest.raises(rasteer.InputError, match="not an answer that rasteer wrote"):
+        rasteer.review(model, traffic(), output=tmp_path, reviewer=writes)
+    assert (tmp_path / "answers.jsonl").read_text() == text
+
+
+@pytest.mark.parametrize("answer", [False, "red<|end|>blue"])
+def test_wrong_is_kept_if_the_template_can_write_no_call_or_refuses_the_correction(model, tmp_path, answer):
+    tools = [{"type": "function", "function": {"name": "weather", "parameters": {}}}]
+    log = [row | {"tools": tools} for row in traffic()[:12]]
+    found = rasteer.review(model, log, output=tmp_path, reviewer=lambda chat, reply: answer, questions=2)
+    assert (found.wrong, found.labels) == (2, 0)
+
+
 def test_the_labels_are_read_with_the_columns_of_the_log(model, tmp_path):
     log, column = [{"said": text} for text in messages(20, 2, "yes", "no")], {"prompt": "said"}
     rasteer.review(model, log, output=tmp_path, reviewer=writes, questions=3, column=column, chat=True)

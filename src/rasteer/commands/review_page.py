@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from rasteer.commands.repair import repair
-from rasteer.commands.searching import alone_in, repair_config, searching, summary
+from rasteer.commands.searching import alone_in, given_rows, repair_config, searching, summary
 from rasteer.config.review import ReviewConfig
 from rasteer.errors import RasteerError, log
 from rasteer.page.judging import JudgingScreen, VerdictScreen, next_commands
@@ -24,7 +24,7 @@ from rasteer.reviewing.answers import LABELS
 from rasteer.reviewing.judging import Judging
 from rasteer.storage import digest, write_text
 from rasteer.storage.files import unused_path
-from rasteer.tasks import Row, load_task, read_text
+from rasteer.tasks import Row, read_text
 
 _PERSON = "a person"
 # In a repair's folder: a digest of its labels and its command.
@@ -124,7 +124,7 @@ def _judge(page: Page, judging: Judging, questions: int | None, *exits: Exit) ->
 
 def _judged_rows(fix: Repair | None) -> Sequence[Row]:
     file = fix.folder / JUDGED if fix and fix.folder else None
-    return load_task(file).rows if file and file.is_file() and file.stat().st_size else ()
+    return given_rows(file) if file and file.is_file() and file.stat().st_size else ()
 
 
 def _made_from(found: Review) -> str:

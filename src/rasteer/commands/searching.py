@@ -26,6 +26,7 @@ from rasteer.reviewing.log_index import LogIndex
 from rasteer.storage import expanded
 from rasteer.storage.files import locked
 from rasteer.tasks import Prompt, Row, load_task, stream_prompts
+from rasteer.tasks.chat import answer_text
 
 if TYPE_CHECKING:
     from rasteer.reviewing.finding import BugSearch
@@ -39,11 +40,7 @@ def searching(
     assert config.output is not None
     folder, rule = expanded(config.output), read_rule(config)
     patch = None if config.patch is None else as_patch(config.patch)
-    failures = (
-        []
-        if config.failures is None
-        else load_task(config.failures, chat=config.chat, column=config.column).rows
-    )
+    failures = [] if config.failures is None else given_rows(config.failures, config.chat, config.column)
     if any(not row.answer for row in failures):
         raise InputError("Each row of --failures needs the reply that the model should have given.")
     from rasteer.reviewing.finding import BugSearch
@@ -61,6 +58,19 @@ def searching(
                     config.max_new_tokens or TRAFFIC.reply_limit,
                 )
                 yield BugSearch(Replier(runner, change, rule, limit), index, file, [*failures, *judged], by)
+
+
+def given_rows(source: Any, chat: bool = False, column: Sequence[str] | None = None) -> list[Row]:
+    """Without the groups and splits that loading chose, since `repair` must choose them among all labels."""
+    task = load_task(source, chat=chat, column=column)
+    return [
+        replace(
+            row,
+            group="" if row.group in ("all", answer_text(row.answer)) else row.group,
+            split=row.split if row.split in task.marked_splits else "",
+        )
+        for row in task.rows
+    ]
 
 
 def summary(search: "BugSearch", model: Any, log: Any, config: ReviewConfig) -> Review:

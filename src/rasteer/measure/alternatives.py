@@ -17,25 +17,14 @@ from rasteer.tasks.calls import Call, calls_of, schemas_of, turn_of
 _RUNNERS_UP = 3
 
 
-def without_call(
-    runner: Runner, change: Change, prompts: Sequence[Prompt], room: int
-) -> list[WholeReply | None]:
-    """What the model says if it may not start a call. None where it starts one later, or says nothing."""
-    encoder = runner.encoder
-    contexts = [encoder.prompt_tokens(prompt) for prompt in prompts]
-    tops = _likeliest(runner, change, [Passage((*context, 0), len(context)) for context in contexts])
-    starts = []
-    for prompt, (_, tokens) in zip(prompts, tops, strict=True):
-        banned = {
-            *encoder.ends,
-            *(_call_opening(encoder, prompt, name)[0] for name in schemas_of(prompt.tools)),
-        }
-        starts.append(tuple(token for token in tokens[0].tolist() if token not in banned)[:1])
-    replies = _continued(runner, change, contexts, starts, room)
-    return [
-        reply if _is_prose(encoder, prompt, reply.text) else None
-        for prompt, reply in zip(prompts, replies, strict=True)
-    ]
+def without_call(runner: Runner, change: Change, prompt: Prompt, room: int) -> WholeReply | None:
+    """What the model says if it may not start a call. None if it starts one later, or says nothing."""
+    encoder, context = runner.encoder, runner.encoder.prompt_tokens(prompt)
+    banned = {*encoder.ends, *(_call_opening(encoder, prompt, name)[0] for name in schemas_of(prompt.tools))}
+    ((_, tokens),) = _likeliest(runner, change, [Passage((*context, 0), len(context))])
+    start = tuple(token for token in tokens[0].tolist() if token not in banned)[:1]
+    (reply,) = _continued(runner, change, [context], [start], room)
+    return reply if _is_prose(encoder, prompt, reply.text) else None
 
 
 def with_each_tool(

@@ -5,7 +5,7 @@ import os
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from pydantic import TypeAdapter, ValidationError
+from pydantic import TypeAdapter
 
 from rasteer.errors import InputError, log
 from rasteer.storage import JsonObject, expanded, write_text
@@ -17,11 +17,15 @@ ANSWERS, LABELS, REPLIES = "answers.jsonl", "labels.jsonl", "replies.jsonl"
 FORMAT = 1
 # The `strategy` of a row from --failures, which nobody was asked about.
 GIVEN = "given"
+_OPENING = '{"format": '
 
 
 @dataclass(frozen=True)
 class Answer:
-    """`right` is None for a skip. A `cut` reply had not ended. `strategy` is how it was chosen."""
+    """`right` is None for a skip. A `cut` reply had not ended. `strategy` is how it was chosen.
+
+    `row` is a given row as its task file had it, with any alternatives, distractors, group and split.
+    """
 
     prompt: Prompt
     where: str
@@ -31,6 +35,20 @@ class Answer:
     cut: bool = False
     strategy: str = GIVEN
     by: str = ""
+    row: JsonObject | None = None
+
+    @property
+    def is_test(self) -> bool:
+        return bool(self.row and self.row.get("split") == "test")
+
+    @property
+    def label(self) -> JsonObject | None:
+        """Its row in labels.jsonl."""
+        if self.row or not (reply := self.right_reply):
+            return self.row
+        begun = self.prompt.opening if self.prompt.messages else ""
+        answer = reply if calls_of(reply) else content_of(reply).removeprefix(begun)
+        return row_to_record(Row(self.prompt, answer, group="", split=""))
 
     @property
     def right_reply(self) -> Message | None:
@@ -102,12 +120,8 @@ def latest(answers: list[Answer]) -> list[Answer]:
 
 
 def _labels(answers: list[Answer]) -> bytes:
-    rows = [
-        Row(answer.prompt, reply if calls_of(reply) else content_of(reply), group="", split="")
-        for answer in latest(answers)
-        if (reply := answer.right_reply)
-    ]
-    lines = (json.dumps(row_to_record(row), ensure_ascii=False) + "\n" for row in rows)
+    labels = filter(None, (answer.label for answer in latest(answers)))
+    lines = (json.dumps(label, ensure_ascii=False) + "\n" for label in labels)
     return "".join(lines).encode(errors="backslashreplace")
 
 
@@ -121,9 +135,10 @@ def _read(file: Path) -> list[Answer]:
         try:
             fields = json.loads(line)
             answers.append(schema.validate_python(fields))
-        except (ValueError, ValidationError) as error:
+        except ValueError as error:
             # A run that was killed while it wrote leaves half a line, with no line break after it.
-            if line.strip() and number < len(lines):
+            is_half = isinstance(error, json.JSONDecodeError) and _OPENING.startswith(line[: len(_OPENING)])
+            if line.strip() and not (is_half and number == len(lines)):
                 raise InputError(f"{file}, line {number}, is not an answer that rasteer wrote.") from error
             continue
         if fields.get("format") != FORMAT:

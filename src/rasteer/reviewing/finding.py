@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from itertools import takewhile
 
 from rasteer.config.review import REVIEW
-from rasteer.errors import InputError
+from rasteer.errors import InputError, log
 from rasteer.measure.traffic.prompts import request
 from rasteer.results.review import Bug, BugExample, Review
 from rasteer.reviewing.answers import GIVEN, Answer, AnswerFile, latest
@@ -161,7 +161,7 @@ class BugSearch:
             right=sum(answer.right is True for answer in asked),
             wrong=sum(answer.right is False for answer in asked),
             skipped=sum(answer.right is None for answer in asked),
-            labels=sum(answer.right_reply is not None for answer in answers),
+            labels=sum(answer.label is not None for answer in answers),
             judges=list(dict.fromkeys(answer.by for answer in asked)),
             saturated=self.is_saturated,
             bugs=bugs,
@@ -182,27 +182,25 @@ class BugSearch:
             self._pool = Pool((*self._pool.rows, *rows))
 
     def _add_given(self, failures: Sequence[Row]) -> None:
-        known = {answer.prompt.loose_key: answer.right_reply for answer in self.answers}
-        for row in failures:
-            due, key = (
-                turn_of(row.answer) if isinstance(row.answer, str) else row.answer,
-                row.prompt.loose_key,
-            )
-            self._replier.runner.encoder.prompt_tokens(row.prompt, row.where)
-            self._check(row.prompt, due, row.where)
-            if key not in known:
+        """A given row overrules an earlier answer that says something else, or nothing."""
+        known = {answer.prompt.loose_key: answer.label for answer in self.answers}
+        for key, row in {row.prompt.loose_key: row for row in failures}.items():
+            prompt, record = row.prompt, row_to_record(row)
+            begun = prompt.opening if prompt.messages else ""
+            self._encoder.prompt_tokens(prompt, row.where)
+            self._check(prompt, _as_turn(row.answer), row.where)
+            if known.get(key) != record:
                 reply = self._pool.rows[self._pool.numbers[key]].turn
-                right = same_turn(reply, due, row.prompt.tools)
-                self._file.add(
-                    Answer(row.prompt, row.where, due if right else reply, right, None if right else due)
-                )
+                due = [_as_turn(answer, begun) for answer in (row.answer, *row.alternatives)]
+                right = any(same_turn(reply, turn, prompt.tools) for turn in due)
+                self._file.add(Answer(prompt, row.where, reply, right, None if right else due[0], row=record))
 
     def _follow_failures(self) -> None:
         """Search the whole log for prompts like each new failure."""
         new = [
             one.prompt
             for one in self.answers
-            if one.right is False and one.prompt.loose_key not in self._followed
+            if one.right is False and not one.is_test and one.prompt.loose_key not in self._followed
         ]
         self._followed.update(prompt.loose_key for prompt in new)
         found = [entry for prompt in new for entry in self._index.nearest(prompt, REVIEW.nearest_rows)]
@@ -219,6 +217,8 @@ class BugSearch:
             row, right, due = pool.rows[number], answer.right, answer.right_reply
             if not (row.cut or same_turn(row.turn, answer.reply, row.prompt.tools)):
                 right = True if due and same_turn(row.turn, due, row.prompt.tools) else None
+            if answer.is_test:  # It must not shape the patch, even by choosing the questions.
+                right = None
             bug = describe_failure(row.prompt, answer.reply, answer.correction) if right is False else ""
             asked.append(Asked(number, None if right is None else not right, answer.strategy, bug))
         return asked
@@ -263,7 +263,12 @@ def find_bugs(search: BugSearch, reviewer: Reviewer, questions: int | None) -> N
         if question is None or (questions is None and search.is_saturated):
             return
         question = search.finished(question)
-        search.record(question, *_answer_of(reviewer, search, question))
+        right, correction = _answer_of(reviewer, search, question)
+        try:
+            search.record(question, right, correction)
+        except InputError as error:
+            log.warning("%s The reply is kept as wrong, with no correction.", error)
+            search.record(question, False)
 
 
 def _answer_of(
@@ -276,6 +281,10 @@ def _answer_of(
         if picked := reviewer(question.prompt, offer):
             return False, offer if picked is True else picked
     return answer, None
+
+
+def _as_turn(answer: str | Message, begun: str = "") -> Message:
+    return turn_of(begun + answer) if isinstance(answer, str) else answer
 
 
 def _asked_again(answer: Answer, reason: str) -> Question:

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 
 from torch.nn.functional import logsigmoid
 
@@ -43,7 +44,8 @@ def _candidates(
         return (runner.encoder.parse_reply(prompt, reply.text) for reply in ended)
 
     if calls_of(row.turn):
-        yield from whole(without_call(runner, change, [prompt], room))
+        with suppress(InputError):  # Here and below, the chat template may be unable to write a call.
+            yield from whole([without_call(runner, change, prompt, room)])
     yield from _likeliest(replier, row, _labels(pool, row))[:_LABELS]
     # A call's arguments belong to its own prompt.
     texts = dict.fromkeys(content_of(turn) for turn in corrections if not calls_of(turn))
@@ -51,8 +53,9 @@ def _candidates(
     if names := [
         name for name in schemas_of(prompt.tools) if name not in (call.name for call in calls_of(row.turn))
     ]:
-        calls = list(whole(with_each_tool(runner, change, prompt, names[: REVIEW.scored_labels], room)))
-        yield from _likeliest(replier, row, calls)[:_TOOLS]
+        with suppress(InputError):
+            calls = list(whole(with_each_tool(runner, change, prompt, names[: REVIEW.scored_labels], room)))
+            yield from _likeliest(replier, row, calls)[:_TOOLS]
     yield from whole(runners_up(runner, change, row.passage, room))
 
 
