@@ -129,6 +129,9 @@ class Adapt(Method):
 
     def _corrected(self, train: Sequence[Example], config: AdaptConfig) -> Update:
         correcting = self._with_rank(config.under_a_rule if self.context.has_rules else config.correcting)
+        # A larger budget than usual lets everyday text move further.
+        looser = max(1, self.context.max_kl / config.usual_budget)
+        correcting = correcting.replace(everyday_weight=correcting.everyday_weight / looser**0.5)
         sites = self._sites(config.replace(frozen_share=correcting.frozen_share))
         return Correction(self.context, train, sites, config, correcting).trained()
 
