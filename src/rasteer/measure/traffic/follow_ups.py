@@ -110,7 +110,7 @@ def _follow_ups(
 
 def _values(encoder: Encoder, logged: Sequence[Answered]) -> dict[str, list[str]]:
     """For each tool, the values that users gave for its calls."""
-    values = defaultdict(list)
+    values = defaultdict[str, list[str]](list)
     for row in logged:
         turn = encoder.parse_reply(row.logged.prompt, row.reply.text)
         for call in () if ungrounded_arguments(row.logged.prompt, turn) else calls_of(turn):
