@@ -6,7 +6,9 @@ from deployed import OTHER_SYSTEM, chat, deployed_model, failures, messages, tra
 
 import rasteer
 from rasteer.reviewing.log_index import LogIndex
+from rasteer.reviewing.offers import reusable
 from rasteer.tasks import Prompt, load_task
+from rasteer.tasks.calls import Call, turn_of
 from rasteer.tasks.copies import is_held_out
 
 
@@ -145,6 +147,11 @@ def test_the_labels_are_read_with_the_columns_of_the_log(model, tmp_path):
     log, column = [{"said": text} for text in messages(20, 2, "yes", "no")], {"prompt": "said"}
     rasteer.review(model, log, output=tmp_path, reviewer=writes, questions=3, column=column, chat=True)
     assert rasteer.evaluate(model, tmp_path / "labels.jsonl", column=column, split="all").rows == 3
+
+
+def test_a_long_correction_is_offered_for_other_prompts_only_once_it_recurs():
+    short, long, other = turn_of("Which city?"), turn_of("I cannot say. " * 5), turn_of("Nobody knows. " * 7)
+    assert reusable([long, other, turn_of("", [Call("weather", {})]), short, other]) == [other, short]
 
 
 def test_a_broken_rule_is_asked_about_first(model, tmp_path):

@@ -14,10 +14,12 @@ from rasteer.measure.kl import passage_log_odds
 from rasteer.measure.replies import WholeReply
 from rasteer.measure.traffic.prompts import job_key
 from rasteer.reviewing.pool import Pool, Replied, Replier
+from rasteer.scoring.content import words_of
 from rasteer.tasks import Message
 from rasteer.tasks.calls import calls_of, content_of, normal_form, schema_errors, schemas_of, turn_of
 
 _TOOLS, _CORRECTIONS, _LABELS = 3, 3, 4
+_FEW_WORDS = 12
 
 
 def offers_for(
@@ -45,11 +47,9 @@ def _candidates(
 
     if calls_of(row.turn):
         with suppress(InputError):  # Here and below, the chat template may be unable to write a call.
-            yield from whole([without_call(runner, change, prompt, room)])
+            yield from whole([without_call(runner, change, prompt, replier.limit)])
     yield from _likeliest(replier, row, _labels(pool, row))[:_LABELS]
-    # A call's arguments belong to its own prompt.
-    texts = dict.fromkeys(content_of(turn) for turn in corrections if not calls_of(turn))
-    yield from map(turn_of, list(texts)[:_CORRECTIONS])
+    yield from reusable(corrections)[:_CORRECTIONS]
     if names := [
         name for name in schemas_of(prompt.tools) if name not in (call.name for call in calls_of(row.turn))
     ]:
@@ -57,6 +57,12 @@ def _candidates(
             calls = list(whole(with_each_tool(runner, change, prompt, names[: REVIEW.scored_labels], room)))
             yield from _likeliest(replier, row, calls)[:_TOOLS]
     yield from whole(runners_up(runner, change, row.passage, room))
+
+
+def reusable(corrections: Sequence[Message]) -> list[Message]:
+    """A call's arguments belong to its own prompt, and so does a long text that was given only once."""
+    counts = Counter(content_of(turn) for turn in corrections if not calls_of(turn))
+    return [turn_of(text) for text, count in counts.items() if count > 1 or len(words_of(text)) <= _FEW_WORDS]
 
 
 def _labels(pool: Pool, row: Replied) -> list[Message]:
