@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import signal
 import subprocess
 import sys
 import time
@@ -145,8 +144,8 @@ def test_from_a_log_to_a_yes_through_a_reload_a_second_tab_and_a_killed_server(o
         report.value.close()
         confirm(tab, "a")
         expect(tab.locator("aside")).to_contain_text("came with their answers")
-        process.send_signal(signal.SIGINT)
-        found = json.loads(process.communicate()[0])
+        process.terminate()  # It acts as Ctrl-C, which a job in the background would ignore.
+        found = json.loads(process.communicate(timeout=120)[0])
     fix = rasteer.load(tmp_path / found["folder"] / "fix-1")
     assert (process.returncode, fix.ship, fix.standing["judges"]) == (0, "yes", ["a person"])
     assert found["labels"] == 24 + fix.standing["judged"]
@@ -183,7 +182,7 @@ def test_judged_harm_exits_3(open_tab, tmp_path):
         expect(tab.locator(".ship")).to_have_text("Ship: no")
         confirm(tab, "f")
         expect(tab.locator("main h1")).to_have_text("Finished")
-        assert process.wait() == 3
+        assert process.wait(120) == 3
 
 
 def test_markup_stays_text_a_long_chat_fits_a_phone_and_a_call_is_edited_as_fields(open_tab, tmp_path):
