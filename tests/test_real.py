@@ -79,10 +79,7 @@ def test_fit_repairs_distilgpt2_as_plain_generate_confirms():
 
 
 @pytest.mark.real
-def test_adapt_updates_only_the_upper_layers_of_distilgpt2_and_fixes_new_rows(monkeypatch):
-    # A run this short ends near its budget, where the seed or bf16 rounding can decide a few rows.
-    monkeypatch.setattr("rasteer.model.execution.products.has_bf16_instructions", lambda: False)
-
+def test_adapt_updates_only_the_upper_layers_of_distilgpt2_and_fixes_new_rows():
     def rows(numbers, split):
         return [
             {"prompt": f"Order {number}: {word} ->", "answer": answer, "group": word, "split": split}
@@ -92,8 +89,9 @@ def test_adapt_updates_only_the_upper_layers_of_distilgpt2_and_fixes_new_rows(mo
 
     task = rows(range(4), "train") + rows(range(50, 56), "test")
     result = rasteer.repair(
-        "distilbert/distilgpt2", task, method="adapt", steps=14, guard_tokens=192, max_kl=0.05
+        "distilbert/distilgpt2", task, method="adapt", steps=24, guard_tokens=768, max_kl=0.05
     )
+    assert result.repaired, result.message
     assert (result.before.accuracy, result.after.accuracy) == (0, 1)
     assert result.kl <= 0.05
     # Two answers are a closed set, which leaves the lowest third of the six layers alone.
