@@ -59,3 +59,8 @@ def test_a_value_that_the_answers_copy_goes_only_to_prompts_that_have_it():
     corrected = predicted(rows)[1].corrected
     assert corrected
     assert all("football" in request(one.row.logged.prompt) for one in corrected)
+
+
+def test_failures_alone_never_leave_most_of_a_kind_of_reply_unguarded():
+    context, labels = predicted([chat(text, "blue") for text in messages(24, 5, "yes", "Paris")])
+    assert set(labels.right) == set(context.traffic.guard)

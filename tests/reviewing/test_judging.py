@@ -85,6 +85,7 @@ def test_a_typical_repair_gets_yes_before_every_change_is_read(tmp_path, seed):
         ({"a": {"same": 900, "fixed": 30}, "rare": {"broken": 2}}, "review", 32),
         ({"a": {"same": 900, "fixed": 30}, "rare": {"broken": 6}}, "no", 32),
         ({"a": {"same": 900, "fixed": 30}, "rare": {"same": 10, "broken": 2}}, "yes", 32),
+        ({"a": {"same": 900}, "rare": {"same": 1, "fixed": 14, "broken": 1}}, "review", 15),
         ({"a": {"same": 900, "fixed": 30}, "rare": {"same": 34, "broken": 6}}, "review", 36),
         ({"a": {"same": 200, "fixed": 88, "broken": 12}}, "review", 100),
     ],

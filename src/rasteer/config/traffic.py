@@ -85,6 +85,8 @@ class PredictionConfig(Config):
     fewest_rows: int = 10
     # A reply is corrected above this score. At 0, a search of 15 questions would correct 7 right replies.
     taught_above: float = 0.25
+    # With no right answer, at most this share of a kind of reply may go unguarded.
+    most_of_a_kind: float = 0.25
     # Failures show a bug's kind if a quarter of them are at least this like the others.
     alike_above: float = 0.3
 

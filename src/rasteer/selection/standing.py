@@ -134,5 +134,7 @@ class Judged:
         is_few = (
             most_broken < SELECTION.fewest_rows_lost and most_broken <= SELECTION.largest_group_loss * right
         )
-        is_stray = most_broken < min(2, right) or (is_few and not unjudged)
+        # Where most of a kind was wrong, the patch works against it, and a break there is no accident.
+        is_lone = most_broken < min(2, right) and 2 * right >= group["rows"]
+        is_stray = is_lone or (is_few and not unjudged)
         return most_broken > max(self._limit, SELECTION.largest_kind_loss) * right and not is_stray

@@ -26,7 +26,7 @@ class Predictor:
         self, replies: Sequence[tuple[Prompt, Message]], features: Sequence[Features], suspect: Sequence[bool]
     ) -> None:
         names = reply_kinds([(near_copy_key(prompt), turn) for prompt, turn in replies])
-        self._kinds = np.unique(names, return_inverse=True)[1]
+        self.kinds = np.unique(names, return_inverse=True)[1]
         requests = np.stack([one.request for one in features], 1)
         self.request_kernel = np.mean([_cosines(depth) for depth in requests], 0)
         odds = np.array([(one.odds[0], one.odds[: PREDICTION.reply_tokens].min()) for one in features])
@@ -38,7 +38,7 @@ class Predictor:
             np.stack([one.reply for one in features])
         )
         # The same prompt may be right with one kind of reply, and wrong with another.
-        same_kind = (1 + (self._kinds[:, None] == self._kinds)) / 2
+        same_kind = (1 + (self.kinds[:, None] == self.kinds)) / 2
         self.kernel = (states + PREDICTION.offset) * same_kind + PREDICTION.sign_weight * signs @ signs.T
         self._prior_from_signs = PREDICTION.prior + signs @ PREDICTION.sign_priors
 
@@ -50,8 +50,8 @@ class Predictor:
         """
         answered, targets = list(answers), np.full(len(self.kernel), -1.0)
         targets[answered] = [1 if wrong else -1 for wrong in answers.values()]
-        confirmed = Counter(self._kinds[row] for row, wrong in answers.items() if not wrong)
-        noise = PREDICTION.unanswered_noise * np.array([1.0 + confirmed[kind] for kind in self._kinds]) ** 2
+        confirmed = Counter(self.kinds[row] for row, wrong in answers.items() if not wrong)
+        noise = PREDICTION.unanswered_noise * np.array([1.0 + confirmed[kind] for kind in self.kinds]) ** 2
         for _ in range(2):  # In the second fit, likely cases of a bug no longer hide each other.
             noise[answered] = PREDICTION.noise
             inverse = np.linalg.inv(self.kernel + np.diag(noise))

@@ -2,16 +2,19 @@
 
 import random
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 
 import torch
 from torch import Tensor
 
 from rasteer.config.methods import AdaptConfig, CorrectingConfig
+from rasteer.measure.accuracy import score
 from rasteer.measure.examples import Example
 from rasteer.measure.guard import Passage, answer_passage
 from rasteer.measure.kl import base_states, passage_log_odds
 from rasteer.measure.replies import greedy_replies
+from rasteer.measure.statistics import share_right
 from rasteer.measure.traffic.features import features_of
 from rasteer.measure.traffic.follow_ups import Rewritten, follow_ups_to_hold
 from rasteer.measure.traffic.prompts import instructions
@@ -93,8 +96,18 @@ class Correction:
         failures += [Failure(example) for example in self._wrong if not is_plain(example)]
         if failures:
             self._train(failures, config, context.seed)
+            if self._predicted.doubtful and self._is_contradicted():
+                right = [row for row in self._predicted.right if row not in self._predicted.doubtful]
+                self._predicted = replace(self._predicted, right=right)
+                self._train(failures, config, context.seed)
             self._rounds.later(self._update.applied, learn)
         return self._update
+
+    def _is_contradicted(self) -> bool:
+        """If most failures cannot be learnt beside their look-alikes, those are cases of the bug too."""
+        with self._context.base_model() as runner, self._update.applied():
+            outcomes = score(runner, self._wrong, "Scoring the failures")
+        return share_right(outcomes, self._context.match) <= 0.5
 
     def _train(self, failures: list[Failure], config: CorrectingConfig, seed: int) -> None:
         context, right = self._context, self._predicted.right

@@ -36,13 +36,15 @@ class PseudoLabels:
 
     Of those that are predicted wrong, `corrected` get an answer that recurs among the failures, and
     `needless_calls` are replies, the failures' own among them, that should not have started a call.
-    `isolated` are failures whose answer suits no other prompt.
+    `isolated` are failures whose answer suits no other prompt. `doubtful` are among `right`, but look like
+    the failures, and no answer tells which they are.
     """
 
     right: list[Answered]
     corrected: Sequence[Corrected] = ()
     needless_calls: Sequence[Passage] = ()
     isolated: Sequence[Example] = ()
+    doubtful: Sequence[Answered] = ()
 
 
 def pseudo_labels(context: Context, labelled: Sequence[Example]) -> PseudoLabels:
@@ -69,8 +71,8 @@ def pseudo_labels(context: Context, labelled: Sequence[Example]) -> PseudoLabels
     answers = {number: id(example) in wrong for number, example in enumerate(labelled)}
     scores, first = predictor.scores(answers), len(labelled)
     has_confirmed = len(wrong) < len(labelled)
-    bar = 0 if has_confirmed else PREDICTION.taught_above
-    right = [rows[at] for at in np.argsort(-scores[first:], kind="stable") if scores[first + at] <= bar]
+    is_wrong = scores[first:] > 0 if has_confirmed else _stand_out(scores[first:], predictor.kinds[first:])
+    right = [rows[at] for at in np.argsort(-scores[first:], kind="stable") if not is_wrong[at]]
     # The first token of each reply that starts with a call.
     calls = {
         at: passage.tokens[passage.start]
@@ -89,9 +91,23 @@ def pseudo_labels(context: Context, labelled: Sequence[Example]) -> PseudoLabels
     no_call = [at for at, fix in (fixes | carried).items() if fix == _NO_CALL and at in calls]
     isolated = {*_isolated(predictor, answers), *(at for at in no_call if at < first)}
     _report(len(rows) - len(right), has_confirmed)
-    return PseudoLabels(
-        right, corrected, [passages[at] for at in no_call], [labelled[at] for at in sorted(isolated)]
-    )
+    doubtful = [
+        row
+        for at, row in enumerate(rows)
+        if scores[first + at] > PREDICTION.taught_above and not is_wrong[at]
+    ]
+    needless_calls = [passages[at] for at in no_call]
+    return PseudoLabels(right, corrected, needless_calls, [labelled[at] for at in sorted(isolated)], doubtful)
+
+
+def _stand_out(scores: np.ndarray, kinds: np.ndarray) -> np.ndarray:
+    """[rows]: the look-alikes that failures alone can condemn.
+
+    Where much of a kind of reply looks like the failures, those may well be its ordinary prompts.
+    """
+    is_alike = scores > PREDICTION.taught_above
+    shares = np.bincount(kinds, is_alike) / np.bincount(kinds).clip(1)
+    return is_alike & (shares[kinds] <= PREDICTION.most_of_a_kind)
 
 
 def _suits(row: Answered, answer: Tokens, labelled: Sequence[Example]) -> bool:
