@@ -9,7 +9,7 @@ from rasteer.config.review import REVIEW
 from rasteer.measure.traffic.prompts import job_key, request
 from rasteer.scoring.content import words_of
 from rasteer.tasks import Message, Prompt
-from rasteer.tasks.copies import is_held_out, near_copy_key, uniform
+from rasteer.tasks.copies import is_held_out, near_copy_key, sample_rank
 
 _SCHEMA = """
 CREATE TABLE prompts (template TEXT UNIQUE, rank REAL, job TEXT, place TEXT, prompt TEXT, copies INT);
@@ -48,10 +48,9 @@ class LogIndex:
         template, execute = near_copy_key(prompt), self._database.execute
         if execute("UPDATE prompts SET copies = copies + 1 WHERE template = ?", [template]).rowcount:
             return
-        # In the order in which `repair` samples its guard, so that it finds these replies in the cache.
         row = (
             template,
-            uniform(seed, "order", template),
+            sample_rank(template, seed),
             job_key(prompt),
             json.dumps(where),
             json.dumps([prompt.text, prompt.messages, prompt.tools]),

@@ -59,6 +59,11 @@ def is_held_out(prompt: Prompt, seed: int) -> bool:
     return uniform(seed, "part", near_copy_key(prompt)) < TRAFFIC.held_out_share
 
 
+def sample_rank(template: str, seed: float) -> float:
+    """A log's sample takes the lowest ranks. `review` and `repair` share them, and so their replies."""
+    return uniform(seed, "order", template)
+
+
 def uniform(*key: object) -> float:
     """A number in [0, 1) that is random across keys, and always the same for one."""
     hexadecimal = digest(*key)

@@ -54,8 +54,7 @@ class Predictor:
         noise = PREDICTION.unanswered_noise * np.array([1.0 + confirmed[kind] for kind in self.kinds]) ** 2
         for _ in range(2):  # In the second fit, likely cases of a bug no longer hide each other.
             noise[answered] = PREDICTION.noise
-            inverse = np.linalg.inv(self.kernel + np.diag(noise))
-            scores = targets - inverse @ (targets - PREDICTION.prior) / inverse.diagonal()
+            scores = _leave_one_out(self.kernel, noise, targets, PREDICTION.prior)
             noise[scores > 0] = 1e6
         scores[answered] = targets[answered]
         return scores
@@ -89,8 +88,13 @@ class Predictor:
         """
         targets, noise = np.zeros(len(self.kernel)), np.full(len(self.kernel), PREDICTION.unanswered_noise)
         targets[list(failures)], noise[list(answered)] = 1, PREDICTION.search_noise
-        inverse = np.linalg.inv(self.request_kernel + np.diag(noise))
-        return targets - inverse @ targets / inverse.diagonal()
+        return _leave_one_out(self.request_kernel, noise, targets, 0.0)
+
+
+def _leave_one_out(kernel: np.ndarray, noise: np.ndarray, targets: np.ndarray, prior: float) -> np.ndarray:
+    """Each row's target as predicted from all the others: [rows]."""
+    inverse = np.linalg.inv(kernel + np.diag(noise))
+    return targets - inverse @ (targets - prior) / inverse.diagonal()
 
 
 def _cosines(vectors: np.ndarray) -> np.ndarray:

@@ -11,7 +11,7 @@ from rasteer.config.traffic import TRAFFIC
 from rasteer.errors import InputError
 from rasteer.measure.traffic.prompts import LOOK_AHEAD, TaskSystems, request, words_in
 from rasteer.tasks import Prompt
-from rasteer.tasks.copies import is_held_out, near_copy_key, uniform
+from rasteer.tasks.copies import is_held_out, near_copy_key, sample_rank, uniform
 
 # The key under which system prompts past the first few are pooled.
 POOLED = "pooled"
@@ -83,7 +83,7 @@ def sample_traffic(
         held_out = is_held_out(prompt, seed)
         row = Logged(prompt, where, prompt.loose_key, near_copy_key(prompt), system, in_task, 1, held_out)
         stratum = strata[in_task, held_out].setdefault(system, _Lowest(sizes[in_task, held_out]))
-        stratum.add(uniform(salts[held_out], "order", row.template), row)
+        stratum.add(sample_rank(row.template, salts[held_out]), row)
         if in_task:
             nearness.count(prompt)
             near[held_out].add(-nearness.of(prompt), row)

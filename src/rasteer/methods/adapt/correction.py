@@ -30,7 +30,7 @@ from rasteer.methods.context import Context
 from rasteer.methods.losses import is_plain
 from rasteer.model.anatomy.sites import Site
 from rasteer.patches.low_rank import LowRank
-from rasteer.tasks.copies import uniform
+from rasteer.tasks.copies import sample_rank
 
 
 def is_correction(context: Context) -> bool:
@@ -203,7 +203,7 @@ class Correction:
         """From the start of the log's random sample, so that a run with more answers reuses them."""
         context, config = self._context, self._config
         drawn = [row for row in context.traffic.drawn if len(row.passage)] if context.traffic else []
-        drawn.sort(key=lambda row: uniform(context.seed, "order", row.logged.template))
+        drawn.sort(key=lambda row: sample_rank(row.logged.template, context.seed))
         own, others = ([row for row in drawn if row.logged.in_task == in_task] for in_task in (True, False))
         typical, rest = own[: config.typical_rows], own[config.typical_rows : config.searched_rows]
         close_calls = {
