@@ -74,7 +74,7 @@ def test_an_output_that_appears_during_the_run_is_kept(source, tmp_path, monkeyp
         (tmp_path / "out").mkdir()
         (tmp_path / "out/config.json").write_text("mine")
 
-    monkeypatch.setattr(checkpoint, "verify_in_transformers", meanwhile)
+    monkeypatch.setattr(checkpoint, "save_stops", meanwhile)
     with pytest.raises(InputError, match="exists already"):
         write(source, "checkpoint", tmp_path / "out", force)
     assert files_in(tmp_path) == {"out/config.json": b"mine"}

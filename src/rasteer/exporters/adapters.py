@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -81,7 +82,7 @@ def _write_adapter(
         description=f"{title} for {plan.name}",
         dtype=dtype_name(dtype),
         usage=_usage(plan),
-        verification=verify_in_transformers(plan, {"adapter": str(folder)}, dtype),
+        verify=partial(verify_in_transformers, plan, {"adapter": str(folder)}, dtype),
         cautions=(_BOTH_CLASSES,) if _fits_both_classes(plan) else (),
     )
 

@@ -3,6 +3,7 @@
 import shutil
 from collections.abc import Set
 from fnmatch import fnmatch
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -39,7 +40,7 @@ def write(plan: ExportPlan, draft: Path) -> Written:
         description=f"{plan.name} with the patch folded into {len(plan.edits)} of its tensors",
         dtype=dtype_name(dtype),
         usage=f"model = transformers.{plan.loader}.from_pretrained({str(plan.options.output)!r})",
-        verification=verify_in_transformers(plan, {"folder": str(draft)}, dtype),
+        verify=partial(verify_in_transformers, plan, {"folder": str(draft)}, dtype),
         cautions=vllm.on_penalty(plan),
     )
 

@@ -12,7 +12,7 @@ from tempfile import TemporaryDirectory
 import numpy as np
 
 from rasteer.errors import InputError, RasteerError
-from rasteer.exporters.formats import Format
+from rasteer.exporters.formats import GGUF_FORMATS
 from rasteer.exporters.programs import run
 from rasteer.storage import expanded
 
@@ -116,7 +116,7 @@ def find_llama_cpp(given: str | os.PathLike | None = None, needs_converter: bool
 
 
 def tools_for(
-    format: Format, from_gguf: bool, given: str | os.PathLike | None, kind: str | None
+    format: str, from_gguf: bool, given: str | os.PathLike | None, kind: str | None
 ) -> LlamaCpp | None:
     """The llama.cpp that an export runs, if any. What it lacks is refused now, before the slow steps."""
     if from_gguf and kind and kind not in _MERGED_TYPES:
@@ -124,7 +124,7 @@ def tools_for(
             f"From a GGUF file, --gguf-type is that of the changed tensors: {', '.join(_MERGED_TYPES)}. "
             "Coarser types would round the patch away."
         )
-    if not (format.is_gguf and (given or (format.needs_llama_cpp and not from_gguf))):
+    if not (format in GGUF_FORMATS and (given or (format == "gguf" and not from_gguf))):
         return None
     tools = find_llama_cpp(given, needs_converter=not from_gguf)
     if kind and not from_gguf:

@@ -1,5 +1,6 @@
 """What an export format is asked, and what it reports. No torch."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,7 +14,6 @@ class Options:
     """`output` is where the export will lie once it is whole; `llama_cpp` is set if it is to be run."""
 
     output: Path
-    verify: bool
     dtype: str | None
     gguf_type: str | None
     llama_cpp: LlamaCpp | None
@@ -35,20 +35,19 @@ class Verification:
     is_approximate: bool = False
 
 
-NOT_ASKED = Verification(False, "verification was turned off.")
-
-
 @dataclass(frozen=True)
 class Written:
     """`usage` is the code or command that runs the export, and `cautions` say how a server would differ.
 
     `needs_patch` is false if the export holds the patch's very tensors, so that a copy would only double it.
+    `verify` reloads the draft, and `write_beside` puts further files next to the finished export.
     """
 
     description: str
     dtype: str
     usage: str
-    verification: Verification
+    verify: Callable[[], Verification]
     rank: int | None = None
     cautions: tuple[str, ...] = ()
     needs_patch: bool = True
+    write_beside: Callable[[], None] | None = None

@@ -17,7 +17,7 @@ from rasteer.errors import RasteerError, log
 from rasteer.exporters import reload
 from rasteer.exporters.chat import verify_turns
 from rasteer.exporters.factors import Lora
-from rasteer.exporters.options import NOT_ASKED, Verification
+from rasteer.exporters.options import Verification, Written
 from rasteer.exporters.plan import ExportPlan, dtype_name
 from rasteer.exporters.programs import run
 from rasteer.model.anatomy.tracing import probe_tokens
@@ -34,21 +34,23 @@ _SHARE_OF_EFFECT = 0.5
 _TRACE_OF_EFFECT = 0.05
 
 
+def verify(plan: ExportPlan, written: Written) -> Verification:
+    log.info("Verifying the export.")
+    try:
+        return written.verify()
+    except ImportError as error:  # A quantised model may need a package that is missing.
+        return unverified(plan, f"transformers cannot load {plan.name} here. {error}")
+
+
 def verify_in_transformers(plan: ExportPlan, export: dict[str, str], dtype: torch.dtype) -> Verification:
     """`export` gives the "folder" of a checkpoint or an "adapter", whose edits are stored in `dtype`."""
-    if not plan.options.verify:
-        return NOT_ASKED
     is_adapter = "adapter" in export
-    log.info("Verifying the export in a fresh process.")
     (folder,) = map(Path, export.values())
     has_turns = not is_adapter or (folder / "tokenizer_config.json").is_file()
     turns = verify_turns(plan.chat, folder, plan.options.trust_remote_code) if has_turns and plan.chat else ""
     # The base is rounded as the export's other weights were, so that only the edits can differ.
     base_dtype = plan.stored_dtype if is_adapter else dtype
-    try:
-        tokens, base, patched = _probe(plan, _load_base(plan, base_dtype))
-    except ImportError as error:
-        return unverified(plan, f"transformers cannot load {plan.name} here. {error}")
+    tokens, base, patched = probe(plan, load_base(plan, base_dtype))
     exported = _logits_elsewhere(plan, _request(plan, base_dtype) | export, tokens)
     how = f"reloaded by {'transformers and peft' if is_adapter else 'transformers'} in a fresh process"
     verification = judge(plan, exported, patched, base, _noise(plan, dtype), how)
@@ -57,12 +59,8 @@ def verify_in_transformers(plan: ExportPlan, export: dict[str, str], dtype: torc
 
 def verify_factors(plan: ExportPlan, factors: dict[str, Lora], dtype: torch.dtype) -> Verification:
     """For an adapter that peft cannot load. `factors` are what its file holds, by module path."""
-    log.info("Verifying the export.")
-    try:
-        model = _load_base(plan, plan.stored_dtype)
-    except ImportError as error:
-        return unverified(plan, f"transformers cannot load {plan.name} here. {error}")
-    tokens, base, patched = _probe(plan, model)
+    model = load_base(plan, plan.stored_dtype)
+    tokens, base, patched = probe(plan, model)
     if plan.source.adapter:
         model = model.unload()  # The factors hold that adapter too.
     for path, lora in factors.items():
@@ -75,7 +73,7 @@ def _add_lora(lora: Lora, module: Any, inputs: tuple, output: Tensor) -> Tensor:
     return output + linear(linear(inputs[0].to(lora.a), lora.a), lora.b).to(output)
 
 
-def _probe(plan: ExportPlan, model: Any) -> tuple[list[int], np.ndarray, np.ndarray]:
+def probe(plan: ExportPlan, model: Any) -> tuple[list[int], np.ndarray, np.ndarray]:
     """Some tokens, and the base's and the patched model's logits on them: both [tokens, vocabulary]."""
     limit = getattr(model.config.get_text_config(), "max_position_embeddings", None) or _TOKENS
     tokens = probe_tokens(model, min(_TOKENS, limit) if limit > 0 else _TOKENS).tolist()
@@ -89,7 +87,7 @@ def _noise(plan: ExportPlan, dtype: torch.dtype) -> float:
 
 def last_logits(plan: ExportPlan, prompts: list[list[int]]) -> tuple[np.ndarray, np.ndarray]:
     """The base's and the patched model's logits after each prompt: both [prompts, vocabulary]."""
-    model = _load_base(plan, plan.stored_dtype)
+    model = load_base(plan, plan.stored_dtype)
     base, patched = _before_and_after(plan, model, prompts)
     return np.stack([logits[-1] for logits in base]), np.stack([logits[-1] for logits in patched])
 
@@ -163,7 +161,7 @@ def _request(plan: ExportPlan, dtype: torch.dtype) -> dict[str, Any]:
     }
 
 
-def _load_base(plan: ExportPlan, dtype: torch.dtype) -> Any:
+def load_base(plan: ExportPlan, dtype: torch.dtype) -> Any:
     """The model that the patch was made for. The user's adapter is on it as peft runs it, unmerged."""
     source, request = plan.source.merged_from or plan.source, _request(plan, dtype)
     if plan.source.merged_from and source.adapter:

@@ -1,6 +1,7 @@
 """A LoRA adapter for llama.cpp, written with the gguf package alone."""
 
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -14,11 +15,9 @@ from rasteer.exporters.gguf.model import convert
 from rasteer.exporters.gguf.names import gguf_names, row_order
 from rasteer.exporters.gguf.verifying import verify_in_llama_cpp
 from rasteer.exporters.gguf.writing import FLOAT_DTYPES, FLOAT_TYPES, finish, packed
-from rasteer.exporters.options import NOT_ASKED, Verification, Written
+from rasteer.exporters.options import Verification, Written
 from rasteer.exporters.plan import ExportPlan, narrowed
 from rasteer.exporters.verifying import verify_factors
-
-write_beside = serving.write_adapter_files
 
 
 def write(plan: ExportPlan, draft: Path) -> Written:
@@ -36,9 +35,10 @@ def write(plan: ExportPlan, draft: Path) -> Written:
         description=f"a LoRA adapter for {plan.name} in llama.cpp, whose architecture is {architecture}",
         dtype=kind,
         usage=serving.adapter_command(plan),
-        verification=_verify(plan, draft, names, kind),
+        verify=partial(_verify, plan, draft, names, kind),
         rank=max(len(lora.a) for lora in factors.values()),
         cautions=serving.adapter_cautions(plan),
+        write_beside=partial(serving.write_adapter_files, plan),
     )
 
 
@@ -58,16 +58,14 @@ def _write_file(file: Path, architecture: str, name: str, tensors: dict[str, Ten
 
 def _verify(plan: ExportPlan, file: Path, names: dict[str, str], kind: str) -> Verification:
     """In llama.cpp if the user names one, since that may take a conversion of the whole base model."""
-    if not plan.options.verify:
-        return NOT_ASKED
     tools = plan.options.llama_cpp
     if tools is None:
         return verify_factors(plan, _read_back(plan, file, names), FLOAT_DTYPES[kind])
     if plan.source.gguf:
-        return verify_in_llama_cpp(plan, tools, plan.source.gguf, "Q8_0", adapter=file)[0]
+        return verify_in_llama_cpp(plan, tools, plan.source.gguf, "Q8_0", adapter=file)
     base = plan.scratch / "base.gguf"
     convert(replace(plan, edits=[]), tools, base, "F32")
-    return verify_in_llama_cpp(plan, tools, base, kind, adapter=file)[0]
+    return verify_in_llama_cpp(plan, tools, base, kind, adapter=file)
 
 
 def _read_back(plan: ExportPlan, file: Path, names: dict[str, str]) -> dict[str, Lora]:

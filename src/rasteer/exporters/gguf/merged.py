@@ -11,15 +11,13 @@ from rasteer.errors import InputError, log
 from rasteer.exporters.destination import gguf_name
 from rasteer.exporters.gguf.names import gguf_names
 from rasteer.exporters.gguf.serving import chat_metadata
-from rasteer.exporters.gguf.verifying import verify_merged
 from rasteer.exporters.gguf.writing import FLOAT_DTYPES, FLOAT_TYPES, packed, write_copy
-from rasteer.exporters.options import Verification
 from rasteer.exporters.plan import Edit, ExportPlan, narrowed
 from rasteer.model.loading.gguf_file import PATCHES_KEY, read_header
 from rasteer.progress import track
 
 
-def merge(plan: ExportPlan, source: Path, draft: Path) -> tuple[str, Verification]:
+def merge(plan: ExportPlan, source: Path, draft: Path) -> str:
     """Returns the type of the changed tensors. Every other keeps its bytes."""
     reader, names = gguf.GGUFReader(source), gguf_names(plan)[1]
     stored = {tensor.name: tensor for tensor in reader.tensors}
@@ -36,7 +34,7 @@ def merge(plan: ExportPlan, source: Path, draft: Path) -> tuple[str, Verificatio
     }
     log.info("Copying %s.", source)
     write_copy(reader, draft, metadata | chat_metadata(plan, before), changed)
-    return kind, verify_merged(plan, draft, kind)
+    return kind
 
 
 def _type(plan: ExportPlan, stored: set[str]) -> str:

@@ -1,13 +1,15 @@
 """A GGUF file for llama.cpp: a checkpoint put through llama.cpp's converter, or else the user's own file."""
 
 import shutil
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from rasteer.errors import log, require
 from rasteer.exporters.checkpoint import write_folder
 from rasteer.exporters.destination import gguf_name
 from rasteer.exporters.gguf import serving
-from rasteer.exporters.gguf.verifying import after_quantising, verify_in_llama_cpp
+from rasteer.exporters.gguf.verifying import verify_in_llama_cpp, verify_merged
 from rasteer.exporters.gguf.writing import FLOAT_DTYPES, FLOAT_TYPES, write_copy
 from rasteer.exporters.llama_cpp import LlamaCpp
 from rasteer.exporters.options import Verification, Written
@@ -16,23 +18,23 @@ from rasteer.exporters.sources.source import read_object, write_json
 from rasteer.model.loading.gguf_file import read_header
 from rasteer.tasks.fields import without
 
-write_beside = serving.write_model_files
-
 
 def write(plan: ExportPlan, draft: Path) -> Written:
     if plan.source.gguf:
         from rasteer.exporters.gguf.merged import merge
 
-        kind, verification = merge(plan, plan.source.gguf, draft)
+        kind = merge(plan, plan.source.gguf, draft)
+        verify: Callable[[], Verification] = partial(verify_merged, plan, draft, kind)
         description = f"{plan.name} with the patch folded into {len(plan.edits)} of its tensors, now {kind}"
     else:
-        kind, verification = _convert_and_quantise(plan, draft)
+        kind, verify = _convert_and_quantise(plan, draft)
         description = f"{plan.name} with the patch folded in, for llama.cpp"
-    usage = serving.model_command(plan)
-    return Written(description, kind, usage, verification, cautions=serving.cautions(plan))
+    usage, beside = serving.model_command(plan), partial(serving.write_model_files, plan)
+    return Written(description, kind, usage, verify, cautions=serving.cautions(plan), write_beside=beside)
 
 
-def _convert_and_quantise(plan: ExportPlan, draft: Path) -> tuple[str, Verification]:
+def _convert_and_quantise(plan: ExportPlan, draft: Path) -> tuple[str, Callable[[], Verification]]:
+    """The type of the file, and how to verify it."""
     tools = plan.options.llama_cpp
     assert tools is not None
     plain = FLOAT_TYPES.get(plan.asked_dtype or plan.stored_dtype, "F32")
@@ -42,16 +44,11 @@ def _convert_and_quantise(plan: ExportPlan, draft: Path) -> tuple[str, Verificat
     file = plan.scratch / "plain.gguf"
     convert(plan, tools, file, plain)
     _complete_chat(plan, file)
-    # A narrower type can move the logits further than a gentle patch does, so the edit is checked first.
-    verification, patched = verify_in_llama_cpp(plan, tools, file, plain)
     if kind == plain:
-        file.rename(draft)
-        return kind, verification
+        return kind, partial(verify_in_llama_cpp, plan, tools, file.rename(draft), plain)
     log.info("Quantising to %s.", kind)
     tools.quantise(file, draft, kind)
-    if patched is not None:
-        verification = after_quantising(plan, tools, draft, verification, patched, plain)
-    return kind, verification
+    return kind, partial(verify_in_llama_cpp, plan, tools, file, plain, quantised=draft)
 
 
 def convert(plan: ExportPlan, tools: LlamaCpp, file: Path, kind: str) -> None:

@@ -6,14 +6,21 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from rasteer.errors import RasteerError, log
+from rasteer.errors import RasteerError
 from rasteer.exporters.gguf.writing import FLOAT_DTYPES
 from rasteer.exporters.llama_cpp import HOW_TO_INSTALL, LlamaCpp
-from rasteer.exporters.options import NOT_ASKED, Verification
+from rasteer.exporters.options import Verification
 from rasteer.exporters.plan import ExportPlan
 from rasteer.exporters.reload import logits_of
-from rasteer.exporters.verifying import allowance, judge, largest_difference, last_logits, unverified
-from rasteer.model.anatomy.tracing import probe_tokens
+from rasteer.exporters.verifying import (
+    allowance,
+    judge,
+    largest_difference,
+    last_logits,
+    load_base,
+    probe,
+    unverified,
+)
 from rasteer.model.loading.pretrained import load_model
 
 _PROMPTS = (
@@ -22,35 +29,35 @@ _PROMPTS = (
     '{"name": "Ada", "born": 1815, "fields": ["',
     "Question: what is 12 + 30?\nAnswer:",
 )
-_PROBE_LENGTHS = (8, 16, 24, 32)
 # llama.cpp approximates some activations, and rounds the inputs of a product as its weights are.
 _RUNTIME_NOISE = 0.02
 
 
 def verify_in_llama_cpp(
-    plan: ExportPlan, tools: LlamaCpp, file: Path, kind: str, adapter: Path | None = None
-) -> tuple[Verification, np.ndarray | None]:
-    """The verification, and the patched model's logits if they were needed for it."""
-    if not plan.options.verify:
-        return NOT_ASKED, None
+    plan: ExportPlan,
+    tools: LlamaCpp,
+    file: Path,
+    kind: str,
+    adapter: Path | None = None,
+    quantised: Path | None = None,
+) -> Verification:
+    """Quantising can move the logits further than a gentle patch does.
+
+    So the edit is checked in `file`, and of the file `quantised` from that, only the distance is given.
+    """
     if not tools.program("llama-debug"):
-        return unverified(plan, f"llama.cpp's program llama-debug was not found. {HOW_TO_INSTALL}"), None
-    log.info("Verifying the export in llama.cpp.")
+        return unverified(plan, f"llama.cpp's program llama-debug was not found. {HOW_TO_INSTALL}")
     tokens, exported = _run(plan, tools, file, adapter)
     base, patched = last_logits(plan, tokens)
     # Either side may pad the vocabulary.
     size = min(exported.shape[1], patched.shape[1])
     exported, patched, base = exported[:, :size], patched[:, :size], base[:, :size]
-    return judge(plan, exported, patched, base, _noise(kind), "run by llama.cpp"), patched
-
-
-def after_quantising(
-    plan: ExportPlan, tools: LlamaCpp, file: Path, verification: Verification, patched: np.ndarray, plain: str
-) -> Verification:
-    """Add how far `file` is from the `patched` logits, to the verification of its source in `plain`."""
-    difference = _distance(_run(plan, tools, file)[1], patched)
+    verification = judge(plan, exported, patched, base, _noise(kind), "run by llama.cpp")
+    if quantised is None:
+        return verification
+    difference = _distance(_run(plan, tools, quantised)[1], patched)
     account = (
-        f"as {plain}, {verification.account} The {plan.options.gguf_type} file made from that runs too, and "
+        f"as {kind}, {verification.account} The {plan.options.gguf_type} file made from that runs too, and "
         f"its rounding leaves its logits up to {difference:.2g} from the patched model's."
     )
     return replace(verification, account=account, largest_logit_difference=difference)
@@ -58,29 +65,17 @@ def after_quantising(
 
 def verify_merged(plan: ExportPlan, file: Path, kind: str) -> Verification:
     """In transformers, since on a quantised file llama.cpp's own rounding can exceed a gentle patch."""
-    if not plan.options.verify:
-        return NOT_ASKED
-    log.info("Verifying the export.")
-    probes, exported = _read_back(file)
-    tools = plan.options.llama_cpp
-    prompts, served = _run(plan, tools, file) if tools and tools.program("llama-debug") else ([], None)
-    base, patched = last_logits(plan, probes + prompts)
+    tokens, base, patched = probe(plan, load_base(plan, plan.stored_dtype))
+    exported = logits_of(load_model(str(file), device="cpu"), tokens)
     noise = allowance(FLOAT_DTYPES[kind]) if kind in FLOAT_DTYPES else _noise(kind)
-    how = "read back whole, and run in transformers"
-    verification = judge(plan, exported, patched[: len(probes)], base[: len(probes)], noise, how)
-    if served is None:
+    verification = judge(plan, exported, patched, base, noise, "read back whole, and run in transformers")
+    tools = plan.options.llama_cpp
+    if not (tools and tools.program("llama-debug")):
         return verification
-    difference = _distance(served, patched[len(probes) :])
+    prompts, served = _run(plan, tools, file)
+    difference = _distance(served, last_logits(plan, prompts)[1])
     account = f"llama.cpp runs it too, and its rounding leaves the logits up to {difference:.2g} away."
     return replace(verification, account=f"{verification.account} {account}")
-
-
-def _read_back(file: Path) -> tuple[list[list[int]], np.ndarray]:
-    """Some prompts, and the logits after them: [prompts, vocabulary]."""
-    model = load_model(str(file), device="cpu")
-    tokens = probe_tokens(model, max(_PROBE_LENGTHS)).tolist()
-    last = [length - 1 for length in _PROBE_LENGTHS]
-    return [tokens[:length] for length in _PROBE_LENGTHS], logits_of(model, tokens)[last]
 
 
 def _run(
