@@ -74,27 +74,33 @@ def _served(url: str, task: Any, config: EvaluateConfig) -> tuple[Evaluation, li
     _refuse(config, ModelOptions.model_fields, "applies to a model that rasteer loads, not to a server")
     address = parse_address(url, config.api_key_env)
     rule, rows, split = _read(task, config)
+    from rasteer.commands.evaluate.serving.matching import ServedOutcome
     from rasteer.commands.evaluate.serving.scoring import score_served
 
-    served = score_served(address, rows, config, rule)
+    model, results = score_served(address, rows, config, rule)
     for warning in rule.warnings() if rule else ():
         log.warning("%s", warning)
-    replies = {id(one.row): _AnsweredRow(one.row, None, False, None, str(one.error)) for one in served.failed}
-    for one in served.scored:
-        turn = one.reply.redacted(address.redacted).turn
-        replies[id(one.row)] = _AnsweredRow(one.row, turn, one.reply.ended, one.correct(config.match))
+    replies = []
+    for row, one in zip(rows, results, strict=True):
+        if isinstance(one, ServedOutcome):
+            turn = one.reply.redacted(address.redacted).turn
+            replies.append(_AnsweredRow(row, turn, one.reply.ended, one.correct(config.match)))
+        else:
+            replies.append(_AnsweredRow(row, None, False, None, str(one)))
+    scored = [one for one in results if isinstance(one, ServedOutcome)]
+    failed = [reply for reply in replies if reply.turn is None]
     result = replace(
-        _evaluation(served.scored, [one.row for one in served.scored], rule, split, config.match),
+        _evaluation(scored, [one.row for one in scored], rule, split, config.match),
         respelled=0,
         by_tokens={"accuracy": None, "groups": {}},  # type: ignore[typeddict-item]
-        group_respelled={scored.row.group: 0 for scored in served.scored},
+        group_respelled={one.row.group: 0 for one in scored},
         server=address.url,
-        served_model=served.model and address.redacted(served.model),
-        failed=len(served.failed),
-        group_failed=dict(Counter(failure.row.group for failure in served.failed)),
-        failures=served.causes,
+        served_model=model and address.redacted(model),
+        failed=len(failed),
+        group_failed=dict(Counter(reply.row.group for reply in failed)),
+        failures=dict(Counter(str(reply.error) for reply in failed).most_common()),
     )
-    return result, [replies[id(row)] for row in rows]
+    return result, replies
 
 
 def _local(model: Any, task: Any, config: EvaluateConfig) -> tuple[Evaluation, list[_AnsweredRow]]:

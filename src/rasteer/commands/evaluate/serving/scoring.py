@@ -1,9 +1,7 @@
 """Asking a server for every row's reply, several at once."""
 
 import random
-from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
 from multiprocessing.pool import ThreadPool
 from threading import Event
 
@@ -24,29 +22,13 @@ _GIVE_UP_AFTER = 24
 _NOT_SENT = f"not sent, after {_GIVE_UP_AFTER} failures in a row"
 _NAMES_SHOWN = 10
 
-
-@dataclass(frozen=True)
-class Failed:
-    row: Row
-    error: RequestError
+ServedResult = ServedOutcome | RequestError
 
 
-@dataclass(frozen=True)
-class Served:
-    """Every row is `scored` or `failed`, in the task's order. `model` is the name that was asked for."""
-
-    model: str | None
-    scored: list[ServedOutcome]
-    failed: list[Failed]
-
-    @property
-    def causes(self) -> dict[str, int]:
-        """The commonest first."""
-        return dict(Counter(str(result.error) for result in self.failed).most_common())
-
-
-def score_served(address: Address, rows: Sequence[Row], config: EvaluateConfig, rule: Rule | None) -> Served:
-    """Raises if no row gets a reply."""
+def score_served(
+    address: Address, rows: Sequence[Row], config: EvaluateConfig, rule: Rule | None
+) -> tuple[str | None, list[ServedResult]]:
+    """The name of the model that was asked for, and each row's result. Raises if no row gets a reply."""
     requests = make_requests(rows, config, rule)
     with connected(address, config.timeout, config.retries) as client:
         asker = Asker(client, config.served_model or _only_model(client))
@@ -55,22 +37,22 @@ def score_served(address: Address, rows: Sequence[Row], config: EvaluateConfig, 
         except RuleError as error:  # It quotes the reply.
             raise RuleError(address.redacted(str(error))) from None
     scored = [result for result in results if isinstance(result, ServedOutcome)]
-    failed = [result for result in results if isinstance(result, Failed)]
-    first = next((result for result in failed if str(result.error) != _NOT_SENT), None)
-    if first and not scored:
-        raise _as_fatal(first.error, f"Every request to {address.url} failed. For {first.row.where}")
-    if first:
-        log.warning(
-            "No reply to score for %d of %d rows, which the accuracy leaves out. For %s: %s.",
-            *(len(failed), len(rows), first.row.where, first.error),
-        )
+    for row, error in zip(rows, results, strict=True):
+        if isinstance(error, RequestError) and str(error) != _NOT_SENT:
+            if not scored:
+                raise _as_fatal(error, f"Every request to {address.url} failed. For {row.where}")
+            log.warning(
+                "No reply to score for %d of %d rows, which the accuracy leaves out. For %s: %s.",
+                *(len(rows) - len(scored), len(rows), row.where, error),
+            )
+            break
     if asker.is_ollama and not asker.reaches_native_api:
         log.warning(
             "Only Ollama's OpenAI-style API can be reached. It drops the early turns of a chat that exceeds "
             "its context, and does not say so. Check OLLAMA_CONTEXT_LENGTH."
         )
     _warn_of_near_misses(scored, config.match)
-    return Served(asker.model, scored, failed)
+    return asker.model, results
 
 
 def _as_fatal(error: RequestError, context: str) -> RasteerError:
@@ -94,7 +76,7 @@ def _only_model(client: Client) -> str | None:
     return names[0] if names else None
 
 
-def _ask_all(asker: Asker, requests: list[Request], config: EvaluateConfig) -> list[ServedOutcome | Failed]:
+def _ask_all(asker: Asker, requests: list[Request], config: EvaluateConfig) -> list[ServedResult]:
     given_up = Event()
 
     def ask(index: int) -> tuple[int, ServedReply | RequestError]:
@@ -113,20 +95,20 @@ def _ask_all(asker: Asker, requests: list[Request], config: EvaluateConfig) -> l
         for index, reply in pool.imap_unordered(ask, order):
             # Judged in this thread, since a user's rule need not be safe in several.
             results[index] = result = _judged(requests[index], reply, config.match)
-            in_a_row = in_a_row + 1 if isinstance(result, Failed) else 0
+            in_a_row = in_a_row + 1 if isinstance(result, RequestError) else 0
             if in_a_row == _GIVE_UP_AFTER:
                 given_up.set()
             advance(1)
     return [results[index] for index in range(len(requests))]
 
 
-def _judged(request: Request, reply: ServedReply | RequestError, match: str) -> ServedOutcome | Failed:
+def _judged(request: Request, reply: ServedReply | RequestError, match: str) -> ServedResult:
     if isinstance(reply, RequestError):
-        return Failed(request.row, reply)
+        return reply
     try:
         return score_reply(request.row, request.ruled, match, reply, request.body["max_tokens"])
     except RequestError as error:
-        return Failed(request.row, error)
+        return error
 
 
 def _warn_of_near_misses(scored: list[ServedOutcome], match: str) -> None:
