@@ -64,7 +64,6 @@ def save_patch(folder: Path, patch: Patch) -> str:
 
 
 def extend_card(folder: Path, section: str) -> None:
-    card = folder / "README.md"
     # In bytes, so that a card in any encoding is kept as it is.
-    earlier = card.read_bytes() + b"\n" if card.exists() else b""
-    card.write_bytes(earlier + section.encode())
+    with (folder / "README.md").open("ab") as card:
+        card.write((b"\n" if card.tell() else b"") + section.encode())

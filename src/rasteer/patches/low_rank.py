@@ -10,7 +10,7 @@ from safetensors import SafetensorError
 from safetensors.numpy import load, save
 
 from rasteer.errors import InputError
-from rasteer.model.anatomy.shape import parse_site
+from rasteer.model.anatomy.shape import is_site_name
 
 
 class Factors(NamedTuple):
@@ -101,7 +101,7 @@ class LowRank:
 
 def _checked(site: str, tensors: dict[str, np.ndarray], where: str) -> Factors:
     down, up = (tensors.get(f"{site}.{part}") for part in Factors._fields)
-    if not parse_site(site) or down is None or up is None:
+    if not is_site_name(site) or down is None or up is None:
         raise InputError(f"{where}: {site!r} is not a pair of tensors like L3.mlp.down and L3.mlp.up.")
     if down.ndim != 2 or up.ndim != 2 or len(down) != up.shape[1] or not len(down):
         raise InputError(f"{where}: {site} needs down [rank, inputs] and up [hidden, rank].")

@@ -39,7 +39,7 @@ def view(result: Evaluation) -> RenderableType:
 
 
 def _failing_replies(result: Evaluation) -> RenderableType | None:
-    if not (failing := result.examples or result.failing):
+    if not (failing := result.examples):
         return None
     wrong = round((1 - result.accuracy) * result.rows)
     is_partial = wrong > len(failing)

@@ -25,10 +25,8 @@ def site_name(kind: str, layer: int) -> str:
     return f"L{layer}.{'attention' if kind == 'heads' else 'mlp'}"
 
 
-def parse_site(name: str) -> tuple[str, int] | None:
-    """("heads" or "neurons", layer) for a name like L3.attention or L3.mlp."""
-    match = _SITE.fullmatch(name)
-    return ("heads" if match[2] == "attention" else "neurons", int(match[1])) if match else None
+def is_site_name(name: str) -> bool:
+    return bool(_SITE.fullmatch(name))
 
 
 @dataclass(frozen=True)

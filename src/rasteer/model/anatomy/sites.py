@@ -160,7 +160,7 @@ def discover(model: Any) -> Anatomy:
         raise unsupported(model, f"its unembedding rebuilds its logits only to within {error:.2%}")
     try:
         sites = _rebuild_layers(layout, calls, tolerance)
-        final = _norm_fed_by(layout.layers[-1].output, calls[_index(calls, layout.layers[-1]) :])
+        final = _norm_fed_by(layout.layers[-1].output, calls[calls.index(layout.layers[-1]) :])
         if final is None or final.input is None:
             raise _NotASum("no norm follows its last layer")
         norm = probe_norm(final.module, final.input)
@@ -175,10 +175,6 @@ def _flat(tensor: Tensor | None) -> Tensor:
     """[traced tokens, width], in fp32 on the CPU."""
     assert tensor is not None
     return tensor.reshape(TRACED_TOKENS, -1).float().cpu()
-
-
-def _index(calls: list[ModuleCall], call: ModuleCall) -> int:
-    return next(index for index, other in enumerate(calls) if other is call)
 
 
 def _error(difference: Tensor, whole: Tensor) -> float:
@@ -241,7 +237,7 @@ def _rebuild_layer(
 
 
 def _rebuild_block(shape: Shape, block: Block, inside: list[ModuleCall]) -> tuple[Site | None, Tensor]:
-    after = _norm_fed_by(block.call.output, inside[_index(inside, block.call) :])
+    after = _norm_fed_by(block.call.output, inside[inside.index(block.call) :])
     if not _flat(block.call.output).any():
         after = None  # Zeros equal any other zeros, so they show no connection.
     if block.kind == "other":

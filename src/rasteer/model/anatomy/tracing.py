@@ -13,7 +13,7 @@ from rasteer.model.anatomy.parts import device_of, frozen
 TRACED_TOKENS = 7
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class ModuleCall:
     """The first tensor in and out, or None. Calls are listed in the order in which they finish."""
 

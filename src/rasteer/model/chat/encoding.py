@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 from rasteer.errors import InputError, log
 from rasteer.model.chat.parsing import ReplyParser
 from rasteer.model.chat.replies import AssistantTurn
-from rasteer.model.chat.template import QUESTION, ChatTemplate, function_names
+from rasteer.model.chat.template import QUESTION, ChatTemplate
 from rasteer.model.chat.turn_ends import EndFinder, TurnEnds
 from rasteer.tasks import Message, Prompt
-from rasteer.tasks.calls import Tools, turn_of
+from rasteer.tasks.calls import Tools, calls_of, turn_of
 
 Tokens = tuple[int, ...]
 _ANCHOR_TOKENS = 6
@@ -168,9 +168,10 @@ class Encoder:
         if early := [marker for marker in self._end_markers if marker in content]:
             raise InputError(f"{where}: the reply holds {early[0]}, where the model would stop. Remove it.")
         turn = self._turn(prompt, where)
-        written, calls = turn.written(answer), answer.get("tool_calls") or ()
+        written, calls = turn.written(answer), calls_of(answer)
         text, end = self._up_to_end(written)
-        if any(part in written and part not in text for part in (content.strip(), *function_names(calls))):
+        parts = content.strip(), *(call.name for call in calls)
+        if any(part in written and part not in text for part in parts):
             raise InputError(f"{where}: the chat template ends the turn before it has written the reply.")
         if calls:
             text, end = (text.rstrip(), self.turn_ends.call) if end is None else (text, end)

@@ -3,7 +3,7 @@
 import datetime
 import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from itertools import product
 from typing import Any, Literal
@@ -12,7 +12,7 @@ import jinja2
 
 from rasteer.errors import InputError
 from rasteer.tasks import Message
-from rasteer.tasks.calls import Tools
+from rasteer.tasks.calls import Tools, calls_of
 
 # Any fixed day would do. Today's would change every prompt, and so every result, from one day to the next.
 DEFAULT_DATE = "2025-01-01"
@@ -151,7 +151,7 @@ class ChatTemplate:
             if turn.get("tool_calls"):
                 turn["tool_calls"] = [
                     _with_function(call, arguments={"word": mark(f"the call of {name} (turn {number})")})
-                    for call, name in zip(turn["tool_calls"], function_names(turn["tool_calls"]), strict=True)
+                    for call, (name, _) in zip(turn["tool_calls"], calls_of(turn), strict=True)
                 ]
             marked.append(turn)
         text = self.render(marked, tools, opening, where)
@@ -182,12 +182,8 @@ def _part_name(turn: Message) -> str:
     return "the tool's result" if turn["role"] == "tool" else f"the {turn['role']} turn"
 
 
-def function_names(calls: Sequence[Message]) -> Iterator[str]:
-    return (call.get("function", call).get("name", "a tool") for call in calls)
-
-
 def _with_function(item: Message, **changes: Any) -> Message:
-    """A call or a tool, which may or may not wrap its fields in `function`."""
+    """A call or a tool. A tool may lack the wrapper `function`."""
     if isinstance(item.get("function"), dict):
         return item | {"function": item["function"] | changes}
     return item | changes
@@ -195,8 +191,7 @@ def _with_function(item: Message, **changes: Any) -> Message:
 
 def _quoted(turn: Message) -> Message:
     def quoted(call: Message) -> Message:
-        arguments = call.get("function", call).get("arguments")
-        return _with_function(call, arguments=json.dumps(arguments, ensure_ascii=False))
+        return _with_function(call, arguments=json.dumps(call["function"]["arguments"], ensure_ascii=False))
 
     return turn | {"tool_calls": list(map(quoted, turn["tool_calls"]))}
 
