@@ -15,6 +15,7 @@ from tiny import save_tiny
 import rasteer
 from rasteer import export
 from rasteer.commands.export.card import card_section
+from rasteer.commands.shared.folder import CHANGES
 from rasteer.report.safety import printable
 
 TEXTS = [
@@ -76,6 +77,7 @@ def test_no_export_holds_the_user_s_prompts_or_replies(source, tmp_path):
     task, options = write_rows(folder / "mine.json", rows), QUICK | {"max_kl": 50.0, "guard_tokens": 128}
     result = rasteer.repair(folder, task, method="fit", output=folder / "repair", **options)
     assert "zq" in result.patch.to_json()
+    (folder / "repair" / CHANGES).write_text("zqprompt")  # As a repair beside traffic writes it.
     quoting = ["The group zqred got worse.", """Row 3 became "it's 'zqred' now", from 'zqblue'."""]
     details = {"warnings": [*result.patch.details["warnings"], *quoting], "a later field": "zqprompt"}
     patch = replace(result.patch, details=result.patch.details | details)

@@ -24,7 +24,7 @@ _NAMES_SHOWN = 5
 # Data sets and rasteer's results, which people keep in a model's folder too. No model needs them.
 _ROW_FILES = (
     *(f"*.{end}" for end in ("jsonl", "jsonl.gz", "ndjson", "csv", "tsv", "parquet", "arrow", "xlsx")),
-    *("results.json", "regressions.json", "patch.json", "report.html"),
+    *("results.json", "regressions.json", "changes.json", "patch.json", "report.html"),
 )
 
 
