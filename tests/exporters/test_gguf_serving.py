@@ -52,6 +52,7 @@ def test_an_adapter_s_template_lies_beside_a_gguf_lora_and_never_over_another(tu
     (tmp_path / "fix.template.jinja").write_text("mine")
     result = export(tuned[0], "gguf-lora", tmp_path / "fix.gguf", verify=False)
     template, modelfile = result.beside
+    assert template.stat().st_mode == modelfile.stat().st_mode == result.path.stat().st_mode
     assert (template.read_text(), (tmp_path / "fix.template.jinja").read_text()) == (SPEAKERS, "mine")
     assert f"--jinja --chat-template-file {template}" in result.usage
     assert 'PARAMETER stop "<|start|>"' in modelfile.read_text()
@@ -120,6 +121,6 @@ def test_a_disk_that_fills_after_the_adapter_says_what_is_missing(source, tmp_pa
     def full(*_):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr(serving, "write_text", full)
+    monkeypatch.setattr(serving, "write_files", full)
     with pytest.raises(RasteerError, match=r"fix\.gguf was written, but not .*Modelfile.*No space left"):
         export(typed_patch(source), "gguf-lora", tmp_path / "fix.gguf", verify=False)

@@ -11,7 +11,7 @@ from rasteer.exporters.chat import Chat
 from rasteer.exporters.llama_cpp import lora_argument
 from rasteer.exporters.plan import ExportPlan
 from rasteer.model.loading.gguf_file import END_KEYS, TEMPLATE_KEY
-from rasteer.storage import digest, write_text
+from rasteer.storage import digest, write_files
 
 _ON_BASE = "# FROM must name the unpatched model: a GGUF file, or its name in Ollama."
 _GREEDY = (
@@ -130,7 +130,7 @@ def _write_modelfile(plan: ExportPlan, paths: Mapping[str, str], further_lines: 
 
 def _write_beside(plan: ExportPlan, file: Path, text: str) -> None:
     try:
-        write_text(file, text)
+        write_files(file.parent, {file.name: text})
     except OSError as error:
         raise RasteerError(
             f"{plan.options.output} was written, but not {file}: {error}. Export again with --force."
