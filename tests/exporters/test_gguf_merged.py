@@ -1,5 +1,7 @@
 """A copy of the user's own GGUF file, with the patch folded in."""
 
+import shutil
+
 import gguf
 import numpy as np
 import pytest
@@ -10,7 +12,7 @@ from tiny_gguf import write_gguf
 
 from rasteer import InputError, RasteerError, export
 from rasteer.exporters.gguf import merged as gguf_merged
-from rasteer.exporters.llama_cpp import VARIABLE
+from rasteer.exporters.llama_cpp import VARIABLE, LlamaCpp
 from rasteer.model.loading.pretrained import load_model
 
 
@@ -74,3 +76,15 @@ def test_llama_cpp_runs_it_with_the_file_s_own_alignment_and_no_converter(tools,
     assert (result.verified, "llama.cpp runs it too" in result.verification) == (True, True)
     tokens, served = tools.logits(result.path, "the old lighthouse keeper", tmp_path)
     assert np.allclose(served, logits_of(merged(model, patch), tokens)[-1], atol=0.03)
+
+
+def test_a_converted_file_is_verified_before_it_is_quantised(tools, tmp_path, monkeypatch):
+    model = write_gguf(file := tmp_path / "model.gguf", "F32")
+    model.save_pretrained(base := tmp_path / "base")
+    patch = patch_on(file, model)
+    plain = export(patch, "gguf", tmp_path / "plain.gguf", verify=False).path
+    monkeypatch.setattr(LlamaCpp, "convert", lambda self, folder, target, *_: shutil.copyfile(plain, target))
+    result = export(patch, "gguf", tmp_path / "small.gguf", model=base, gguf_type="q8_0")
+    assert (result.verified, result.size < plain.stat().st_size) == (True, True)
+    assert result.verification.startswith("as F32, run by llama.cpp")
+    assert "The Q8_0 file made from that runs too" in result.verification

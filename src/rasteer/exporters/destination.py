@@ -1,7 +1,6 @@
 """Where an export may be written, which files there are an earlier one's, and replacing them. No torch."""
 
 import errno
-import filecmp
 import hashlib
 import json
 import os
@@ -127,7 +126,7 @@ def _merge(draft: Path, output: Path) -> dict[Path, Path]:
 
         # The manifest arrives first, so that even after a kill the folder is known as an export.
         names = sorted(_files_in(draft), key=lambda name: name != MANIFEST)
-        for name in _replaceable_files(output, draft):
+        for name in _unchanged_files(output):
             move(output / name, draft.with_name("replaced") / name)
         for name in names:
             if (output / name).exists() or (output / name).is_symlink():
@@ -168,19 +167,14 @@ def _write_manifest(folder: Path) -> None:
     (folder / MANIFEST).write_text(json.dumps({"sha256": sums}, indent=1) + "\n", encoding="utf-8")
 
 
-def _replaceable_files(export: Path, draft: Path) -> list[str]:
-    """The files of an earlier export that are as its manifest lists them, or that `draft` holds too."""
-    sums = _read_manifest(export / MANIFEST) if (export / MANIFEST).exists() else {}
-
-    def is_unchanged(name: str) -> bool:
-        return name == MANIFEST or (name in sums and sums[name] == _sha256(export / name))
-
-    def is_repeated(name: str) -> bool:
-        return (draft / name).is_file() and filecmp.cmp(export / name, draft / name, shallow=False)
-
+def _unchanged_files(export: Path) -> list[str]:
+    """The files of an earlier export that are as its manifest lists them. An empty folder has none."""
+    if not (export / MANIFEST).exists():
+        return []
+    sums = _read_manifest(export / MANIFEST)
+    names = [name for name in _files_in(export) if name in sums and sums[name] == _sha256(export / name)]
     # The manifest goes last, so that even after a kill the folder is known as an export.
-    names = sorted(_files_in(export), key=lambda name: name == MANIFEST)
-    return [name for name in names if is_unchanged(name) or is_repeated(name)]
+    return [*names, MANIFEST]
 
 
 def _read_manifest(file: Path) -> dict[str, str]:
