@@ -37,13 +37,13 @@ def score_served(
         except RuleError as error:  # It quotes the reply.
             raise RuleError(address.redacted(str(error))) from None
     scored = [result for result in results if isinstance(result, ServedOutcome)]
-    for row, error in zip(rows, results, strict=True):
-        if isinstance(error, RequestError) and str(error) != _NOT_SENT:
+    for row, result in zip(rows, results, strict=True):
+        if isinstance(result, RequestError) and str(result) != _NOT_SENT:
             if not scored:
-                raise _as_fatal(error, f"Every request to {address.url} failed. For {row.where}")
+                raise _as_fatal(result, f"Every request to {address.url} failed. For {row.where}")
             log.warning(
                 "No reply to score for %d of %d rows, which the accuracy leaves out. For %s: %s.",
-                *(len(rows) - len(scored), len(rows), row.where, error),
+                *(len(rows) - len(scored), len(rows), row.where, result),
             )
             break
     if asker.is_ollama and not asker.reaches_native_api:
