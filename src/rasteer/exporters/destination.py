@@ -169,10 +169,10 @@ def _write_manifest(folder: Path) -> None:
 
 def _unchanged_files(export: Path) -> list[str]:
     """The files of an earlier export that are as its manifest lists them. An empty folder has none."""
-    if not (export / MANIFEST).exists():
+    if MANIFEST not in (files := _files_in(export)):
         return []
     sums = _read_manifest(export / MANIFEST)
-    names = [name for name in _files_in(export) if name in sums and sums[name] == _sha256(export / name)]
+    names = [name for name in files if name in sums and sums[name] == _sha256(export / name)]
     # The manifest goes last, so that even after a kill the folder is known as an export.
     return [*names, MANIFEST]
 
