@@ -3,43 +3,30 @@
 import json
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import TypeVar
 
-from pydantic import TypeAdapter, ValidationError
+from pydantic import TypeAdapter
 
-from rasteer.errors import InputError
+from rasteer.commands.shared.folder import read_stored, validating
 from rasteer.measure.traffic.kinds import FORMAT
 from rasteer.measure.traffic.records import Changes, Judgement, ReplyChange, prompt_of
 from rasteer.storage import JsonObject, parse_json
 from rasteer.tasks import Message, Row, read_text, row_to_record
 from rasteer.tasks.calls import calls_of, content_of, shown_turn
 
-T = TypeVar("T")
-
 
 def read_changes(file: Path) -> Changes | None:
-    if not file.is_file():
-        return None
-    fields = parse_json(read_text(file), str(file))
-    if not isinstance(fields, dict) or fields.get("format") != FORMAT:
-        raise InputError(f"{file} is not of format {FORMAT}. If a later rasteer wrote it, upgrade.")
-    return _validated(TypeAdapter(Changes), fields, str(file))
+    with validating(file):
+        return TypeAdapter(Changes).validate_python(read_stored(file, FORMAT)) if file.is_file() else None
 
 
 def read_judgements(file: Path) -> list[Judgement]:
-    lines, schema = read_text(file).split("\n") if file.is_file() else [], TypeAdapter(Judgement)
-    places = ((line, f"{file}, line {number},") for number, line in enumerate(lines, 1) if line.strip())
-    return [_validated(schema, parse_json(line, where), where) for line, where in places]
-
-
-def _validated(schema: TypeAdapter[T], fields: object, where: str) -> T:
-    try:
-        return schema.validate_python(fields)
-    except ValidationError as error:
-        first = error.errors()[0]
-        raise InputError(
-            f"{where} is damaged: {'.'.join(map(str, first['loc']))}: {first['msg']}."
-        ) from error
+    lines = read_text(file).split("\n") if file.is_file() else []
+    judgements, schema = [], TypeAdapter(Judgement)
+    for number, line in enumerate(lines, 1):
+        if line.strip():
+            with validating(where := f"{file}, line {number},"):
+                judgements.append(schema.validate_python(parse_json(line, where)))
+    return judgements
 
 
 def json_lines(records: Iterable[object]) -> str:

@@ -6,15 +6,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from pydantic import TypeAdapter, ValidationError
+from pydantic import TypeAdapter
 
-from rasteer.commands.shared.folder import REGRESSIONS
+from rasteer.commands.shared.folder import REGRESSIONS, read_stored, validating
 from rasteer.commands.shared.result import Unlisted
 from rasteer.config.shared import Match
 from rasteer.errors import InputError
 from rasteer.patches.patch import PATCH_FILE
-from rasteer.storage import JsonObject, expanded, parse_json
-from rasteer.tasks import SPLITS, Row, Rule, load_task, read_text
+from rasteer.storage import JsonObject, expanded
+from rasteer.tasks import SPLITS, Row, Rule, load_task
 from rasteer.tasks.rules.choosing import restore_rule
 
 # Format 1 is the same without rules.
@@ -99,12 +99,5 @@ def suites_beside(patch: Any) -> list[Suite]:
     file = (path if path.is_dir() else path.parent) / REGRESSIONS
     if not file.exists() or not (path.is_dir() or path.name == PATCH_FILE):
         return []
-    fields = parse_json(read_text(file), str(file))
-    if not isinstance(fields, dict) or fields.get("format") not in (1, FORMAT):
-        raise InputError(
-            f"{file} is not a regression suite of format 1 or {FORMAT}. If a later rasteer wrote it, upgrade."
-        )
-    try:
-        return TypeAdapter(list[Suite]).validate_python(fields.get("suites"))
-    except ValidationError as error:
-        raise InputError(f"{file} is damaged: {error.errors()[0]['msg']}.") from error
+    with validating(file):
+        return TypeAdapter(list[Suite]).validate_python(read_stored(file, FORMAT).get("suites"))

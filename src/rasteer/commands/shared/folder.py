@@ -3,8 +3,8 @@
 import json
 import os
 import re
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from itertools import count
 from pathlib import Path
@@ -214,33 +214,43 @@ def _fields(file: Path) -> JsonObject:
 
 
 def load_result(path: str | os.PathLike, *kinds: type[S]) -> S:
-    """The result in a folder, which must be of one of these kinds."""
-    folder, fields = read_results(path)
+    """The result of one of these kinds, given either its results.json or its folder."""
+    file = Path(path) / RESULTS if Path(path).is_dir() else Path(path)
+    fields = read_stored(file, FORMAT)
+    if "kind" not in fields:
+        raise InputError(f"{file} is not a result that rasteer saved.")
     kind = next((kind for kind in kinds if kind.kind == fields["kind"]), None)
     if kind is None:
         names = " or ".join(kind.kind for kind in kinds)
         raise InputError(f"{path} holds a result of kind {fields['kind']!r}, and only a {names} opens here.")
-    damaged = f"The result in {folder} is incomplete or damaged"
     try:
-        return kind.from_stored(fields, folder)
+        with validating(file):
+            return kind.from_stored(fields, file.parent)
     except InputError:
         raise
-    except ValidationError as error:
-        first = error.errors()[0]
-        raise InputError(f"{damaged}: {'.'.join(map(str, first['loc']))}: {first['msg']}.") from error
     except (OSError, KeyError, TypeError, ValueError, SafetensorError) as error:
-        raise InputError(f"{damaged}: {error!r}") from error
+        raise InputError(f"The result in {file.parent} is incomplete or damaged: {error!r}") from error
 
 
-def read_results(path: str | os.PathLike) -> tuple[Path, JsonObject]:
-    """The folder and the fields of a results.json, given either the file or its folder."""
-    file = Path(path) / RESULTS if Path(path).is_dir() else Path(path)
+def read_stored(file: Path, newest: int) -> JsonObject:
+    """The fields of a JSON file whose `format` is from 1 to `newest`."""
     fields = parse_json(read_text(file), str(file))
-    if not isinstance(fields, dict) or "kind" not in fields:
-        raise InputError(f"{file} is not a result that rasteer saved.")
-    if fields.get("format") != FORMAT:
+    if not isinstance(fields, dict) or "format" not in fields:
+        raise InputError(f'{file} has no "format", so it is not a file that rasteer saved.')
+    if fields["format"] not in range(1, newest + 1):
         raise InputError(
-            f"{file} has format {fields.get('format')!r}, and this rasteer reads format {FORMAT}. "
+            f"{file} has format {fields['format']!r}, and this rasteer reads up to format {newest}. "
             "If a later rasteer wrote it, upgrade."
         )
-    return file.parent, fields
+    return fields
+
+
+@contextmanager
+def validating(where: str | Path) -> Iterator[None]:
+    """Name the first stored field that pydantic refuses in the block."""
+    try:
+        yield
+    except ValidationError as error:
+        first = error.errors()[0]
+        field = ".".join(map(str, first["loc"])) or "its content"
+        raise InputError(f"{where} is damaged: {field}: {first['msg']}.") from error
