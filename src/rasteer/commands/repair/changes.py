@@ -1,17 +1,18 @@
 """The files of a repair that hold its changed replies and their judgements, and task rows made of them."""
 
-import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from pydantic import TypeAdapter
 
 from rasteer.commands.shared.folder import read_stored, validating
+from rasteer.commands.shared.labels import label_of
+from rasteer.commands.shared.output_file import json_lines
 from rasteer.measure.traffic.kinds import FORMAT
 from rasteer.measure.traffic.records import Changes, Judgement, ReplyChange, prompt_of
-from rasteer.storage import JsonObject, parse_json
-from rasteer.tasks import Message, Row, read_text, row_to_record
-from rasteer.tasks.calls import calls_of, content_of, shown_turn
+from rasteer.storage import parse_json
+from rasteer.tasks import Message, read_text
+from rasteer.tasks.calls import shown_turn
 
 
 def read_changes(file: Path) -> Changes | None:
@@ -29,15 +30,11 @@ def read_judgements(file: Path) -> list[Judgement]:
     return judgements
 
 
-def json_lines(records: Iterable[object]) -> str:
-    return "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records)
-
-
 def rows_to_correct(changes: Changes) -> str:
     """For an editor: task rows that end with the patched model's reply, and have the old one as `before`."""
     records = []
     for change in changes["replies"]:
-        if record := _task_row(change, _whole(change, "after")):
+        if record := label_of(prompt_of(change), _whole(change, "after")):
             if prompt_of(change).wants_whole_reply:
                 record["messages"].append(change["after"])
                 del record["answer"]
@@ -52,19 +49,11 @@ def judged_rows(changes: Changes, judgements: Sequence[Judgement]) -> str:
         if judgement := by_id.get(change["id"]):
             was_right = judgement["before"] and not change["broke_rule"]
             side = "before" if was_right else "after" if judgement["after"] else None
-            records.append(_task_row(change, _whole(change, side) if side else judgement["correction"]))
+            reply = _whole(change, side) if side else judgement["correction"]
+            records.append(label_of(prompt_of(change), reply))
     return json_lines(filter(None, records))
 
 
 def _whole(change: ReplyChange, side: str) -> Message | None:
     """As an answer, a reply that was cut off would teach the model to stop there."""
     return None if side in change["cut"] else change["before"] if side == "before" else change["after"]
-
-
-def _task_row(change: ReplyChange, reply: Message | None) -> JsonObject | None:
-    if reply is None or not shown_turn(reply).strip():
-        return None
-    prompt, text = prompt_of(change), content_of(reply)
-    begun = prompt.opening if prompt.messages else ""
-    answer = reply | {"content": text} if calls_of(reply) else text.removeprefix(begun)
-    return row_to_record(Row(prompt, answer, group="", split=""))

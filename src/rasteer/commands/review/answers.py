@@ -6,12 +6,12 @@ from pathlib import Path
 
 from pydantic import TypeAdapter
 
-from rasteer.commands.shared.labels import ANSWERS, LABELS, REPLIES
+from rasteer.commands.shared.labels import ANSWERS, LABELS, REPLIES, label_of
+from rasteer.commands.shared.output_file import json_lines
 from rasteer.errors import InputError, log
 from rasteer.storage import JsonObject, write_text
 from rasteer.storage.files import append_line, unused_path
-from rasteer.tasks import Message, Prompt, Row, read_text, row_to_record
-from rasteer.tasks.calls import calls_of, content_of
+from rasteer.tasks import Message, Prompt, read_text
 
 FORMAT = 1
 # The `strategy` of a row from --failures, which nobody was asked about.
@@ -43,17 +43,12 @@ class Answer:
     @property
     def label(self) -> JsonObject | None:
         """Its row in labels.jsonl."""
-        if self.row or not (reply := self.right_reply):
-            return self.row
-        begun = self.prompt.opening if self.prompt.messages else ""
-        answer = reply if calls_of(reply) else content_of(reply).removeprefix(begun)
-        return row_to_record(Row(self.prompt, answer, group="", split=""))
+        return self.row or label_of(self.prompt, self.right_reply)
 
     @property
     def right_reply(self) -> Message | None:
         """As a row's answer, a reply that was cut would teach the model to stop short."""
-        reply = self.reply if self.right and not self.cut else self.correction
-        return reply if reply and (calls_of(reply) or content_of(reply).strip()) else None
+        return self.reply if self.right and not self.cut else self.correction
 
 
 class AnswerFile:
@@ -115,8 +110,7 @@ def latest(answers: list[Answer]) -> list[Answer]:
 
 def _labels(answers: list[Answer]) -> bytes:
     labels = filter(None, (answer.label for answer in latest(answers)))
-    lines = (json.dumps(label, ensure_ascii=False) + "\n" for label in labels)
-    return "".join(lines).encode(errors="backslashreplace")
+    return json_lines(labels).encode(errors="backslashreplace")
 
 
 def _line(answer: Answer) -> str:

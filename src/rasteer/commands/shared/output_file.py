@@ -29,4 +29,8 @@ def write_rows(file: Path, rows: Iterable[JsonObject], source: Any, force: bool)
     """Checks again, since another run may have written the file meanwhile."""
     if workers.is_first():
         check_free(file, source, force)
-        write_text(file, "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows))
+        write_text(file, json_lines(rows))
+
+
+def json_lines(rows: Iterable[JsonObject]) -> str:
+    return "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
