@@ -5,11 +5,20 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from threading import Event, Thread
 from typing import TypeVar
 
 from rich.console import Console
-from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
+from rich.progress import (
+    BarColumn,
+    Progress,
+    Task,
+    TaskID,
+    TaskProgressColumn,
+    TextColumn,
+    TimeRemainingColumn,
+)
 
 from rasteer.errors import log
 
@@ -24,12 +33,11 @@ console = Console(stderr=True, markup=False, highlight=False, emoji=False)
 class _Status:
     """What the running command is doing. `shown` counts the bars that have had each label.
 
-    `inner` holds the bars within `bar`, which are never drawn. `watcher` is that of `watched`.
+    `bar` has a task for each running `progress`, outermost first. `watcher` is that of `watched`.
     """
 
     headings: list[str] = field(default_factory=list)
     bar: Progress | None = None
-    inner: list[Progress] = field(default_factory=list)
     shown: Counter[str] = field(default_factory=Counter)
     is_reported: bool = False
     watcher: Callable[[], None] | None = None
@@ -49,7 +57,7 @@ def reporting() -> Iterator[None]:
     def report() -> None:
         while not done.wait(_LOG_EVERY_SECONDS):
             if not ((bar := _status.bar) and bar.live.is_started) and not _status.watcher:
-                log.info("%s", _status_line(bar, time.monotonic() - started))
+                log.info("%s", _status_line(time.monotonic() - started))
 
     thread = Thread(target=report, name="rasteer-progress", daemon=True)
     _status.is_reported, _status.shown = True, Counter()
@@ -74,28 +82,25 @@ def watched(watcher: Callable[[], None]) -> Iterator[None]:
 
 def under_way() -> list[tuple[str, float | None]]:
     """The label and the share done of each running bar, outermost first. Any thread may ask."""
-    if (bar := _status.bar) is None:
-        return [(". ".join(_status.headings), None)] if _status.headings else []
-    tasks = [one.tasks[0] for one in (bar, *_status.inner)]
-    return [(task.description, task.percentage / 100) for task in tasks]
+    if tasks := _tasks():
+        return [(task.description, task.percentage / 100) for task in tasks]
+    return [(". ".join(_status.headings), None)] if _status.headings else []
 
 
-def _advance(bar: Progress, amount: float) -> None:
-    bar.advance(bar.tasks[0].id, max(amount, 0))
-    if _status.watcher:
-        _status.watcher()
+def _tasks() -> list[Task]:
+    return bar.tasks if (bar := _status.bar) else []
 
 
-def _status_line(bar: Progress | None, elapsed: float) -> str:
-    if bar is None:
+def _status_line(elapsed: float) -> str:
+    if not (tasks := _tasks()):
         return ". ".join([*_status.headings, f"Still working, after {_duration(elapsed)}."])
-    (task,) = bar.tasks
+    task, *inner = tasks
     share, spent = task.percentage / 100, task.elapsed or 0
     if share >= 0.005:
         return f"{task.description}: {share:.0%}, about {_duration(spent * (1 - share) / share)} left."
     # The first of a few long parts would show 0% for minutes, so say how far the work within it is.
-    moving = [inner.tasks[0] for inner in _status.inner if inner.tasks[0].percentage >= 0.5]
-    detail = f" ({moving[0].description}, {moving[0].percentage:.0f}% done)" if moving else ""
+    moving = next((one for one in inner if one.percentage >= 0.5), None)
+    detail = f" ({moving.description}, {moving.percentage:.0f}% done)" if moving else ""
     return f"{task.description}: started {_duration(spent)} ago{detail}."
 
 
@@ -126,39 +131,35 @@ def progress(label: str, total: float) -> Iterator[Callable[[float], None]]:
 
     A label that comes again gets a number, so that new work does not look like old work going backwards.
     """
-    if _status.bar:
-        inner = Progress(console=console, disable=True)
-        inner.add_task(label, total=total)
-        _status.inner.append(inner)
+    if bar := _status.bar:
+        inner = bar.add_task(label, total=total, visible=False)
         try:
-            yield lambda amount: _advance(inner, amount)
+            yield partial(_advance, bar, inner)
         finally:
-            _status.inner.remove(inner)
+            bar.remove_task(inner)
         return
     label = ". ".join([*_status.headings, label])
     _status.shown[label] += 1
     label += f" ({count})" if (count := _status.shown[label]) > 1 else ""
     columns = TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn()
     bar = Progress(*columns, TimeRemainingColumn(), console=console, transient=True, redirect_stdout=False)
-    bar.add_task(label, total=total)
-    started, is_drawn = (
-        time.process_time(),
-        (console.is_terminal or console.is_jupyter) and not _status.watcher,
-    )
-
-    def advance(amount: float) -> None:
-        _advance(bar, amount)
-        if is_drawn and (bar.tasks[0].elapsed or 0) > _QUIET_SECONDS:
-            bar.start()
-
+    task, started = bar.add_task(label, total=total), time.process_time()
     _status.bar = bar
     try:
-        yield advance
+        yield partial(_advance, bar, task)
     finally:
         _status.bar = None
         if bar.live.is_started:
             bar.stop()
         log.debug("%s took %.1f CPU s.", label, time.process_time() - started)
+
+
+def _advance(bar: Progress, task: TaskID, amount: float) -> None:
+    bar.advance(task, max(amount, 0))
+    if _status.watcher:
+        _status.watcher()
+    elif (console.is_terminal or console.is_jupyter) and (bar.tasks[0].elapsed or 0) > _QUIET_SECONDS:
+        bar.start()
 
 
 def track(items: Sequence[T], label: str) -> Iterable[T]:
