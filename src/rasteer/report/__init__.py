@@ -8,20 +8,14 @@ Printing a result imports neither matplotlib nor Jinja, and so stays quick.
 import io
 from importlib import import_module
 from importlib.util import find_spec
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rich.console import Console, RenderableType
 
-from rasteer.errors import InputError
 from rasteer.report.printing import Portable
 
 if TYPE_CHECKING:
-    from matplotlib.figure import Figure
-
     from rasteer.report.chart import Chart
-
-_FIGURE_FORMATS = ("pdf", "svg", "png")
 
 
 def _beside(result: Any, module: str) -> Any:
@@ -48,17 +42,6 @@ def summary(result: Any) -> str:
 
 def charts(result: Any) -> "dict[str, Chart]":
     return module.charts(result) if (module := _beside(result, "charts")) else {}
-
-
-def figures(result: Any) -> "dict[str, Figure]":
-    return {name: chart.figure for name, chart in charts(result).items()}
-
-
-def save_figures(result: Any, folder: str | Path, format: str = "pdf") -> list[Path]:
-    """Write each figure as NAME.FORMAT, and its data as NAME.csv."""
-    if format not in _FIGURE_FORMATS:
-        raise InputError(f"format must be one of {', '.join(_FIGURE_FORMATS)}, not {format!r}.")
-    return [path for name, chart in charts(result).items() for path in chart.save(Path(folder), name, format)]
 
 
 def notebook(result: Any) -> str:

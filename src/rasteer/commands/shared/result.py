@@ -18,6 +18,7 @@ from pydantic import Field, GetPydanticSchema, TypeAdapter, ValidationError, mod
 from pydantic_core.core_schema import any_schema
 
 from rasteer import report
+from rasteer.errors import InputError
 from rasteer.storage import JsonObject
 
 if TYPE_CHECKING:
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 Unlisted = Annotated[T, GetPydanticSchema(lambda *_: any_schema()), Field(exclude=True)]
 
+_FIGURE_FORMATS = ("pdf", "svg", "png")
 _schema: Callable[[type], TypeAdapter] = cache(TypeAdapter)
 
 
@@ -57,11 +59,14 @@ class Result:
 
     def figures(self) -> "dict[str, Figure]":
         """This result's matplotlib figures, by name."""
-        return report.figures(self)
+        return {name: chart.figure for name, chart in report.charts(self).items()}
 
     def save_figures(self, folder: str | os.PathLike, format: str = "pdf") -> list[Path]:
         """Write each figure, with its data beside it as CSV."""
-        return report.save_figures(self, Path(folder), format)
+        if format not in _FIGURE_FORMATS:
+            raise InputError(f"format must be one of {', '.join(_FIGURE_FORMATS)}, not {format!r}.")
+        charts = report.charts(self).items()
+        return [path for name, chart in charts for path in chart.save(Path(folder), name, format)]
 
     def __rich__(self) -> "RenderableType":
         return report.terminal(self)
