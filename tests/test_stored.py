@@ -100,9 +100,6 @@ def test_a_damaged_result_is_refused_by_name(tmp_path, damage):
 
 def test_a_saved_review_goes_on_from_its_judgements(tmp_path):
     judging = Judging(shutil.copytree(SAMPLES / "format-2/judged", tmp_path / "mine"))
-    assert (judging.standing()["judged"], judging.standing()["changed"], judging.result.ship) == (
-        4,
-        10,
-        "review",
-    )
+    standing = judging.result.standing
+    assert (standing["judged"], standing["changed"], judging.result.ship) == (4, 10, "review")
     assert judging.next().prompt.messages[0]["role"] == "user"

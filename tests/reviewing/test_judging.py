@@ -201,7 +201,7 @@ def test_a_page_can_ask_blind_and_take_an_answer_back(tmp_path):
         judging.record(question, (True, True))
     judging.undo()
     again = Judging(tmp_path)
-    assert (firsts, again.next(), again.standing()["judged"]) == ({False, True}, question, 11)
+    assert (firsts, again.next(), again.result.standing["judged"]) == ({False, True}, question, 11)
     assert not (tmp_path / "judgements.jsonl").stat().st_mode & 0o077
 
 

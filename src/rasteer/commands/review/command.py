@@ -29,21 +29,21 @@ def review(source: Any, log: Any = None, *, config: ReviewConfig) -> Review | Re
     """
     if workers.count() > 1:
         raise InputError("A review runs in one process. Start it without torchrun.")
-    reviewer = None if config.reviewer is None else load_reviewer(config.reviewer)
     if log is None:
         folder = _fix_folder(source, config)
         with alone_in(folder):
-            if reviewer:
-                return judge(folder, reviewer, config.questions)
+            if config.reviewer is not None:
+                return judge(folder, config.reviewer, config.questions)
             from rasteer.commands.review.on_page import judge_on_page
 
             return judge_on_page(folder, config)
     if config.output is None:
         config = config.replace(output=_usual_folder(source, log))
-    if reviewer is None:
+    if config.reviewer is None:
         from rasteer.commands.review.on_page import review_on_page
 
         return review_on_page(source, log, config)
+    reviewer = load_reviewer(config.reviewer)
     from rasteer.commands.review.finding import find_bugs
 
     with searching(source, log, config, reviewer.name) as search:

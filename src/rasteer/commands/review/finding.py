@@ -11,7 +11,7 @@ from rasteer.commands.review.log_index import LogEntry, LogIndex
 from rasteer.commands.review.offers import offers_for
 from rasteer.commands.review.options import REVIEW
 from rasteer.commands.review.pool import Pool, Replied, Replier
-from rasteer.commands.review.questions import Asked, answers_of, choose, is_saturated
+from rasteer.commands.review.questions import REASONS, Asked, answers_of, choose, is_saturated
 from rasteer.commands.review.result import Bug, BugExample, Review
 from rasteer.commands.review.reviewer import Reviewer
 from rasteer.errors import InputError, log
@@ -109,9 +109,10 @@ class BugSearch:
         pool = self._pool
         if (choice := choose(pool.predictor, self._asked(pool))) is None:
             return None
-        row = pool.rows[choice.row]
-        reason = "; ".join(row.signs) if row.signs and choice.strategy in REVIEW.strategies else choice.reason
-        return Question(row.prompt, row.entry.where, row.turn, row.cut, choice.strategy, reason)
+        number, strategy = choice
+        row = pool.rows[number]
+        reason = "; ".join(row.signs) if row.signs and strategy in REVIEW.strategies else REASONS[strategy]
+        return Question(row.prompt, row.entry.where, row.turn, row.cut, strategy, reason)
 
     def finished(self, question: Question) -> Question:
         """With the rest of a long reply."""

@@ -3,20 +3,20 @@
 import json
 import os
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal
 
 from rasteer.commands.repair.result import Repair
 from rasteer.commands.review.reviewer import Reviewer, load_reviewer
 from rasteer.commands.shared.folder import CHANGES, JUDGEMENTS, load_result, rewrite
 from rasteer.errors import InputError
-from rasteer.measure.traffic.records import Judgement, Standing, prompt_of
+from rasteer.measure.traffic.records import Judgement, prompt_of
 from rasteer.selection.standing import Judged
 from rasteer.storage.files import append_line, write_files
 from rasteer.tasks import Message, Prompt
 from rasteer.tasks.calls import calls_of, same_turn
 from rasteer.tasks.copies import uniform
 
-_SIDES = ("before", "after")
+Side = Literal["before", "after"]
 
 
 @dataclass(frozen=True)
@@ -52,11 +52,6 @@ class Judging:
         self._by, self._folder, self._changes = by, result.folder, result.changes
         self.result = result.judged()
 
-    def standing(self) -> Standing:
-        """The counts so far. `result.reasons` says in words what is left between them and `yes`."""
-        assert self.result.standing
-        return self.result.standing
-
     def next(self) -> ChangeQuestion | None:
         """None once no further answer is needed, or none could change `ship`."""
         measured = self.result.measurements
@@ -65,11 +60,8 @@ class Judging:
         if change is None:
             return None
         first, second = _order(change["id"])
-        replies = {"before": change["before"], "after": change["after"]}
-        cut = first in change["cut"], second in change["cut"]
-        return ChangeQuestion(
-            change["id"], prompt_of(change), change["where"], (replies[first], replies[second]), cut
-        )
+        replies, cut = (change[first], change[second]), (first in change["cut"], second in change["cut"])
+        return ChangeQuestion(change["id"], prompt_of(change), change["where"], replies, cut)
 
     def record(
         self,
@@ -111,8 +103,8 @@ def judge(folder: str | os.PathLike, reviewer: Any, questions: int | None = None
     return judging.result
 
 
-def _order(change_id: str) -> tuple[str, ...]:
-    return _SIDES if uniform("sides", change_id) < 0.5 else _SIDES[::-1]
+def _order(change_id: str) -> tuple[Side, Side]:
+    return ("before", "after") if uniform("sides", change_id) < 0.5 else ("after", "before")
 
 
 def _answers(
@@ -124,8 +116,8 @@ def _answers(
         same_turn(answer, reply, question.prompt.tools) if isinstance(answer, dict) else answer
         for answer, reply in zip(answers, question.replies, strict=True)
     )
-    correction = answers[_order(question.id).index("before")]
-    old = question.replies[_order(question.id).index("before")]
+    before = _order(question.id).index("before")
+    old, correction = question.replies[before], answers[before]
     is_unclear = (first, second) == (False, False) and not calls_of(old)
     # A reviewer that does not confirm even its own prose may only be rewording a right reply.
     if is_unclear and isinstance(correction, dict) and not calls_of(correction):

@@ -1,5 +1,6 @@
 """The prompts of a log that the model has answered so far, and what predicts which replies are wrong."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -67,10 +68,11 @@ class Replier:
         """A prompt that is too long, or that the template refuses, is left out."""
         logged = [(entry.prompt, entry.where) for entry in entries]
         contexts = usable_contexts(self.runner.encoder, logged, REVIEW.first_rows // 2)
-        usable = [(entry, tokens) for entry, tokens in zip(entries, contexts, strict=True) if tokens]
-        rooms = sorted({self.room(entry.prompt) for entry, _ in usable})
-        groups = ([pair for pair in usable if self.room(pair[0].prompt) == room] for room in rooms)
-        return [row for room, group in zip(rooms, groups, strict=True) for row in self._answered(group, room)]
+        by_room = defaultdict(list)
+        for entry, context in zip(entries, contexts, strict=True):
+            if context:
+                by_room[self.room(entry.prompt)].append((entry, context))
+        return [row for room in sorted(by_room) for row in self._answered(by_room[room], room)]
 
     def finished(self, row: Replied) -> Replied:
         """Nobody can judge half a reply."""
@@ -92,13 +94,11 @@ class Replier:
         features = features_of(self.runner, self.change, list(zip(prompts, passages, strict=True)))
         rows = []
         for (entry, _), reply, passage, read in zip(group, replies, passages, features, strict=True):
-            turn, cut = (
-                encoder.parse_reply(entry.prompt, reply.text),
-                bool(entry.prompt.messages) and not reply.ended,
-            )
-            signs = signs_of_error(entry.prompt, turn) + ["the reply breaks the rule"] * self._breaks_rule(
-                entry, reply
-            )
+            turn = encoder.parse_reply(entry.prompt, reply.text)
+            cut = bool(entry.prompt.messages) and not reply.ended
+            signs = signs_of_error(entry.prompt, turn)
+            if self._breaks_rule(entry, reply):
+                signs.append("the reply breaks the rule")
             rows.append(Replied(entry, passage, turn, cut, signs, read))
         return rows
 

@@ -13,7 +13,7 @@ from rasteer.config.traffic import PREDICTION
 from rasteer.measure.traffic.prediction import Predictor
 
 _LIKE_GIVEN, _NEIGHBOUR = "like a given failure", "neighbour"
-_REASONS = {
+REASONS = {
     _LIKE_GIVEN: "it is like the failures that you gave",
     _NEIGHBOUR: "it is like a reply that was wrong",
     "suspect": "the model was unsure of it",
@@ -31,21 +31,12 @@ class Asked(NamedTuple):
     bug: str
 
 
-class NextRow(NamedTuple):
-    row: int
-    strategy: str
-
-    @property
-    def reason(self) -> str:
-        return _REASONS[self.strategy]
-
-
 def answers_of(asked: Sequence[Asked]) -> dict[int, bool]:
     return {one.row: one.wrong for one in asked if one.wrong is not None}
 
 
-def choose(predictor: Predictor, asked: Sequence[Asked]) -> NextRow | None:
-    """It depends on the pool and the answers alone, so a review that is resumed goes on as it would have."""
+def choose(predictor: Predictor, asked: Sequence[Asked]) -> tuple[int, str] | None:
+    """A row and its strategy. They depend on the pool and the answers alone, so a resumed review agrees."""
     if len(done := list({one.row for one in asked})) == len(predictor.kernel):
         return None
     answers, number = answers_of(asked), sum(one.strategy != GIVEN for one in asked)
@@ -58,7 +49,7 @@ def choose(predictor: Predictor, asked: Sequence[Asked]) -> NextRow | None:
         strategy = REVIEW.strategies[turn % len(REVIEW.strategies)]
         merits = _merits(predictor, answers, strategy)
     merits[done] = -np.inf
-    return NextRow(int(merits.argmax()), strategy)
+    return int(merits.argmax()), strategy
 
 
 def is_saturated(predictor: Predictor, asked: Sequence[Asked]) -> bool:

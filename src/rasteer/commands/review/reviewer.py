@@ -56,10 +56,8 @@ class Reviewer:
         return self._signature.bind(messages, reply, **extra)
 
 
-def load_reviewer(source: str | Callable[..., Any] | Reviewer) -> Reviewer:
+def load_reviewer(source: str | Callable[..., Any]) -> Reviewer:
     """From `module:function`, `file.py:function`, or the function itself."""
-    if isinstance(source, Reviewer):
-        return source
     if callable(source):
         return Reviewer(source, name_of(source))
     if not isinstance(source, str) or not all(source.rpartition(":")):

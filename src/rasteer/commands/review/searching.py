@@ -54,10 +54,8 @@ def searching(
         with alone_in(folder):
             file = AnswerFile(folder)
             with opened(model, config, patch) as runner:
-                change, limit = (
-                    patch.change if patch else Change(),
-                    config.max_new_tokens or TRAFFIC.reply_limit,
-                )
+                change = patch.change if patch else Change()
+                limit = config.max_new_tokens or TRAFFIC.reply_limit
                 yield BugSearch(Replier(runner, change, rule, limit), index, file, [*failures, *judged], by)
 
 
