@@ -10,15 +10,7 @@ from threading import Event, Thread
 from typing import TypeVar
 
 from rich.console import Console
-from rich.progress import (
-    BarColumn,
-    Progress,
-    Task,
-    TaskID,
-    TaskProgressColumn,
-    TextColumn,
-    TimeRemainingColumn,
-)
+from rich.progress import Progress, Task, TaskID, TextColumn
 
 from rasteer.errors import log
 
@@ -141,8 +133,8 @@ def progress(label: str, total: float) -> Iterator[Callable[[float], None]]:
     label = ". ".join([*_status.headings, label])
     _status.shown[label] += 1
     label += f" ({count})" if (count := _status.shown[label]) > 1 else ""
-    columns = TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn()
-    bar = Progress(*columns, TimeRemainingColumn(), console=console, transient=True, redirect_stdout=False)
+    columns = TextColumn("{task.description}", markup=False), *Progress.get_default_columns()[1:]
+    bar = Progress(*columns, console=console, transient=True, redirect_stdout=False)
     task, started = bar.add_task(label, total=total), time.process_time()
     _status.bar = bar
     try:
