@@ -1,7 +1,6 @@
 """Finding a method's best patch, with the evidence of its gain. `verdict.py` decides whether to ship it."""
 
 import math
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
@@ -10,7 +9,6 @@ from rasteer.config.shared import Criteria
 from rasteer.errors import log
 from rasteer.measure.accuracy import Outcome
 from rasteer.measure.examples import Example
-from rasteer.measure.records import Coverage
 from rasteer.measure.statistics import changes, share_right
 from rasteer.methods.base import Method
 from rasteer.methods.context import Candidate, Context, interleaved
@@ -18,6 +16,7 @@ from rasteer.patches.change import Change
 from rasteer.progress import heading
 from rasteer.selection.budget import Selection, best_over_budget, budget_for, select
 from rasteer.selection.copies import Copies
+from rasteer.selection.coverage import has_one_answer
 from rasteer.selection.evidence import Finding, HeldOut, NoRepair, right_prompts
 from rasteer.selection.halving import SuccessiveHalving
 
@@ -72,22 +71,6 @@ def proved_on_test(
     return finding if on_test.reason else on_test
 
 
-def coverage_of(context: Context, new_task: bool) -> Coverage:
-    coverage = Coverage(one_answer=_has_one_answer(context) and not context.has_rules, new_task=new_task)
-    chats = [row for row in context.train + context.dev if row.is_whole_reply and not row.has_rule]
-    pairs = [
-        (row, outcome.said.strip(), outcome.correct(context.match))
-        for row, outcome in zip(chats, context.base(chats), strict=True)
-    ]
-    answers = {row.answer.text.strip() for row, _, is_right in pairs if is_right}
-    wrong = Counter(said for _, said, is_right in pairs if not is_right)
-    for start, count in wrong.most_common():
-        is_common = count >= max(SELECTION.fewest_rows_lost, SELECTION.largest_group_loss * wrong.total())
-        if is_common and not any(answer.startswith(start) for answer in answers):
-            return coverage | {"untried": start}
-    return coverage
-
-
 def _unless_forgotten(context: Context, search: Search) -> Search:
     """An earlier update that is trained further can be squeezed into the budget at its own task's cost."""
     chosen = search.selection.chosen
@@ -122,16 +105,12 @@ def _errors(context: Context, rows: Sequence[Example], copies: Copies | None = N
     return (copies or Copies()).count(context.wrong(rows))
 
 
-def _has_one_answer(context: Context) -> bool:
-    return len({example.label for example in context.train + context.dev}) == 1
-
-
 def _held_out(
     context: Context, criteria: Criteria, basis: str, rows: Sequence[Example], copies: Copies
 ) -> HeldOut:
     # Beside traffic, always giving the failures' one answer shows as changed replies, and needs no test here.
     wrong = context.wrong(context.train + context.dev) if context.traffic else []
-    one_answer = _has_one_answer(context) or len({example.label for example in wrong}) == 1
+    one_answer = has_one_answer(context) or len({example.label for example in wrong}) == 1
     return HeldOut(criteria, context.match, basis, rows, context.base(rows), one_answer, copies)
 
 
@@ -169,13 +148,13 @@ def _trained_once(method: Method, criteria: Criteria) -> Search:
     assert evidence
     evidence["p_value"] = 1.0
     fixed, broken, errors = evidence["fixed"], evidence["broken"], evidence["errors"]
+    is_learnt = fixed - broken > errors / 2
     if context.traffic and not context.has_rules:
         # Prose may be right in other words than the row's, which only a judge can tell.
         pairs = zip(context.base(rows), outcomes, strict=True)
         moved = sum(old.said != new.said and not old.correct(context.match) for old, new in pairs)
-        if moved > max(broken, errors / 2):
-            return Search(Finding(None, "", evidence), selection)
-    if fixed - broken > errors / 2:
+        is_learnt |= moved > max(broken, errors / 2)
+    if is_learnt:
         return Search(Finding(None, "", evidence), selection)
     message = (
         f"Within the KL budget of {context.max_kl:g}, the patch fixes only {fixed} of the {errors} failures "

@@ -43,7 +43,8 @@ from rasteer.model.execution.runner import Runner
 from rasteer.patches.change import Change
 from rasteer.patches.patch import Patch
 from rasteer.progress import announce, heading
-from rasteer.selection.search import Search, coverage_of, proved_on_test
+from rasteer.selection.coverage import coverage_of
+from rasteer.selection.search import Search, proved_on_test
 from rasteer.selection.verdict import sentences
 from rasteer.tasks import Task
 from rasteer.tasks.warnings import TOO_FEW

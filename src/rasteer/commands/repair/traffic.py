@@ -12,7 +12,7 @@ from rasteer.measure.replies import WholeReply, whole_replies
 from rasteer.measure.traffic.changes import Changed, turns_if_changed, unended
 from rasteer.measure.traffic.follow_ups import Rewritten, check_follow_ups
 from rasteer.measure.traffic.kinds import Compared, changes_among, reply_kinds
-from rasteer.measure.traffic.prompts import TaskSystems, job_key, request, with_request
+from rasteer.measure.traffic.prompts import request, with_request
 from rasteer.measure.traffic.records import WRITTEN, TrafficChanges
 from rasteer.measure.traffic.replies import Answered, Traffic, answer_traffic
 from rasteer.measure.traffic.sampling import TrafficSample, sample_traffic
@@ -78,8 +78,8 @@ def with_changes(
     result: Repair, context: Context, test: Sequence[Example], change: Change, max_changed: float
 ) -> Repair:
     """The changed replies to judge: the traffic's, and those that a row's rule or answer cannot settle."""
-    basis = result.verdict["basis"] if result.verdict else "train"
-    learnt = context.train if basis == "dev" else context.train + context.dev
+    assert result.verdict
+    learnt = context.train if result.verdict["basis"] == "dev" else context.train + context.dev
     held_out = Copies.among([*context.train, *context.dev, *test]).unseen([*context.dev, *test], learnt)
     compared = _ruled(context, [row for row in held_out if row.has_rule], change)
     if context.traffic:
@@ -92,8 +92,6 @@ def with_changes(
             # Rows under a rule have no labels, so they were not chosen for how the patch does on them.
             if not (context.has_rules and one.trained and not one.after)
         ]
-        if result.coverage and (counts := _minor_job_rows(context, context.traffic)):
-            result = replace(result, coverage=result.coverage | {"minor_job_rows": min(counts)})
         compared += [*logged, *_confirmed(context, [row for row in learnt if not row.has_rule], change)]
         follow_ups = _follow_ups(context, changed, change)
         result = replace(result, traffic=changed.figures(max_changed), follow_ups=follow_ups)
@@ -101,15 +99,6 @@ def with_changes(
         return result
     changes = changes_among(compared, context.seed)
     return replace(result, changes=changes, review=rows_to_correct(changes))
-
-
-def _minor_job_rows(context: Context, traffic: Traffic) -> list[int]:
-    """How many prompts are held out of each job that has a failing row, but too few rows to be the task's."""
-    rows, logged = context.train + context.dev, [row.logged.prompt for row in traffic.held_out]
-    main = TaskSystems([example.row.prompt for example in rows], [row.logged.prompt for row in traffic.rows])
-    failing = {job_key(example.row.prompt): example.row.prompt for example in context.wrong(rows)}
-    jobs = [TaskSystems([prompt], logged) for prompt in failing.values() if not main.key(prompt)[1]]
-    return [len({request_key(prompt) for prompt in logged if job.key(prompt)[1]}) for job in jobs]
 
 
 def _follow_ups(context: Context, changed: Changed, change: Change) -> FollowUps | None:
