@@ -143,6 +143,10 @@ def sentences(reason: Reason) -> str:
     return f"{reason['finding']} {reason['remedy']}".strip()
 
 
+def has_unjudged(standing: Standing | None) -> bool:
+    return bool(standing and standing["judged"] + standing["skipped"] < standing["changed"])
+
+
 def _gain(measured: Measurements) -> Iterator[Reason]:
     verdict, standing = measured.verdict, measured.standing
     if standing and outnumbers(standing["broken"], standing["fixed"], measured.alpha):
@@ -159,7 +163,7 @@ def _gain(measured: Measurements) -> Iterator[Reason]:
     remedy = 'Add failures marked "split": "test", or pass a log that holds more of them as --traffic.'
     if standing and standing["judged"]:
         finding += f": of those judged, it fixes {standing['fixed']} and breaks {standing['broken']}"
-    if standing and standing["judged"] + standing["skipped"] < standing["changed"]:
+    if has_unjudged(standing):
         remedy = "Judge the replies that changed, with `rasteer review` on this repair's folder."
     yield review("unproved", f"{finding}.", remedy)
 
@@ -256,10 +260,9 @@ def _remedy(standing: Standing, limit: float) -> str:
     )
     for count, remedy in obstacles:
         if upper_bound(count, rows) > limit:
-            return remedy.strip() + f" {_JUDGE}".replace("them", "the changes") * bool(
-                standing["sample_unknown"]
-            )
-    if standing["judged"] + standing["skipped"] < standing["changed"]:
+            judge = " Judge the changes with `rasteer review` on this repair's folder."
+            return remedy.strip() + (judge if standing["sample_unknown"] else "")
+    if has_unjudged(standing):
         return _JUDGE
     return "Skipped replies count as broken. Delete their lines in judgements.jsonl, and judge them."
 

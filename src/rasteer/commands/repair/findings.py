@@ -8,7 +8,7 @@ from rasteer.config.selection import SELECTION
 from rasteer.measure.records import Evidence, Facts, FreeGeneration, Kept, OverProduction, SuiteScore
 from rasteer.measure.traffic.records import Standing
 from rasteer.report.words import count, file_size, kl_in_words, percent, small
-from rasteer.selection.verdict import USUAL_LIMIT, sentences
+from rasteer.selection.verdict import USUAL_LIMIT, has_unjudged, sentences
 
 _REASONS = {
     "nothing_to_repair": "Nothing to repair",
@@ -61,7 +61,8 @@ def side_effects(result: Repair) -> str:
         if findings := [reason["finding"] for reason in result.reasons if reason["harm"] == harm]:
             return f"{harm.capitalize()}. {findings[0]}"
     if any(reason["harm"] == "unknown" for reason in result.reasons):
-        until = "until its changes are judged" if has_unjudged(result) else "which too few prompts show"
+        is_waiting = has_unjudged(result.standing)
+        until = "until its changes are judged" if is_waiting else "which too few prompts show"
         return f"Unknown on the model's own job, {until}. None was found on other text."
     # A raised --max-changed allows harm, and does not lessen it.
     measured, standing = result.measurements, result.standing
@@ -74,11 +75,6 @@ def side_effects(result: Repair) -> str:
         return f"Slight: up to {broken} of {rows} held-out replies are broken."
     degree = "Negligible" if (result.kl or 0) <= SELECTION.negligible_kl else "Slight"
     return f"{degree}, by the worst of the measures."
-
-
-def has_unjudged(result: Repair) -> bool:
-    standing = result.standing
-    return bool(standing and standing["judged"] + standing["skipped"] < standing["changed"])
 
 
 def judged(standing: Standing) -> str:

@@ -3,10 +3,10 @@
 from pathlib import Path
 
 from rasteer.commands.diagnose.next_steps import LOADING, given_options, is_from_python
-from rasteer.commands.repair.findings import has_unjudged
 from rasteer.commands.repair.result import Repair
 from rasteer.commands.shared.folder import PATCH
 from rasteer.report.shell import Command
+from rasteer.selection.verdict import has_unjudged
 
 _LONGEST_PROMPT = 100
 
@@ -20,7 +20,7 @@ def after_repair(result: Repair) -> list[Command]:
     export = ["--format", format, "-o", _argument(result.folder / name)]
     judge = Command("Judge the replies that changed", ["rasteer", "review", _argument(result.folder)])
     return [
-        *([judge] if result.ship == "review" and has_unjudged(result) else []),
+        *([judge] if result.ship == "review" and has_unjudged(result.standing) else []),
         *(_explain(result, patch) if result.diagnosis.has_components else _diagnose(result)),
         Command("Measure side effects", ["rasteer", "check", patch, *trust]),
         Command("Export it, to run without rasteer", ["rasteer", "export", patch, *export, *trust]),
