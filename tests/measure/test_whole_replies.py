@@ -14,7 +14,7 @@ from rasteer.model.chat.encoding import Encoder
 from rasteer.model.execution.runner import Runner
 from rasteer.patches.change import Change
 from rasteer.scoring.json_values import same_values
-from rasteer.tasks import Prompt, Row, Task, load_rule
+from rasteer.tasks import Prompt, Row, load_rule
 
 
 def chat(answer, question="q"):
@@ -126,8 +126,7 @@ def test_scores_agree_with_plain_greedy_decoding():
     ],
 )
 def test_any_listed_answer_counts_with_accents_in_either_form(pieces, answers, expected):
-    prompt = Prompt(messages=tuple(chat("")["messages"][:1]))
-    task = Task("rows", (Row(prompt, answers[0], alternatives=tuple(answers[1:])),))
+    task = [{"messages": chat("")["messages"][:1], "answer": answers}]
     assert rasteer.evaluate(scripted(["Ċ", *pieces[:-1]]), task, split="all").accuracy == expected
 
 

@@ -158,7 +158,7 @@ def test_chat_makes_a_pair_a_user_turn_and_a_reply():
     pairs = [{"prompt": f"Say {n}", "completion": str(n)} for n in range(9)]
     chats = [{"messages": [turn("user", f"Say {n}"), turn("assistant", str(n))]} for n in range(9)]
     assert load_task(pairs, chat=True).hash == load_task(chats, chat=True).hash == load_task(chats).hash
-    assert load_task(load_task(pairs), chat=True).rows[0].prompt.messages == (turn("user", "Say 0"),)
+    assert load_task(pairs, chat=True).rows[0].prompt.messages == (turn("user", "Say 0"),)
 
 
 @pytest.mark.parametrize("kind", ["csv", "excel", "parquet", "json"])

@@ -127,7 +127,6 @@ def test_splits_are_stratified_and_seeded():
     task = load_task(numbered(100))
     assert sorted(Counter((row.group, row.split) for row in task.rows).values()) == [10, 10, 10, 10, 30, 30]
     assert load_task(numbered(100)).hash == task.hash != load_task(numbered(100), seed=1).hash
-    assert load_task(task) is task
 
 
 @seeded

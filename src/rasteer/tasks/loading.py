@@ -45,11 +45,8 @@ def load_task(
     if source_folder is not None and not (_is_built_in(source) and source == "code-closers"):
         raise InputError("A source folder applies only to the built-in task code-closers.")
     columns = Columns.parse(column)
-    if columns.pairs and (isinstance(source, Task) or _is_built_in(source)):
-        raise InputError("--column applies to your own rows, not to a built-in or an already loaded task.")
-    if isinstance(source, Task):
-        rows = [_as_asked(row, chat, answers) for row in source.rows]
-        return source if answers and not chat else replace(source, rows=tuple(rows))
+    if columns.pairs and _is_built_in(source):
+        raise InputError("--column applies to your own rows, not to a built-in task.")
     reader = Reader(_name(source), columns, chat)
     if _is_built_in(source):
         rows = _built_in(source, seed, source_folder)
@@ -75,7 +72,7 @@ def stream_prompts(
     A `column` pair that names no column of the log is ignored, since it may be meant for the task.
     Rows that no text model can be fed are skipped, and a warning at the end counts them.
     """
-    if isinstance(source, Task) or _is_built_in(source):
+    if _is_built_in(source):
         yield from ((row.prompt, row.where) for row in load_task(source, chat=chat).rows)
         return
     columns = Columns.parse(column)
@@ -87,7 +84,7 @@ def stream_prompts(
 
 def load_keep(source: Any, chat: bool = False) -> list[str | Row]:
     """Passages and task rows on which the model is to stay as it is. Blank lines part a file's passages."""
-    if isinstance(source, Task) or _is_built_in(source):
+    if _is_built_in(source):
         return list(load_task(source, chat=chat).rows)
     reader = Reader(_name(source), Columns(), chat)
     kept = list(reader.read(joined(_records(source, Columns(), formats.read_passages)), reader.passages))

@@ -36,7 +36,7 @@ from rasteer.tasks.records import (
     without_logged_reply,
 )
 from rasteer.tasks.replies import logged_reply
-from rasteer.tasks.rows import Prompt, Row
+from rasteer.tasks.rows import Row
 from rasteer.tasks.targets import Targets
 from rasteer.tasks.values import as_data, as_text, decoded
 
@@ -138,8 +138,6 @@ class Reader:
 
     def unanswered(self, record: object) -> list[Row]:
         """The record's prompt, however its reply was rated. Any answer joins its other columns."""
-        if isinstance(record, Prompt):
-            return [Row(record, "", (), "", "", self.notes.where)]
         given = read_fields({"prompt": record} if isinstance(record, str) else record)
         fields = self._renamed(given, self._columns)
         with self._skipping(is_logged(fields)):
@@ -149,8 +147,6 @@ class Reader:
 
     def traffic(self, record: object) -> list[Row]:
         """A prompt for each of a chat's replies, and for its unanswered end. Answers are not even read."""
-        if isinstance(record, Prompt):
-            return self.unanswered(record)
         given = read_fields({"prompt": record} if isinstance(record, str) else record)
         with self._skipping(True):
             fields = self._renamed(given, self._columns.for_prompts(given))

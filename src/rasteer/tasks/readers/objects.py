@@ -10,8 +10,7 @@ from rasteer.errors import InputError
 from rasteer.tasks.fields import Records, field_name
 from rasteer.tasks.limits import MAX_NESTING
 from rasteer.tasks.readers import grid
-from rasteer.tasks.records import SPLIT_NAMES, in_split, row_to_record
-from rasteer.tasks.rows import Row
+from rasteer.tasks.records import SPLIT_NAMES, in_split
 from rasteer.tasks.values import brief, without_nulls
 
 
@@ -25,7 +24,7 @@ def read_object(source: Any, name: str = "row") -> Records:
     elif isinstance(source, Iterable) and not isinstance(source, str | bytes):
         for number, item in enumerate(source, 1):
             item = _without_padding(_plain(item)) if _holds_array(item) else item
-            yield row_to_record(item) if isinstance(item, Row) else _plain(item), f"{name} {number}"
+            yield _plain(item), f"{name} {number}"
     else:
         raise InputError(f"Rows must be a path, a list, a DataFrame or a Dataset, not {brief(source)}.")
 
