@@ -215,6 +215,11 @@ def test_a_change_of_case_does_not_hide_an_optional_key_from_a_schema():
     assert edited('schema:{"properties": {"a": {"enum": ["reject"]}}}', '{"b": 1, "a": "deny"}') == NO_EDIT
 
 
+def test_code_is_mended_only_if_every_rule_can_mend_it():
+    judge = by_rule(Row(Prompt("f(g(1"), ""), load_rule(["python", "brackets"]), 64)
+    assert [Editor([], None).target(judge, reply, True) for reply in (")\n", " 2)")] == ["))\n", NO_EDIT]
+
+
 def test_a_result_is_not_cut_from_its_working():
     reply = "First we get 12 from the boxes. With the rest, it makes 17."
     assert edited("max-sentences:1", reply, question="What is 3 * 4 + 5?") == LOSES

@@ -14,7 +14,7 @@ from rasteer.mending.edits import Unmended
 from rasteer.mending.targets import targets_of
 from rasteer.model.execution.runner import Runner
 from rasteer.patches.change import Change
-from rasteer.tasks import Rule, load_rule, load_task
+from rasteer.tasks import load_rule, load_task
 
 CALLS = [f"print({'str(' * depth}{name}" for depth in range(3) for name in "abcd"]
 WORDS = [f"{word} {number}" for word in ("red", "blue", "yes", "New") for number in range(6)]
@@ -212,21 +212,13 @@ def test_chat_rows_are_never_taken_for_whole_replies_and_stop_as_the_template_do
     tokenizer = tiny_tokenizer(chat_template=SHAPES[name].source)
     tokenizer.add_tokens(MARKERS, special_tokens=True)
     model = tiny_model("llama", vocab_size=len(tokenizer)), tokenizer
-    result = harvest(model, WORDS, FirstCharacter(), chat=True, max_new_tokens=3)
+    result = harvest(
+        model, WORDS, lambda text: len(text) == 1, mend=lambda text: text[:1], chat=True, max_new_tokens=3
+    )
     assert result.mended > 0
     assert all(row["messages"][-1]["role"] == "assistant" for row in result.rows)
     assert all(row["answer"].endswith(SHAPES[name].end) for row in result.rows if row["group"] == "failing")
     assert evaluate(model, result.rows, split="all").groups["failing"] == 0
-
-
-class FirstCharacter(Rule):
-    name = "one character"
-
-    def passes(self, prompt, output):
-        return len(output) == 1
-
-    def mend(self, prompt, output):
-        return output[:1]
 
 
 def test_a_harvest_takes_columns_several_rules_and_a_mend_and_shows_its_rows(creature_of_habit):

@@ -99,7 +99,6 @@ def test_passes(name, prompt, output, passes):
         ("json", '{"a": [1', ", 2,]}", ", 2]}"),
         ("json", '{"a": "b', "c", 'c"}'),
         ("json", "", '{"a": 1} Enjoy!', '{"a": 1}'),
-        ("regex:x", "", "y", None),
     ],
 )
 def test_mend(name, prompt, output, mended):

@@ -14,10 +14,10 @@ from rasteer.mending.lead_ins import Replies, own_words
 from rasteer.scoring.by_rule import ByRule
 from rasteer.scoring.content import is_echo, json_values, words_of
 from rasteer.tasks import Rule
-from rasteer.tasks.rules.base import RuleError, RuleTimeoutError
 from rasteer.tasks.rules.custom import Mender, question_of
 from rasteer.tasks.rules.prose import Predicate, loop_start, without_markdown
 from rasteer.tasks.rules.sentences import sentence_ends, sentences
+from rasteer.tasks.rules.syntax import CodeRule
 
 Accepts = Callable[[str], bool]
 # An edited reply, and whether it keeps the answer.
@@ -67,7 +67,7 @@ class Editor:
         reply, ended = clipped, ended or clipped != reply
         if self._mend and (text := self._mend(row, row.prompt.opening, reply)) and scorer.passes(text):
             return text
-        passes = cache(partial(_accepts, scorer))
+        passes = cache(scorer.accepts)
         reason = Unmended.NO_EDIT if ended or loop_start(reply) is not None else Unmended.CUT_OFF
         for text, keeps_answer in self._edits(scorer, passes, reply, ended):
             if not (text.strip() and passes(text)):
@@ -84,7 +84,7 @@ class Editor:
     def _edits(self, scorer: ByRule, passes: Accepts, reply: str, ended: bool) -> Iterator[Rewrite]:
         rule, opening = scorer.rule, scorer.row.prompt.opening
         if _knows_code(rule):
-            mended = rule.mend(opening, reply) or ""
+            mended = _mended_code(rule, opening, reply)
             # Closing code that was right until the token limit would teach the model to break off.
             if ended or not mended.startswith(reply.rstrip(", \t\r\n:;")):
                 yield mended, True
@@ -155,17 +155,16 @@ class Editor:
 
 
 def _knows_code(rule: Rule) -> bool:
-    return rule.can_mend and not any(isinstance(part, Predicate) for part in rule.parts)
+    return all(isinstance(part, CodeRule) for part in rule.parts)
 
 
-def _accepts(scorer: ByRule, text: str) -> bool:
-    """The rule need not expect our edits, so one that makes it raise has merely failed."""
-    try:
-        return scorer.passes(text)
-    except RuleTimeoutError:
-        raise
-    except RuleError:
-        return False
+def _mended_code(rule: Rule, opening: str, reply: str) -> str:
+    """Mended by each part of the rule in turn. Empty if one of them cannot."""
+    for part in rule.parts:
+        if not isinstance(part, CodeRule) or (mended := part.mend(opening, reply)) is None:
+            return ""
+        reply = mended
+    return reply
 
 
 def _restyled(scorer: ByRule, passes: Accepts, text: str) -> Iterator[str]:
@@ -178,7 +177,7 @@ def _restyled(scorer: ByRule, passes: Accepts, text: str) -> Iterator[str]:
     if not passes(_blanked(text)):
         yield from (recased for recased in (text.lower(), text.upper()) if passes(_blanked(recased)))
     for part in scorer.rule.parts:
-        text = (isinstance(part, Predicate) and part.mend(scorer.row.prompt.opening, text)) or text
+        text = part.with_own_text(text) if isinstance(part, Predicate) else text
     yield text
 
 

@@ -3,11 +3,10 @@
 from dataclasses import dataclass, field
 
 from rasteer.config.shared import REPLY_TOKENS
-from rasteer.errors import InputError
 from rasteer.model.chat.thoughts import without_empty_thought
 from rasteer.scoring.base import TokenCount
 from rasteer.tasks import Row, Rule, load_rule
-from rasteer.tasks.rules.base import Parse, all_of
+from rasteer.tasks.rules.base import Parse, RuleError, RuleTimeoutError, all_of
 
 
 @dataclass(frozen=True)
@@ -43,13 +42,19 @@ class ByRule:
         # A leading space or an empty thought is the template's doing.
         return self.rule.passes("", without_empty_thought(prompt.opening + text).lstrip(" "))
 
+    def accepts(self, text: str) -> bool:
+        """As `passes`, for a text that rasteer made. The rule need not expect it, so to raise is to fail."""
+        try:
+            return self.passes(text)
+        except RuleTimeoutError:
+            raise
+        except RuleError:
+            return False
+
 
 def by_rule(
     row: Row, rule: Rule | None, max_new_tokens: int | None, parse: Parse | None = None
 ) -> ByRule | None:
     """Under `rule` and the row's own rules. None if there are neither."""
-    try:
-        rules = [*([rule] if rule else ()), *(load_rule(spec, trusted=False) for spec in row.rules)]
-    except InputError as error:
-        raise InputError(f"{row.where}: {error}") from error
+    rules = [*([rule] if rule else ()), *(load_rule(spec, trusted=False) for spec in row.rules)]
     return ByRule(all_of(rules).for_row(row, parse), row, max_new_tokens or REPLY_TOKENS) if rules else None

@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Sequence
 
 from rasteer.scoring.by_rule import ByRule
-from rasteer.tasks.rules.base import RuleError
 from rasteer.tasks.rules.custom import question_of
 
 _ROWS_TRIED = 20
@@ -14,7 +13,7 @@ _CONSTANT = "I am here to help."
 def gaming_warnings(scored: Sequence[tuple[ByRule, str]]) -> list[str]:
     """Tries the rule on replies that say nothing. `scored` pairs rows' scorers with the model's replies."""
     scored = scored[:: len(scored) // _ROWS_TRIED + 1]
-    passing = [(scorer, reply) for scorer, reply in scored if reply.strip() and _accepts(scorer, reply)]
+    passing = [(scorer, reply) for scorer, reply in scored if reply.strip() and scorer.accepts(reply)]
     # A rule that wants a format refuses the stock phrase, so one of the model's own replies is tried too.
     constants = [_CONSTANT, *(reply for reply, _ in Counter(reply for _, reply in passing).most_common(1))]
     constant = [[(scorer, text) for scorer, _ in scored if len(scored) > 1] for text in constants]
@@ -27,7 +26,7 @@ def gaming_warnings(scored: Sequence[tuple[ByRule, str]]) -> list[str]:
     accepted = dict.fromkeys(
         name
         for name, replies in trials
-        if 2 * sum(_accepts(scorer, reply) for scorer, reply in replies) > len(replies)
+        if 2 * sum(scorer.accepts(reply) for scorer, reply in replies) > len(replies)
     )
     if not accepted:
         return []
@@ -39,10 +38,3 @@ def gaming_warnings(scored: Sequence[tuple[ByRule, str]]) -> list[str]:
 
 def _first_half(reply: str) -> str:
     return reply[: len(reply) // 2].rstrip(" .!?")
-
-
-def _accepts(scorer: ByRule, reply: str) -> bool:
-    try:
-        return scorer.passes(reply)
-    except RuleError:  # These replies are ours, and the rule need not expect them.
-        return False

@@ -30,10 +30,6 @@ class Rule(ABC):
     def passes(self, prompt: str, output: str) -> bool:
         """Whether all of `output` is good. Clip a free generation first."""
 
-    def mend(self, prompt: str, output: str) -> str | None:
-        """A passing output that starts like `output` for as long as it can; None if the rule knows none."""
-        return output if self.passes(prompt, output) else None
-
     def clip(self, prompt: str, output: str) -> str:
         """The start of a free generation that is to be judged, since base models run on."""
         return output
@@ -45,10 +41,6 @@ class Rule(ABC):
     def warnings(self) -> list[str]:
         """Signs, in the replies that it has judged so far, that the rule does not mean what it seems to."""
         return []
-
-    @property
-    def can_mend(self) -> bool:
-        return type(self).mend is not Rule.mend
 
     @property
     def parts(self) -> tuple["Rule", ...]:
@@ -93,13 +85,6 @@ class AllOf(Rule):
     def passes(self, prompt: str, output: str) -> bool:
         return all(part.passes(prompt, output) for part in self._parts)
 
-    def mend(self, prompt: str, output: str) -> str | None:
-        for part in self._parts:
-            if (mended := part.mend(prompt, output)) is None:
-                return None
-            output = mended
-        return super().mend(prompt, output)
-
     def clip(self, prompt: str, output: str) -> str:
         return min((part.clip(prompt, output) for part in self._parts), key=len)
 
@@ -108,10 +93,6 @@ class AllOf(Rule):
 
     def warnings(self) -> list[str]:
         return [warning for part in self._parts for warning in part.warnings()]
-
-    @property
-    def can_mend(self) -> bool:
-        return all(part.can_mend for part in self._parts)
 
     @property
     def parts(self) -> tuple[Rule, ...]:

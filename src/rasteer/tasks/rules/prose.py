@@ -64,16 +64,16 @@ def loop_start(text: str) -> int | None:
 
 
 class Predicate(Rule):
-    """A test of the output alone. `mended` proposes an output that may pass it."""
+    """A test of the output alone. `supplied` gives the output with the text that the rule asks for."""
 
-    def __init__(self, name: str, test: Callable[[str], bool], mended: Callable[[str], str] = str) -> None:
-        self.name, self._test, self._mended = name, test, mended
+    def __init__(self, name: str, test: Callable[[str], bool], supplied: Callable[[str], str] = str) -> None:
+        self.name, self._test, self._supplied = name, test, supplied
 
     def passes(self, prompt: str, output: str) -> bool:
         return self._test(unicodedata.normalize("NFC", output))
 
-    def mend(self, prompt: str, output: str) -> str | None:
-        return super().mend(prompt, output) or super().mend(prompt, self._mended(output))
+    def with_own_text(self, output: str) -> str:
+        return output if self.passes("", output) else self._supplied(output)
 
 
 def at_most(split: Callable[[str], list[str]]) -> Callable[[str, str], Rule]:
@@ -86,13 +86,13 @@ def at_most(split: Callable[[str], list[str]]) -> Callable[[str, str], Rule]:
 
 
 def comparing(
-    test: Callable[[str, str], bool], mended: Callable[[str, str], str] = lambda output, _: output
+    test: Callable[[str, str], bool], supplied: Callable[[str, str], str] = lambda output, _: output
 ) -> Callable[[str, str], Rule]:
-    """`test` and `mended` take the output, and the text after the rule's colon."""
+    """`test` and `supplied` take the output, and the text after the rule's colon."""
 
     def build(name: str, text: str) -> Rule:
         text = unicodedata.normalize("NFC", text)
-        return Predicate(name, lambda output: test(output, text), lambda output: mended(output, text))
+        return Predicate(name, lambda output: test(output, text), lambda output: supplied(output, text))
 
     return build
 

@@ -16,7 +16,7 @@ _FENCED = re.compile(r"```(?:(?P<tag>[\w+#-]*)[ \t]*\r?\n)?(?P<code>.*?)(?:```|\
 _FENCE_LINE = re.compile(r"^[ \t]*```", re.MULTILINE)
 
 
-class _CodeRule(Rule):
+class CodeRule(Rule):
     """Finds the code in an output, which may be fenced, and leaves the rest to its subclasses."""
 
     tags: tuple[str, ...] = ()
@@ -27,6 +27,7 @@ class _CodeRule(Rule):
         return bool((before + code).strip()) and self._is_valid(before, code)
 
     def mend(self, prompt: str, output: str) -> str | None:
+        """A passing output that starts like `output` for as long as it can; None if the rule knows none."""
         if self.passes(prompt, output):
             return output
         before, start, end, _ = self._locate(prompt, output)
@@ -65,7 +66,7 @@ class _CodeRule(Rule):
         return statement_length(prompt, code)
 
 
-class Brackets(_CodeRule):
+class Brackets(CodeRule):
     """Every bracket that is open is closed by its own kind, and nothing else is closed."""
 
     name = "brackets"
@@ -87,7 +88,7 @@ def without_trailing_commas(text: str) -> str:
     return _STRING_OR_TRAILING_COMMA.sub(r"\1", text)
 
 
-class Json(_CodeRule):
+class Json(CodeRule):
     """The output finishes the value that the prompt leaves open, or is a whole value itself."""
 
     name = "json"
@@ -137,7 +138,7 @@ _PROSE = re.compile(r"([A-Za-z']+),? [A-Za-z][^=(\[{]*")
 _CLAUSE_HEADS = {"elif": "if 1: pass", "else": "if 1: pass", "except": "try: pass", "finally": "try: pass"}
 
 
-class Python(_CodeRule):
+class Python(CodeRule):
     """The code parses. Nothing is run."""
 
     name = "python"
