@@ -14,36 +14,30 @@ from rasteer.tasks import Row
 class Measure(NamedTuple):
     """`scorer` takes an answer's text, and whether the reply must end after it.
 
-    Only a `whole` match makes a chat reply end. `by_tokens` also demands the tokenizer's own spelling.
-    Some answer of the task must pass the test in `needs`, which comes with words for what it tests.
+    Only a `whole` match makes a chat reply end.
     """
 
     scorer: Callable[[str, bool], Scorer]
     whole: bool = True
-    by_tokens: bool = False
-    needs: tuple[Callable[[str], bool], str] | None = None
 
 
 MATCHES = {
     "text": Measure(Exact),
-    "tokens": Measure(Exact, by_tokens=True),
+    "tokens": Measure(Exact),
     "prefix": Measure(Exact, whole=False),
-    "json": Measure(by_value, needs=(holds_json, "hold JSON")),
+    "json": Measure(by_value),
 }
 
 
 def counts_tokens(match: str) -> bool:
-    return match in MATCHES and MATCHES[match].by_tokens
+    """Whether the tokenizer's own spelling is demanded too."""
+    return match == "tokens"
 
 
 def check_match(match: str, rows: Sequence[Row]) -> None:
     """A tool call is compared by value under every match."""
-    if not (needs := MATCHES[match].needs):
-        return
-    if not any(not isinstance(row.answer, str) or needs[0](row.answer) for row in rows):
-        raise InputError(
-            f"--match {match} needs answers that {needs[1]}, and none does: see {rows[0].where}."
-        )
+    if match == "json" and all(isinstance(row.answer, str) and not holds_json(row.answer) for row in rows):
+        raise InputError(f"--match json needs answers that hold JSON, and none does: see {rows[0].where}.")
 
 
 @dataclass(frozen=True)
