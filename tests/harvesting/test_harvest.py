@@ -62,6 +62,13 @@ def test_a_partial_turn_is_extended_and_not_repeated(creature_of_habit):
     assert row["messages"] == [turns[0], {"role": "assistant", "content": '{"k": [2'}]
 
 
+def test_a_partial_turn_is_judged_with_its_start_as_evaluate_judges_it(creature_of_habit):
+    rows = [{"messages": [{"role": "user", "content": "a"}, {"role": "assistant", "content": '{"k":'}]}]
+    rows = [row | {"answer": "unused"} for row in rows]
+    assert evaluate(creature_of_habit, rows, validate="starts-with:{", split="all").accuracy == 1
+    assert counts(harvest(creature_of_habit, rows, "starts-with:{")) == (1, 0, 0, 0, 0)
+
+
 def test_an_output_that_was_only_cut_off_is_not_mended(creature_of_habit, caplog):
     result = harvest(creature_of_habit, ["z = [1,", "f(a[0"], "brackets", max_new_tokens=6)
     assert (*counts(result), result.cut_off) == (0, 2, 1, 0, 1, 1)
@@ -78,7 +85,9 @@ def test_sampled_rows_score_as_their_outputs_were_judged(sentencepiece, chat):
     assert result.mended + result.sampled > 0
     assert result.failing == result.mended + result.sampled + result.unsolved == len(WORDS) - result.passing
     assert evaluate(model, result.rows, split="all").groups == {"failing": 0, "passing": 1}
-    assert all(len(row.get("passing_output", "")) % 2 == 0 for row in result.rows)
+    # A rule does not see the space that a template puts before a reply.
+    judged = (row.get("passing_output", "").lstrip(" " * chat) for row in result.rows)
+    assert all(len(text) % 2 == 0 for text in judged)
 
 
 def test_sampling_finds_a_mistake_that_comes_late(creature_of_habit):

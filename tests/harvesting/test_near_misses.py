@@ -4,7 +4,8 @@ import pytest
 
 from rasteer.commands.harvest.cutting import Cut, near_misses
 from rasteer.commands.harvest.writing import Output
-from rasteer.tasks import Prompt, load_rule
+from rasteer.scoring.by_rule import by_rule
+from rasteer.tasks import Prompt, Row, load_rule
 
 
 @pytest.mark.parametrize(
@@ -17,5 +18,6 @@ from rasteer.tasks import Prompt, load_rule
     ],
 )
 def test_only_edits_that_the_rule_rejects_become_distractors(prompt, text, end, span, expected):
-    cut = Cut(SimpleNamespace(prompt=Prompt(prompt)), Output(text, end, True), *span)
-    assert near_misses(load_rule("python"), cut) == expected
+    scorer = by_rule(Row(Prompt(prompt), ""), load_rule("python"), None)
+    cut = Cut(SimpleNamespace(scorer=scorer), Output(text, end, True), *span)
+    assert near_misses(cut) == expected

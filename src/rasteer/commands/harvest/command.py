@@ -35,7 +35,7 @@ def harvest(
 
     with opened(model, config) as runner:
         writer = Writer(runner, rule, config.max_new_tokens, config.seed)
-        result = Harvest(**gather(writer, rows, mender, config.samples, config.temperature))
+        result = gather(writer, rows, mender, config.samples, config.temperature)
     _advise(result)
     if file is None or not result.rows:
         return result

@@ -6,14 +6,13 @@ answer, so an answer holds only those that decide between passing and failing.
 
 import random
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
 from rasteer.commands.harvest.writing import Case, Output, Writer
 from rasteer.model.chat.encoding import shared_length
 from rasteer.scoring.exact import settle
-from rasteer.tasks import Rule
 
 _TRIALS = 3
 
@@ -33,11 +32,11 @@ class Cut:
         return self.target.spelled[self.first : self.last]
 
 
-def cut_failures(writer: Writer, solved: Sequence[tuple[Case, Output]]) -> list[Cut]:
+def cut_failures(writer: Writer, solved: Mapping[Case, Output]) -> list[Cut]:
     """Each answer runs from the parting until the model, left to go on alone, passes the rule."""
     cuts = [
         _reaching_past(writer, Cut(case, target, case.parting(target), 0), case.output)
-        for case, target in solved
+        for case, target in solved.items()
     ]
     waiting = list(range(len(cuts)))
     for _ in range(_TRIALS):
@@ -115,13 +114,13 @@ def _stop(text: str, first: int, borders: list[int]) -> int:
     return next((last for last in borders if settle(text[first:last], text[first:], True)), len(text))
 
 
-def near_misses(rule: Rule, cut: Cut) -> tuple[str, ...]:
+def near_misses(cut: Cut) -> tuple[str, ...]:
     """The answer with its last visible character dropped, and doubled, wherever the output then fails.
 
     Without such distractors a passing row demands the very output that the model gave, and a patch that
     writes another valid one seems to break it.
     """
-    text, opening = cut.target.text, cut.case.prompt.opening
+    text = cut.target.text
     place = len(text[: cut.last].rstrip()) - 1
     # An answer in the middle of an output is a prefix of both valid and invalid ones.
     if place < cut.first or text[cut.last :].strip():
@@ -129,6 +128,6 @@ def near_misses(rule: Rule, cut: Cut) -> tuple[str, ...]:
     misses = []
     for edit in ("", 2 * text[place]):
         output = text[:place] + edit + text[place + 1 :]
-        if not rule.passes(opening, rule.clip(opening, output)):
+        if not cut.case.scorer.passes(output):
             misses.append((output + cut.target.end)[cut.first : cut.last + len(edit) - 1])
     return tuple(miss for miss in misses if miss)

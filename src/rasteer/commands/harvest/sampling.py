@@ -10,23 +10,23 @@ from rasteer.tasks.rules.custom import question_of
 _DEPTHS = (0.0, 0.5, 0.0, 0.75, 0.0, 0.25)
 
 
-def sample(writer: Writer, cases: Sequence[Case], samples: int, temperature: float) -> list[Output | None]:
-    """For each case, the passing sample that parts from its output latest: the nearest to the mistake."""
-    best: list[Output | None] = [None] * len(cases)
+def sample(writer: Writer, cases: Sequence[Case], samples: int, temperature: float) -> dict[Case, Output]:
+    """For each case that gets one, the passing sample that parts from its output nearest to the mistake."""
+    best: dict[Case, Output] = {}
     for turn in range(samples):
         depth = _DEPTHS[turn % len(_DEPTHS)]
-        starts = {i: start for i, case in enumerate(cases) if (start := _later_start(case, best[i], depth))}
+        starts = {case: start for case in cases if (start := _later_start(case, best.get(case), depth))}
         label = f"Sampling, round {turn + 1} of {samples}"
         outputs = writer.write(list(starts.values()), label, temperature, turn)
-        for index, output in zip(starts, outputs, strict=True):
-            if output.passes and _is_useful(cases[index], output):
-                best[index] = output
-    return best
+        for case, output in zip(starts, outputs, strict=True):
+            if output.passes and _is_useful(case, output):
+                best[case] = output
+    return {case: best[case] for case in cases if case in best}
 
 
 def _is_useful(case: Case, sampled: Output) -> bool:
     is_cut = case.output.spelled.startswith(sampled.spelled)
-    return not (is_cut or is_echo(question_of(case.start.row), sampled.text))
+    return not (is_cut or is_echo(question_of(case.scorer.row), sampled.text))
 
 
 def _later_start(case: Case, best: Output | None, depth: float) -> Start | None:

@@ -9,6 +9,7 @@ from rasteer.model.chat.encoding import Encoder, Tokens, shared_length
 from rasteer.model.execution.generation import generate_tokens
 from rasteer.model.execution.runner import Runner
 from rasteer.progress import progress
+from rasteer.scoring.by_rule import ByRule
 from rasteer.storage import cached_json, digest
 from rasteer.tasks import Prompt, Row, Rule
 
@@ -20,8 +21,7 @@ STAGE_SIZE = 128
 class Start:
     """Where a generation begins: `tokens` spell the prompt and then `text`, the output so far."""
 
-    row: Row
-    rule: Rule
+    scorer: ByRule
     prompt: Prompt
     text: str
     tokens: Tokens
@@ -46,7 +46,7 @@ class Output:
         return self.text + self.end
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Case:
     """A prompt and its greedy output. `borders` maps a place in the output to the tokens before it."""
 
@@ -60,11 +60,11 @@ class Case:
 
     @property
     def where(self) -> str:
-        return self.start.row.where
+        return self.scorer.row.where
 
     @property
-    def rule(self) -> Rule:
-        return self.start.rule
+    def scorer(self) -> ByRule:
+        return self.start.scorer
 
     def parting(self, other: Output) -> int:
         """The last of the model's own token borders up to which `other` says the same."""
@@ -99,23 +99,17 @@ class Writer:
 
     def cases(self, rows: Sequence[Row]) -> list[Case]:
         """Every prompt is encoded first, so that one past the context is refused before any work."""
-        starts = [
-            Start(
-                row,
-                self.rule.for_row(row, self.encoder.parser.turn),
-                begun(row.prompt),
-                "",
-                reply_context(self.encoder, row),
-                self.max_new_tokens,
-            )
-            for row in rows
-        ]
+        starts = [self._start(row) for row in rows]
         cases = []
         for start, output in zip(starts, self.write(starts, "Generating"), strict=True):
             borders = token_borders(self.encoder, start.tokens, output.tokens)
             judged = {place: count for place, count in borders.items() if place <= len(output.text)}
             cases.append(Case(start, output, judged))
         return cases
+
+    def _start(self, row: Row) -> Start:
+        scorer = ByRule(self.rule.for_row(row, self.encoder.parser.turn), row, self.max_new_tokens)
+        return Start(scorer, begun(row.prompt), "", reply_context(self.encoder, row), self.max_new_tokens)
 
     def encoded_start(self, case: Case, text: str) -> Start:
         """A start after `text` in the tokenizer's own spelling, which is the one that a repair teaches."""
@@ -157,8 +151,8 @@ class Writer:
     def _judged(self, start: Start, tokens: Tokens, ended: bool) -> Output:
         ended, tokens = ended and len(tokens) < start.room, tokens[: max(start.room, 0)]
         whole = start.text + self.encoder.continuation(start.tokens, tokens)
-        text = start.rule.clip(start.prompt.opening, whole)
-        passes = start.rule.passes(start.prompt.opening, text)
+        text = start.scorer.rule.clip(start.prompt.opening, whole)
+        passes = start.scorer.passes(text)
         if text != whole:
             return Output(text, "", passes, False, tokens)
         return Output(text, self.end_of(start.prompt) if ended else "", passes, not ended, tokens)
