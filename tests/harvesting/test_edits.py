@@ -92,6 +92,7 @@ def one_answer(output):
         ("json-only", 'Here:\n```json\n{"a": [1]}\n```\nDone.', '{"a": [1]}'),
         ("json-only", 'It is {"a": 1}, I think.', '{"a": 1}'),
         ("json-only", "{'a': True}", '{"a": true}'),
+        ("json-only", "{'a': 'we''ll go'}", NO_EDIT),  # Python reads it as "well go".
         ("json-only", '{"a": [1, 2,], "b": "c"', '{"a": [1, 2], "b": "c"}'),
         ("json-only", '{"a": 1, "b": [1, 2…', CUT_OFF),
         ("json-only", '{"a": 1, "b": no}', NO_EDIT),

@@ -1,9 +1,7 @@
 """JSON with the values that a reply has: read leniently, or brought into a schema's shape."""
 
-import ast
 import json
 import re
-import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
@@ -14,6 +12,7 @@ from rasteer.tasks import Prompt
 from rasteer.tasks.rules.scanning import CLOSER_OF
 from rasteer.tasks.rules.schema import is_json
 from rasteer.tasks.rules.syntax import without_trailing_commas
+from rasteer.tasks.values import python_literal
 
 Schema = dict[str, Any]
 # A schema, and a reply that shows how the model lays it out, or "".
@@ -85,9 +84,9 @@ def _readings(text: str, ended: bool, shorten: Shorten) -> Iterator[tuple[str, b
 
 def _from_python(text: str) -> str:
     """Single quotes, True and None."""
-    with warnings.catch_warnings(action="ignore"), suppress(ValueError, SyntaxError, TypeError, MemoryError):
-        literal = text[: text.rfind(CLOSER_OF[text[0]]) + 1]
-        return "" if '"' in literal[:2] else _dumped_like(text, ast.literal_eval(literal))
+    value = python_literal(text[: text.rfind(CLOSER_OF[text[0]]) + 1])
+    with suppress(ValueError, TypeError):  # JSON has no sets or bytes.
+        return "" if value is None or '"' in text[:2] else _dumped_like(text, value)
     return ""
 
 

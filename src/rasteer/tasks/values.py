@@ -137,7 +137,7 @@ def unpack(value: object, name: str) -> Any:
     except RecursionError as error:
         raise InputError(TOO_DEEP) from error
     except json.JSONDecodeError as error:
-        data = _python_literal(value)
+        data = python_literal(value)
         if data is None:
             raise InputError(f"{name} is not valid JSON ({error.msg}): {brief(value)}.") from error
     check_row_size(data)
@@ -161,7 +161,8 @@ def turns_in_cell(value: object, name: str) -> Any:
     return unpack(value, name) if isinstance(value, str) and _TURNS_IN_CELL.match(value) else value
 
 
-def _python_literal(text: str) -> Any:
+def python_literal(text: str) -> Any:
+    """The value that the text spells in Python, or None."""
     try:
         with warnings.catch_warnings(action="ignore"):
             value = ast.literal_eval(text.strip())
