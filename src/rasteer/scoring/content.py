@@ -5,11 +5,10 @@ import re
 import unicodedata
 from collections.abc import Sequence
 
-from rasteer.tasks.rules.prose import without_markdown
+from rasteer.tasks.rules.prose import UNSPACED, without_markdown
 from rasteer.tasks.rules.schema import is_json
 
-# Chinese and Japanese put no space between words, so each of their characters counts as one.
-_WORD = re.compile(r"[\u3040-\u30ff\u3400-\u9fff]|[^\W_\u3040-\u30ff\u3400-\u9fff]+")
+_WORD = re.compile(rf"[{UNSPACED}]|[^\W_{UNSPACED}]+")
 _WORD_OR_SYMBOL = re.compile(r"\w+|\S")
 # Quotes, a full stop that ends a sentence, and a trailing comma.
 _LAYOUT = re.compile(r"""(?<!\d)["']|["'](?=[,:}\]])|[.。](?=["\s]|\Z)|,(?=\s*[}\]])""")

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from rasteer.tasks.fields import Keys
-from rasteer.tasks.notes import IgnoredRowError, SkippedRowError
+from rasteer.tasks.notes import THUMBS_DOWN, IgnoredRowError, SkippedRowError
 from rasteer.tasks.rows import Message
 from rasteer.tasks.turns import Turn, read_objects, read_turns, refuse_loggers_marks
 from rasteer.tasks.values import as_data, unpack
@@ -83,7 +83,7 @@ def _with_json_types(schema: Any) -> Any:
 def as_answer(reply: Turn) -> str | Message:
     """An assistant turn's text, or the whole turn if it calls tools."""
     if reply.rating is False:
-        raise IgnoredRowError("with a thumbs down")
+        raise IgnoredRowError(THUMBS_DOWN)
     if reply.flaw:
         raise SkippedRowError(reply.flaw)
     message = reply.checked()

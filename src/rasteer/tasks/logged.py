@@ -4,7 +4,7 @@ import re
 from itertools import pairwise
 
 from rasteer.tasks.fields import Fields, has
-from rasteer.tasks.notes import SkippedRowError
+from rasteer.tasks.notes import MASKED, SkippedRowError
 from rasteer.tasks.rows import Message
 
 # Layouts set the first two. The others are found only in a program's record of a call.
@@ -15,7 +15,6 @@ _PARTLY_MASKED = re.compile(
     rf"{_MASK}|\.\.\. ?\W?truncated|truncated \d+ (chars|characters|bytes)", re.IGNORECASE
 )
 _CALLS_AS_TEXT = re.compile(r'\s*\[\s*\{(?=.*"type":\s*"function")(?=.*"id":).*"arguments":', re.DOTALL)
-_MASKED = "whose text the log has redacted, shortened or replaced"
 
 
 def is_logged(fields: Fields) -> bool:
@@ -27,7 +26,7 @@ def check_logged_prompt(messages: list[Message]) -> None:
     if any(
         _ALL_MASKED.fullmatch(turn["content"]) or _CALLS_AS_TEXT.match(turn["content"]) for turn in messages
     ):
-        raise SkippedRowError(_MASKED)
+        raise SkippedRowError(MASKED)
     if messages[-1]["role"] == "user" and not messages[-1]["content"].strip():
         raise SkippedRowError("whose logged question is empty")
     # Some tracers log only the turns that are new, or drop those with no text.
@@ -42,4 +41,4 @@ def check_logged_reply(answer: str | Message) -> None:
         raise SkippedRowError("whose logged reply is empty")
     text = str(answer)
     if _ALL_MASKED.fullmatch(text) or _PARTLY_MASKED.search(text) or _CALLS_AS_TEXT.match(text):
-        raise SkippedRowError(_MASKED)
+        raise SkippedRowError(MASKED)

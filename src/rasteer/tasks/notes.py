@@ -4,6 +4,9 @@ from dataclasses import dataclass, field
 
 from rasteer.errors import InputError
 
+MASKED = "whose text the log has redacted, shortened or replaced"
+THUMBS_DOWN = "with a thumbs down"
+
 
 class SkippedRowError(InputError):
     """A row that cannot be used, among others that may be. The message follows the words "Skipped 3 rows"."""

@@ -7,12 +7,11 @@ from dataclasses import dataclass, field, replace
 from rasteer.errors import InputError
 from rasteer.tasks.fields import ANSWER_FIELDS, Fields, Keys, has, without
 from rasteer.tasks.limits import MAX_REPLIES
-from rasteer.tasks.notes import IgnoredRowError, Notes, SkippedRowError
+from rasteer.tasks.notes import THUMBS_DOWN, IgnoredRowError, Notes, SkippedRowError
 from rasteer.tasks.replies import read_response
 from rasteer.tasks.turns import STOP_REASONS, UNFINISHED, Turn, is_bad_ending
 from rasteer.tasks.values import as_flag, as_thumb, brief, decoded, is_blank
 
-_THUMBS_DOWN = "with a thumbs down"
 _NO_REPLY = "with no answer and no logged reply"
 _RATING_NAME = re.compile(
     r"(user|human|is)?[ _-]?(thumbs?[ _-]?(up)?|liked?|vote|feedback|rating)([ _-]score)?"
@@ -77,7 +76,7 @@ class Targets:
         turns: list[Turn] = fields["messages"]
         ends_with_reply = bool(turns) and turns[-1].is_reply
         if (rating := self._label_rating(fields, ends_with_reply)) is False:
-            raise IgnoredRowError(_THUMBS_DOWN)
+            raise IgnoredRowError(THUMBS_DOWN)
         if rating and not has(fields, "kto_tag"):
             fields = without(fields, "label")
         rating = self._column_rating(fields) if rating is None else rating
@@ -88,7 +87,7 @@ class Targets:
         if not rating and _given_answers(fields) and ends_with_reply:
             return fields | {"messages": turns[:-1]}
         if not rating and not (_given_answers(fields) and has(fields, "response")):
-            raise IgnoredRowError(_THUMBS_DOWN)
+            raise IgnoredRowError(THUMBS_DOWN)
         if ends_with_reply:
             return fields | {"messages": [*turns[:-1], replace(turns[-1], mark=None)]}
         return fields | {"is_request": True} if has(fields, "response") else fields

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from rasteer.errors import InputError
 from rasteer.tasks.fields import Keys, field_name
-from rasteer.tasks.notes import SkippedRowError
+from rasteer.tasks.notes import MASKED, SkippedRowError
 from rasteer.tasks.rows import Message
 from rasteer.tasks.values import as_data, as_text, as_thumb, brief, is_blank, listed, unpack
 
@@ -97,7 +97,7 @@ def is_bad_ending(reason: object) -> bool:
 
 def refuse_loggers_marks(text: str) -> str:
     if _LOGGERS_MARK.search(text):
-        raise SkippedRowError("whose text the log has redacted, shortened or replaced")
+        raise SkippedRowError(MASKED)
     return text
 
 

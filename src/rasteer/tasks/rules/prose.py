@@ -8,9 +8,9 @@ from rasteer.errors import InputError
 from rasteer.tasks.rules.base import Rule
 from rasteer.tasks.rules.sentences import sentences
 
-_UNSPACED = "\u3040-\u30ff\u3400-\u9fff"
 # Chinese and Japanese put no space between words, so each of their characters counts as one.
-_WORD = re.compile(rf"[{_UNSPACED}]|[^\s{_UNSPACED}]*[^\W_{_UNSPACED}][^\s{_UNSPACED}]*")
+UNSPACED = "\u3040-\u30ff\u3400-\u9fff"
+_WORD = re.compile(rf"[{UNSPACED}]|[^\s{UNSPACED}]*[^\W_{UNSPACED}][^\s{UNSPACED}]*")
 
 # Each kind of markup, and what is left of it in plain text.
 _MARKDOWN = [
