@@ -92,6 +92,7 @@ def one_answer(output):
         ("json-only", 'Here:\n```json\n{"a": [1]}\n```\nDone.', '{"a": [1]}'),
         ("json-only", 'It is {"a": 1}, I think.', '{"a": 1}'),
         ("json-only", "{'a': True}", '{"a": true}'),
+        ("json-only", "{'a': 'we''ll go'}", NO_EDIT),  # Python reads it as "well go".
         ("json-only", '{"a": [1, 2,], "b": "c"', '{"a": [1, 2], "b": "c"}'),
         ("json-only", '{"a": 1, "b": [1, 2…', CUT_OFF),
         ("json-only", '{"a": 1, "b": no}', NO_EDIT),
@@ -213,6 +214,11 @@ def test_elaboration_after_an_answer_is_cut():
 def test_a_change_of_case_does_not_hide_an_optional_key_from_a_schema():
     assert edited('schema:{"properties": {"a": {"type": "number"}}}', '{"a": "3"}') == '{"a": 3}'
     assert edited('schema:{"properties": {"a": {"enum": ["reject"]}}}', '{"b": 1, "a": "deny"}') == NO_EDIT
+
+
+def test_code_is_mended_only_if_every_rule_can_mend_it():
+    judge = by_rule(Row(Prompt("f(g(1"), ""), load_rule(["python", "brackets"]), 64)
+    assert [Editor([], None).target(judge, reply, True) for reply in (")\n", " 2)")] == ["))\n", NO_EDIT]
 
 
 def test_a_result_is_not_cut_from_its_working():

@@ -14,7 +14,7 @@ from rasteer.mending.edits import Unmended
 from rasteer.mending.targets import targets_of
 from rasteer.model.execution.runner import Runner
 from rasteer.patches.change import Change
-from rasteer.tasks import Rule, load_rule, load_task
+from rasteer.tasks import load_rule, load_task
 
 CALLS = [f"print({'str(' * depth}{name}" for depth in range(3) for name in "abcd"]
 WORDS = [f"{word} {number}" for word in ("red", "blue", "yes", "New") for number in range(6)]
@@ -62,6 +62,13 @@ def test_a_partial_turn_is_extended_and_not_repeated(creature_of_habit):
     assert row["messages"] == [turns[0], {"role": "assistant", "content": '{"k": [2'}]
 
 
+def test_a_partial_turn_is_judged_with_its_start_as_evaluate_judges_it(creature_of_habit):
+    rows = [{"messages": [{"role": "user", "content": "a"}, {"role": "assistant", "content": '{"k":'}]}]
+    rows = [row | {"answer": "unused"} for row in rows]
+    assert evaluate(creature_of_habit, rows, validate="starts-with:{", split="all").accuracy == 1
+    assert counts(harvest(creature_of_habit, rows, "starts-with:{")) == (1, 0, 0, 0, 0)
+
+
 def test_an_output_that_was_only_cut_off_is_not_mended(creature_of_habit, caplog):
     result = harvest(creature_of_habit, ["z = [1,", "f(a[0"], "brackets", max_new_tokens=6)
     assert (*counts(result), result.cut_off) == (0, 2, 1, 0, 1, 1)
@@ -78,7 +85,9 @@ def test_sampled_rows_score_as_their_outputs_were_judged(sentencepiece, chat):
     assert result.mended + result.sampled > 0
     assert result.failing == result.mended + result.sampled + result.unsolved == len(WORDS) - result.passing
     assert evaluate(model, result.rows, split="all").groups == {"failing": 0, "passing": 1}
-    assert all(len(row.get("passing_output", "")) % 2 == 0 for row in result.rows)
+    # A rule does not see the space that a template puts before a reply.
+    judged = (row.get("passing_output", "").lstrip(" " * chat) for row in result.rows)
+    assert all(len(text) % 2 == 0 for text in judged)
 
 
 def test_sampling_finds_a_mistake_that_comes_late(creature_of_habit):
@@ -212,21 +221,13 @@ def test_chat_rows_are_never_taken_for_whole_replies_and_stop_as_the_template_do
     tokenizer = tiny_tokenizer(chat_template=SHAPES[name].source)
     tokenizer.add_tokens(MARKERS, special_tokens=True)
     model = tiny_model("llama", vocab_size=len(tokenizer)), tokenizer
-    result = harvest(model, WORDS, FirstCharacter(), chat=True, max_new_tokens=3)
+    result = harvest(
+        model, WORDS, lambda text: len(text) == 1, mend=lambda text: text[:1], chat=True, max_new_tokens=3
+    )
     assert result.mended > 0
     assert all(row["messages"][-1]["role"] == "assistant" for row in result.rows)
     assert all(row["answer"].endswith(SHAPES[name].end) for row in result.rows if row["group"] == "failing")
     assert evaluate(model, result.rows, split="all").groups["failing"] == 0
-
-
-class FirstCharacter(Rule):
-    name = "one character"
-
-    def passes(self, prompt, output):
-        return len(output) == 1
-
-    def mend(self, prompt, output):
-        return output[:1]
 
 
 def test_a_harvest_takes_columns_several_rules_and_a_mend_and_shows_its_rows(creature_of_habit):
