@@ -70,7 +70,7 @@ def test_lens_logits_agree_with_transformer_lens():
             writes = (seen.activations[site.path][0, :, None] * site.directions()).view(
                 site.count, site.width, -1
             )
-            ours[site.kind, site.layer] = lens.logits(lens.fold(writes.sum(1)[:12]))
+            ours[site.kind, site.layer] = lens.logits(writes.sum(1)[:12])
     oracle = TransformerBridge.boot_transformers(name, device="cpu")
     oracle.enable_compatibility_mode(fold_value_biases=False, disable_warnings=True)
     _, cache = oracle.run_with_cache(torch.tensor([tokens]))

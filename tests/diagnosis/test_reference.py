@@ -71,7 +71,7 @@ def reference(model, examples, threshold):
 )
 def test_scores_equal_the_plain_reference(letters, threshold, monkeypatch):
     # Small chunks and buffers, so that pruning and flushing both happen many times.
-    monkeypatch.setattr(lens, "_FIRST_CHUNK", 16)
+    monkeypatch.setattr(lens, "_CHUNK", 16)
     monkeypatch.setattr(scan, "_LEAST_BUFFER", 2**12)
     model, rng = tiny_model(), random.Random(1)
     rows = [
@@ -93,7 +93,7 @@ def test_scores_equal_the_plain_reference(letters, threshold, monkeypatch):
 
 
 def test_the_papers_neuron_filter_is_exact(monkeypatch):
-    monkeypatch.setattr(lens, "_FIRST_CHUNK", 16)
+    monkeypatch.setattr(lens, "_CHUNK", 16)
     model = tiny_model(seed=3)
     with running(model) as runner:
         examples = examples_of(runner, [{"prompt": "x:", "answer": "A"}, {"prompt": "y:", "answer": "B"}])

@@ -160,8 +160,7 @@ def test_vocabulary_tokens_are_shown_only_where_they_stand_out():
     with running(planted()) as runner:
         lens, noise = Lens(runner), torch.randn(64, generator=torch.Generator().manual_seed(0))
         noise[2:4] = 0
-        writes = lens.fold(torch.stack([torch.eye(64)[2], noise]))
-        writes[0, 3] = 0
+        writes = torch.stack([torch.eye(64)[2], noise])
         runner.model.get_output_embeddings().weight.data[BLUE] = 0
         assert standing_out(runner, lens, writes) == [[" red"], []]
 

@@ -10,7 +10,8 @@ from rasteer.model.execution.products import fp32_product
 from rasteer.model.execution.runner import Runner
 from rasteer.patches.low_rank import LowRank
 
-_FIRST_CHUNK, _LARGEST_CHUNK = 512, 4096
+# So many tokens are read at once.
+_CHUNK = 1024
 
 
 class Lens:
@@ -20,7 +21,7 @@ class Lens:
         """By default it works where the unembedding is."""
         self.size = runner.encoder.size
         self._vectors = runner.anatomy.token_vectors()[: self.size].to(device)
-        parts = self._vectors.split(_LARGEST_CHUNK)
+        parts = self._vectors.split(_CHUNK)
         self._mean = torch.stack([part.float().sum(0) for part in parts]).sum(0) / self.size
         self._norm = runner.anatomy.final_norm
         self._scale = runner.anatomy.logit_scale
@@ -29,31 +30,19 @@ class Lens:
     @cached_property
     def chunks(self) -> list[Tensor]:
         """The vocabulary, the longest vectors first: they win most maxima, so a scan can stop early."""
-        lengths = [self.columns(part).norm(dim=0) for part in torch.arange(self.size).split(_LARGEST_CHUNK)]
-        return list(torch.cat(lengths).argsort(descending=True).tensor_split(_borders(self.size)))
+        lengths = [self.columns(part).norm(dim=0) for part in torch.arange(self.size).split(_CHUNK)]
+        return list(torch.cat(lengths).argsort(descending=True).split(_CHUNK))
 
     def columns(self, tokens: Tensor | list[int]) -> Tensor:
         """[hidden, tokens]: a write to the stream, times this, gives those tokens' lens logits."""
-        vectors = (self._vectors[tokens] - self._mean) * (self._norm.scale.to(self.device) * self._scale)
+        rows = self._vectors.index_select(0, torch.as_tensor(tokens, dtype=torch.long, device=self.device))
+        vectors = (rows - self._mean).mul_(self._norm.scale.to(self.device) * self._scale)
         return self._norm.centre(vectors).T
 
-    def fold(self, written: Tensor) -> Tensor:
-        """Writes [..., hidden], made ready for `logits`."""
-        return self._norm.linear(written.to(self.device)) * self._scale
-
-    def logits(self, folded: Tensor, tokens: Tensor | None = None) -> Tensor:
-        """[writes, hidden] -> [writes, tokens], by default over the whole vocabulary."""
-        offsets = -(folded @ self._mean)[:, None]
-        if tokens is None:
-            return fp32_product(folded, self._vectors).add_(offsets)
-        return torch.addmm(offsets, folded, self._vectors[tokens].float().T)
-
-
-def _borders(size: int) -> list[int]:
-    borders = [_FIRST_CHUNK]
-    while borders[-1] < size:
-        borders.append(borders[-1] + min(borders[-1], _LARGEST_CHUNK))
-    return borders[:-1]
+    def logits(self, writes: Tensor) -> Tensor:
+        """[writes, hidden] -> [writes, vocabulary]"""
+        folded = self._norm.linear(writes.to(self.device)) * self._scale
+        return fp32_product(folded, self._vectors) - (folded @ self._mean)[:, None]
 
 
 def directions_of(site: Site, update: LowRank | None) -> Tensor:

@@ -66,7 +66,7 @@ def describe(
         in_play = (row.mistake_tokens if is_early else row.choice_tokens for row in rows)
         tokens = sorted({token for part in in_play for token in part if token < lens.size})
         pieces = [runner.encoder.pieces[token] for token in tokens]
-        logits = lens.logits(writes[chosen].flatten(0, 1), torch.tensor(tokens)).cpu()
+        logits = (writes[chosen].flatten(0, 1) @ lens.columns(tokens)).cpu()
         for index, by_row in zip(chosen, logits.split(len(rows)), strict=True):
             descriptions[index] = _description(by_row.numpy(), pieces, lengths[index], drawn)
     promotes = standing_out(runner, lens, writes.mean(1))
@@ -125,13 +125,13 @@ def _description(
 def writes_of(
     lens: Lens, homes: Sequence[Home], values: Sequence[Tensor], update: LowRank | None = None
 ) -> list[Tensor]:
-    """Each component's activations [..., width] as its writes [..., hidden], folded for `lens.logits`."""
+    """Each component's activations [..., width] as its writes [..., hidden], on the lens's device."""
     writes: dict[int, Tensor] = {}
     for site in {site.path: site for site, _ in homes}.values():
         directions = directions_of(site, update)
         for index, (home, inputs) in enumerate(homes):
             if home is site:
-                writes[index] = lens.fold(values[index].to(directions.device) @ directions[inputs])
+                writes[index] = (values[index].to(directions.device) @ directions[inputs]).to(lens.device)
     return [writes[index] for index in range(len(homes))]
 
 
