@@ -2,16 +2,14 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from pathlib import Path
+from dataclasses import replace
+from typing import NamedTuple
 
-import numpy as np
 import torch
-from safetensors.numpy import load_file, save_file
 from torch import Tensor
 
 from rasteer import workers
-from rasteer.diagnosis.lens.decisions import Decider, Decision, mistake
+from rasteer.diagnosis.lens.decisions import Decider, mistake
 from rasteer.diagnosis.lens.logits import Lens
 from rasteer.diagnosis.lens.scores import ARRAYS, Scores
 from rasteer.diagnosis.lens.soundness import Design, Votes, find_sound
@@ -25,7 +23,7 @@ from rasteer.model.execution.runner import Runner
 from rasteer.model.hooks.capture import capture
 from rasteer.patches.change import Change
 from rasteer.progress import track
-from rasteer.storage import cached
+from rasteer.storage.cache import cached_tensors
 
 _LEAST_BUFFER = 2**26
 _TALLIES = {"heads": HeadTally, "neurons": NeuronTally}
@@ -39,23 +37,20 @@ def diagnose_components(
     With `components` "none" this is one scoring pass without the lens, for `failed`, `spread` and `gap`.
     """
 
-    def scan(lens: Lens, room: int) -> dict[str, np.ndarray]:
+    def scan(lens: Lens, room: int) -> dict[str, Tensor]:
         with runner.reusing_prefix((runner.key, Change().id)):
             return _Scan(runner, lens, examples, components, promotion).run(room)
 
-    def build() -> dict[str, np.ndarray]:
+    def build() -> dict[str, Tensor]:
         if components == "none":
             return _without_components(runner, examples)
         room = max(_LEAST_BUFFER, sum(weight.numel() for weight in runner.model.parameters()) // 16)
-        arrays = runner.attempt(lambda: scan(Lens(runner), room), len(examples))
+        scores = runner.attempt(lambda: scan(Lens(runner), room), len(examples))
         # If memory ran out the counts are half done, so they start again, and leave the model its device.
-        return arrays or scan(Lens(runner, "cpu"), room // 16)
-
-    def save(arrays: dict[str, np.ndarray], path: Path) -> None:
-        save_file({name: np.ascontiguousarray(array) for name, array in arrays.items()}, path)
+        return scores or scan(Lens(runner, "cpu"), room // 16)
 
     key = runner.key, hash_examples(examples), components, promotion, ARRAYS
-    arrays = cached("diagnosis", key, build, save, load_file)
+    arrays = {name: tensor.numpy() for name, tensor in cached_tensors("diagnosis", key, build).items()}
     return Scores(runner.shape, components, list(_groups_of(examples)), **arrays)
 
 
@@ -64,55 +59,56 @@ def _groups_of(examples: Sequence[Example]) -> Counter[str]:
     return Counter(example.row.group for example in examples) or Counter(all=0)
 
 
-def _without_components(runner: Runner, examples: Sequence[Example]) -> dict[str, np.ndarray]:
-    def work(rows: list[Example], batch: Batch) -> list[tuple[float, float | None]]:
-        states = runner.hidden(batch)
-        readings = _finite(read(runner, rows, batch, states))
-        mistakes = [mistake(options) for options in readings]
-        gaps = iter(_logit_gaps(runner, states, [wrong for wrong in mistakes if wrong]))
-        pairs = zip(readings, mistakes, strict=True)
-        return [(float(margin(options)), next(gaps) if wrong else None) for options, wrong in pairs]
+class _Outcome(NamedTuple):
+    """`gap` is the right logit less the wrong one at the row's mistake, and None for a row without one."""
 
-    with runner.reusing_prefix((runner.key, Change().id)):
-        readings = runner.map(examples, Example.spans, work, "Diagnosing") if examples else []
-    margins, gaps = [lead for lead, _ in readings], [gap for _, gap in readings]
-    groups, row_groups = _groups_of(examples), [example.row.group for example in examples]
+    margin: float
+    gap: float | None
+
+
+def _outcomes(runner: Runner, readings: list[list[Reading]], states: Tensor) -> list[_Outcome]:
+    """For each row of a batch, whose `states` are [wanted, hidden]."""
+    if not all(reading.top_logits[:, 0].isfinite().all() for options in readings for reading in options):
+        raise RasteerError("The model's logits are not finite in this dtype. Use --dtype float32.")
+    mistakes = {row: wrong for row, options in enumerate(readings) if (wrong := mistake(options))}
+    logits, at = runner.anatomy.logits(states[[m.slot for m in mistakes.values()]]), range(len(mistakes))
+    right, wrong = [m.token for m in mistakes.values()], [m.rivals[0] for m in mistakes.values()]
+    gaps = dict(zip(mistakes, (logits[at, right] - logits[at, wrong]).tolist(), strict=True))
+    return [_Outcome(float(margin(options)), gaps.get(row)) for row, options in enumerate(readings)]
+
+
+def _row_scores(examples: Sequence[Example], outcomes: list[_Outcome]) -> dict[str, Tensor]:
+    """The arrays of `Scores` that need no lens."""
+    gaps = [outcome.gap for outcome in outcomes if outcome.gap is not None]
+    margins, groups = [outcome.margin for outcome in outcomes], [example.row.group for example in examples]
     return {
-        **{name: np.zeros(0, np.float32) for name in ("precision", "recall", "f1", "contribution")},
-        "near_top": np.zeros(0, bool),
-        "right": np.zeros((0, len(groups)), np.int32),
-        "rows": np.array(list(groups.values()), np.int32),
-        "failed": np.array([gap is not None for gap in gaps], bool),
-        "gap": np.array([np.mean([gap for gap in gaps if gap is not None] or [0])], np.float32),
-        "spread": np.array([spread_within(margins, row_groups)], np.float32),
+        "rows": torch.tensor(list(_groups_of(examples).values()), dtype=torch.int32),
+        "failed": torch.tensor([outcome.gap is not None for outcome in outcomes], dtype=torch.bool),
+        "gap": torch.tensor([sum(gaps) / max(len(gaps), 1)]),
+        "spread": torch.tensor([spread_within(margins, groups)]),
     }
 
 
-def _finite(readings: list[list[Reading]]) -> list[list[Reading]]:
-    if not all(reading.top_logits[:, 0].isfinite().all() for options in readings for reading in options):
-        raise RasteerError("The model's logits are not finite in this dtype. Use --dtype float32.")
-    return readings
+def _without_components(runner: Runner, examples: Sequence[Example]) -> dict[str, Tensor]:
+    def work(rows: list[Example], batch: Batch) -> list[_Outcome]:
+        states = runner.hidden(batch)
+        return _outcomes(runner, read(runner, rows, batch, states), states)
+
+    with runner.reusing_prefix((runner.key, Change().id)):
+        outcomes = runner.map(examples, Example.spans, work, "Diagnosing") if examples else []
+    return {
+        **_row_scores(examples, outcomes),
+        **{name: torch.zeros(0) for name in ("precision", "recall", "f1", "contribution")},
+        "near_top": torch.zeros(0, dtype=torch.bool),
+        "right": torch.zeros(0, len(_groups_of(examples)), dtype=torch.int32),
+    }
 
 
-def _logit_gaps(runner: Runner, states: Tensor, mistakes: list[Decision]) -> list[float]:
-    """Right logit - wrong logit, for each mistake. `states` is [wanted, hidden]."""
-    logits, rows = runner.anatomy.logits(states[[m.slot for m in mistakes]]), list(range(len(mistakes)))
-    right, wrong = [m.token for m in mistakes], [m.rivals[0] for m in mistakes]
-    return (logits[rows, right] - logits[rows, wrong]).tolist()
+class _Sample(NamedTuple):
+    """By site path, the activations [places, inputs]; and what a tally must know of each place."""
 
-
-@dataclass(frozen=True)
-class _Findings:
-    """One batch. The values are by site path, each [rows or mistakes, inputs]."""
-
-    decisions: list[Decision]
     values: dict[str, Tensor]
-    choice_values: dict[str, Tensor]
-    mistake_values: dict[str, Tensor]
-    contrasts: Tensor  # [mistakes, hidden]
-    gap: float
-    failed: list[bool]
-    margins: Tensor  # [rows]
+    notes: list
 
 
 class _Buffer:
@@ -123,9 +119,9 @@ class _Buffer:
         self._values: list[list[Tensor]] = []
         self._notes: list = []
 
-    def add(self, values: dict[str, Tensor], notes: Sequence) -> None:
-        self._values.append([values[tally.site.path] for tally in self._tallies])
-        self._notes += notes
+    def add(self, sample: _Sample) -> None:
+        self._values.append([sample.values[tally.site.path] for tally in self._tallies])
+        self._notes += sample.notes
         if sum(part.nbytes for parts in self._values for part in parts) >= self._room:
             self.flush()
 
@@ -150,58 +146,53 @@ class _Scan:
             _TALLIES[site.kind](site, lens, self.answers, len(self.groups), promotion)
             for site in track(self.sites, "Reading neurons through the lens")
         ]
-        self.design = Design(examples, [self.decider.choice(example) for example in examples])
+        self.choices = [self.decider.choice(example) for example in examples]
+        self.design = Design(examples, self.choices)
         self.votes = [Votes(site, self.lens, self.design) for site in self.sites]
-        self.rows = torch.zeros(len(self.groups), len(self.answers))
-        self.mistakes = torch.zeros(2, dtype=torch.float64)  # Their count, and their summed logit gap.
 
-    def run(self, room: int) -> dict[str, np.ndarray]:
+    def run(self, room: int) -> dict[str, Tensor]:
         """`room` is the bytes of activations to buffer."""
         by_kind = [[t for t in self.tallies if t.site.kind == kind] for kind in ("heads", "neurons")]
-        decided = [_Buffer(by_kind[0], room, Tally.add), _Buffer(by_kind[1], room // 4, Tally.add)]
+        heads, neurons = _Buffer(by_kind[0], room, Tally.add), _Buffer(by_kind[1], room // 4, Tally.add)
         mistaken = _Buffer(self.tallies, room // 4, Tally.add_mistakes)
         voted = _Buffer(self.votes, room // 4, Votes.add)
         column = {token: index for index, token in enumerate(self.answers)}
-        mine, numbers = workers.share(self.examples), workers.share(range(len(self.examples)))
-        failed, margins = torch.zeros(len(mine), dtype=torch.bool), torch.zeros(len(mine))
-        for indices, findings in self.runner.batches(mine, Example.spans, self._look, "Diagnosing"):
-            row_groups = (self.groups[mine[index].row.group] for index in indices)
-            notes = list(zip(findings.decisions, row_groups, strict=True))
-            for decision, group in notes:
-                self.rows[group, column[decision.token]] += 1
-            for buffer in decided:
-                buffer.add(findings.values, notes)
-            mistaken.add(findings.mistake_values, list(findings.contrasts))
-            self._add_tested(voted, findings, [numbers[index] for index in indices])
-            self.mistakes += torch.tensor([len(findings.contrasts), findings.gap])
-            failed[indices], margins[indices] = torch.tensor(findings.failed), findings.margins
-        for buffer in (*decided, mistaken, voted):
+        rows, outcomes = torch.zeros(len(self.groups), len(self.answers)), dict[int, _Outcome]()
+        mine = workers.share(range(len(self.examples)))
+        batches = self.runner.batches(mine, lambda n: self.examples[n].spans(), self._look, "Diagnosing")
+        for indices, (found, at_decisions, at_choices, at_mistakes) in batches:
+            outcomes.update(zip(indices, found, strict=True))
+            for decision, group in at_decisions.notes:
+                rows[group, column[decision.token]] += 1
+            heads.add(at_decisions)
+            neurons.add(at_decisions)
+            mistaken.add(at_mistakes)
+            voted.add(at_choices)
+        for buffer in (heads, neurons, mistaken, voted):
             buffer.flush()
-        groups = [example.row.group for example in self.examples]
-        return self._scores() | {
-            "failed": np.array(workers.joined(failed.tolist()), dtype=bool),
-            "spread": np.array([spread_within(workers.joined(margins.tolist()), groups)], np.float32),
-        }
+        by_row = _row_scores(self.examples, workers.joined([outcomes[at] for at in sorted(outcomes)]))
+        return by_row | self._scores(workers.summed(rows), int(by_row["failed"].sum()))
 
-    def _add_tested(self, buffer: _Buffer, findings: _Findings, numbers: list[int]) -> None:
-        tested = {at: self.design.row_of[n] for at, n in enumerate(numbers) if n in self.design.row_of}
-        values = {path: site_values[list(tested)] for path, site_values in findings.choice_values.items()}
-        buffer.add(values, list(tested.values()))
-
-    def _look(self, examples: list[Example], batch: Batch) -> _Findings:
+    def _look(self, numbers: list[int], batch: Batch) -> tuple[list[_Outcome], _Sample, _Sample, _Sample]:
+        """The rows' outcomes, and their activations: at decisions, at tested choices, and at mistakes."""
         # A long answer's activations would take gigabytes. A second pass then reads the few that count.
         is_long = len(batch.wanted) > 4 * self.runner.reads
         seen = capture(self.runner, batch, [] if is_long else self.sites)
-        readings = _finite(read(self.runner, examples, batch, seen.states))
-        decisions = [self.decider.decide(options) for options in readings]
-        positions = (self.decider.choice(example).position for example in examples)
-        choices = [options[0].slots[at] for options, at in zip(readings, positions, strict=True)]
-        errors = [mistake(options) for options in readings]
-        mistakes = [m for m in errors if m and max(m.token, *m.rivals) < self.lens.size]
+        examples = [self.examples[number] for number in numbers]
+        readings = read(self.runner, examples, batch, seen.states)
+        outcomes = _outcomes(self.runner, readings, seen.states)
+        decisions = list(map(self.decider.decide, readings))
+        groups = [self.groups[example.row.group] for example in examples]
+        tested = {
+            self.design.row_of[number]: options[0].slots[self.choices[number].position]
+            for number, options in zip(numbers, readings, strict=True)
+            if number in self.design.row_of
+        }
+        mistakes = [m for m in map(mistake, readings) if m and max(m.token, *m.rivals) < self.lens.size]
         right, wrong = [m.token for m in mistakes], [m.rivals[0] for m in mistakes]
-        contrasts = (self.lens.columns(right) - self.lens.columns(wrong)).T
-        gap = sum(_logit_gaps(self.runner, seen.states, mistakes))
-        places = [[d.slot for d in decisions], choices, [m.slot for m in mistakes]]
+        places = [[d.slot for d in decisions], list(tested.values()), [m.slot for m in mistakes]]
+        spreads = seen.spread[places[2]].to(self.lens.device)
+        contrasts = (self.lens.columns(right) - self.lens.columns(wrong)).T / spreads
         if is_long:
             wanted = [batch.wanted[slot] for chosen in places for slot in chosen]
             seen = capture(self.runner, replace(batch, wanted=wanted), self.sites)
@@ -209,19 +200,15 @@ class _Scan:
         at_decisions, at_choices, at_mistakes = (
             {path: values[chosen] for path, values in seen.activations.items()} for chosen in places
         )
-        return _Findings(
-            decisions,
-            at_decisions,
-            at_choices,
-            at_mistakes,
-            contrasts / seen.spread[places[2]].to(contrasts.device),
-            gap,
-            [m is not None for m in errors],
-            torch.stack([margin(options) for options in readings]).float(),
+        return (
+            outcomes,
+            _Sample(at_decisions, list(zip(decisions, groups, strict=True))),
+            _Sample(at_choices, list(tested)),
+            _Sample(at_mistakes, list(contrasts)),
         )
 
-    def _scores(self) -> dict[str, np.ndarray]:
-        rows, (failing, gap) = workers.summed(self.rows), workers.summed(self.mistakes).tolist()
+    def _scores(self, rows: Tensor, failing: int) -> dict[str, Tensor]:
+        """`rows` [groups, answers] counts the decisions by their right token."""
         sizes = rows.sum(1, keepdim=True)
         # A group's token is set against the rows with another answer, weighted to be as many as its own.
         others = rows.sum() - rows.sum(0)
@@ -235,15 +222,12 @@ class _Scan:
         precision = (recall / (recall + alarms)).nan_to_num(0)
         f1 = (2 * precision * recall / (precision + recall)).nan_to_num(0)
         undefined = 1.0 if (others[rows.sum(0) > 0] > 0).all() else torch.nan
-        tensors = {
+        return {
             "right": total("right").T.int(),
-            "rows": sizes[:, 0].int(),
             "precision": precision.mean(0) * undefined,
             "recall": recall.mean(0),
             "f1": f1.mean(0) * undefined,
             "contribution": total("contribution") / max(failing, 1),
             "near_top": torch.cat([tally.near_top for tally in self.tallies]),
-            "gap": torch.tensor([gap / max(failing, 1)]),
             **find_sound(self.votes, self.design),
         }
-        return {name: tensor.numpy() for name, tensor in tensors.items()}
