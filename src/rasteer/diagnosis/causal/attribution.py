@@ -104,14 +104,13 @@ def attribute(runner: Runner, example: Example, pair: TokenPair, change: Change,
     batch = last_tokens_batch(runner, tokens, first_studied(len(tokens)))
     with Change(update=change.update).steer(runner)():
         seen = capture(runner, batch, runner.anatomy.sites, change.gains)
-    lens, slot = Lens(runner), 0
-    logits = runner.anatomy.logits(seen.states)[slot]
+    lens, logits = Lens(runner), runner.anatomy.logits(seen.states)[0]
     difference = float(logits[pair.right] - logits[pair.wrong])
     right, wrong = lens.columns([pair.right, pair.wrong]).T
-    contrast = (right - wrong) / float(seen.spread[slot])
+    contrast = (right - wrong) / float(seen.spread[0])
     parts = torch.zeros(runner.shape.size)
     for site in runner.anatomy.sites:
-        values = seen.activations[site.path][slot]
+        values = seen.activations[site.path][0]
         effects = values * (directions_of(site, change.update) @ contrast.to(values.device))
         parts[site.place] = effects.view(site.count, -1).sum(1).cpu()
     if not parts.isfinite().all():
@@ -120,9 +119,9 @@ def attribute(runner: Runner, example: Example, pair: TokenPair, change: Change,
     names = [runner.shape.name(position) for position in shown]
     leading = list(dict.fromkeys(names[:20] + names[-20:]))
     homes = [locate(runner, runner.shape.position(name)) for name in leading]
-    values_at_homes = [seen.activations[site.path][slot, at] for site, at in homes]
-    writes = writes_of(lens, homes, values_at_homes, change.update)
-    promotes = dict(zip(leading, standing_out(runner, lens, torch.stack(writes)), strict=True))
+    values_at_homes = [seen.activations[site.path][0, at] for site, at in homes]
+    writes = writes_of(homes, values_at_homes, change.update)
+    promotes = dict(zip(leading, standing_out(runner, lens, writes), strict=True))
     rest = parts.index_fill(0, torch.tensor(shown), 0).double()
     listed = [
         Part(name=name, contribution=push, promotes=promotes.get(name, []), gain=change.gains.get(name, 1.0))

@@ -37,11 +37,10 @@ Home = tuple[Site, slice]
 
 @dataclass(frozen=True)
 class _Row:
-    """`values` joins the components' activations. The tokens are those in play at each position."""
+    """Each field holds two places: where the task's answers differ, and where the model goes wrong."""
 
-    values: Tensor
-    choice_tokens: Tokens
-    mistake_tokens: Tokens
+    values: Tensor  # [2, inputs]: the components' activations, joined
+    tokens: tuple[Tokens, Tokens]  # Those in play.
 
 
 def describe(
@@ -54,50 +53,41 @@ def describe(
     """
     if not names:
         return {}, {}
-    lens, decider = Lens(runner), Decider(examples, runner.encoder.size)
+    lens, drawn = Lens(runner), sample(examples, _ROWS)
     homes = [locate(runner, runner.shape.position(name)) for name in names]
-    drawn = sample(examples, _ROWS)
-    rows = _read(runner, decider, drawn, homes, [name in at_mistakes for name in names])
-    values = torch.stack([row.values for row in rows]).to(lens.device)
-    writes = torch.stack(writes_of(lens, homes, values.split([site.width for site, _ in homes], 1)))
-    lengths, descriptions = writes.norm(dim=2).tolist(), {}
-    for is_early in {name in at_mistakes for name in names}:
-        chosen = [index for index, name in enumerate(names) if (name in at_mistakes) == is_early]
-        in_play = (row.mistake_tokens if is_early else row.choice_tokens for row in rows)
-        tokens = sorted({token for part in in_play for token in part if token < lens.size})
-        pieces = [runner.encoder.pieces[token] for token in tokens]
-        logits = (writes[chosen].flatten(0, 1) @ lens.columns(tokens)).cpu()
-        for index, by_row in zip(chosen, logits.split(len(rows)), strict=True):
-            descriptions[index] = _description(by_row.numpy(), pieces, lengths[index], drawn)
-    promotes = standing_out(runner, lens, writes.mean(1))
-    return {name: descriptions[at] for at, name in enumerate(names)}, dict(zip(names, promotes, strict=True))
+    rows = _read(runner, Decider(examples, lens.size), drawn, homes)
+    places = [int(name in at_mistakes) for name in names]
+    by_name = torch.stack([row.values for row in rows]).split([site.width for site, _ in homes], 2)
+    writes = writes_of(homes, [values[:, place] for values, place in zip(by_name, places, strict=True)])
+    in_play = [sorted({t for row in rows for t in row.tokens[place] if t < lens.size}) for place in (0, 1)]
+    columns = [lens.columns(tokens).cpu() for tokens in in_play]
+    pieces = [[runner.encoder.pieces[token] for token in tokens] for tokens in in_play]
+    descriptions = {
+        name: _description(written, columns[place], pieces[place], drawn)
+        for name, written, place in zip(names, writes.cpu(), places, strict=True)
+    }
+    return descriptions, dict(zip(names, standing_out(runner, lens, writes.mean(1)), strict=True))
 
 
-def _read(
-    runner: Runner, decider: Decider, examples: list[Example], homes: list[Home], early: list[bool]
-) -> list[_Row]:
+def _read(runner: Runner, decider: Decider, examples: list[Example], homes: list[Home]) -> list[_Row]:
     sites = list({site.path: site for site, _ in homes}.values())
 
-    def work(rows: list[Example], batch: Batch) -> list[_Row]:
+    def work(items: list[tuple[Example, int]], batch: Batch) -> list[_Row]:
         seen, slots, in_play = capture(runner, batch, sites), [], []
-        for example, readings in zip(rows, read(runner, rows, batch, seen.states), strict=True):
-            position, wrong = positions[id(example)], mistake(readings)
-            slot = readings[0].slots[position]
+        by_row = read(runner, [example for example, _ in items], batch, seen.states)
+        for (example, position), readings in zip(items, by_row, strict=True):
+            slot, wrong = readings[0].slots[position], mistake(readings)
             tokens = tuple(token for option in example.options for token in option.tokens[position:][:1])
             mistaken = (wrong.token, *wrong.rivals) if wrong else tokens
             in_play.append((tokens + mistaken if wrong and wrong.slot == slot else tokens, mistaken))
             slots.append((slot, wrong.slot if wrong else slot))
         columns = [seen.activations[site.path][:, inputs].to(runner.device) for site, inputs in homes]
-        at_choices, at_mistakes = torch.cat(columns, 1)[torch.tensor(slots).T].cpu()
-        values = torch.where(is_early, at_mistakes, at_choices)
-        return [_Row(row.clone(), *tokens) for row, tokens in zip(values, in_play, strict=True)]
+        values = torch.cat(columns, 1)[torch.tensor(slots)].cpu()
+        return [_Row(row.clone(), tokens) for row, tokens in zip(values, in_play, strict=True)]
 
-    is_early = torch.tensor(early).repeat_interleave(torch.tensor([site.width for site, _ in homes]))
-    places = [decider.choice(example).position for example in examples]
-    shortened = list(map(_up_to, examples, places))
-    positions = dict(zip(map(id, shortened), places, strict=True))
+    items = [(_up_to(example, at := decider.choice(example).position), at) for example in examples]
     with runner.reusing_prefix():
-        return runner.map(shortened, Example.spans, work, "Reading components")
+        return runner.map(items, lambda item: item[0].spans(), work, "Reading components")
 
 
 def _up_to(example: Example, position: int) -> Example:
@@ -108,31 +98,28 @@ def _up_to(example: Example, position: int) -> Example:
     return replace(example, options=(replace(example.answer, tokens=tokens[: position + 1], ending=None),))
 
 
-def _description(
-    logits: np.ndarray, pieces: list[str], lengths: list[float], examples: list[Example]
-) -> Description:
-    """`logits` is [rows, pieces], and `lengths` [rows] are those of the writes."""
+def _description(writes: Tensor, columns: Tensor, pieces: list[str], examples: list[Example]) -> Description:
+    """`writes` is [rows, hidden], and `columns` [hidden, pieces] are the lens's."""
+    logits, lengths = (writes @ columns).numpy(), writes.norm(dim=1).numpy()
 
     def often_first(values: np.ndarray) -> list[str]:
         counts = Counter(values.argmax(1)[values.max(1) > 0].tolist())
         return [pieces[at] for at, count in counts.most_common(_TOKENS) if count >= _OFTEN * len(values)]
 
-    strongest = [examples[at] for at in np.argsort(-np.array(lengths), kind="stable") if lengths[at] > 0]
+    strongest = [examples[at] for at in np.argsort(-lengths, kind="stable") if lengths[at] > 0]
     excerpts = [Excerpt(prompt_end(e.row.prompt, 100), beginning(e.answer.text, 60)) for e in strongest]
     return Description(often_first(logits), often_first(-logits), list(dict.fromkeys(excerpts))[:_EXAMPLES])
 
 
-def writes_of(
-    lens: Lens, homes: Sequence[Home], values: Sequence[Tensor], update: LowRank | None = None
-) -> list[Tensor]:
-    """Each component's activations [..., width] as its writes [..., hidden], on the lens's device."""
+def writes_of(homes: Sequence[Home], values: Sequence[Tensor], update: LowRank | None = None) -> Tensor:
+    """Each component's activations [..., width] as its writes: [components, ..., hidden]."""
     writes: dict[int, Tensor] = {}
     for site in {site.path: site for site, _ in homes}.values():
         directions = directions_of(site, update)
         for index, (home, inputs) in enumerate(homes):
             if home is site:
-                writes[index] = (values[index].to(directions.device) @ directions[inputs]).to(lens.device)
-    return [writes[index] for index in range(len(homes))]
+                writes[index] = values[index].to(directions.device) @ directions[inputs]
+    return torch.stack([writes[index].to(writes[0].device) for index in range(len(homes))])
 
 
 def standing_out(runner: Runner, lens: Lens, writes: Tensor) -> list[list[str]]:
