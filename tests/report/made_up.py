@@ -168,7 +168,7 @@ def explanation(word="x", parts=12):
         ]
         rest = {"other_heads": 0.3, "other_neurons": -0.2, "remainder": 0.05}
         total = sum(part["contribution"] for part in listed) + sum(rest.values())
-        said = {"says": word, "correct": False, "respelled": False}
+        said = {"says": word, "ended": False, "correct": False, "respelled": False}
         causes = [{"name": "L0H1", "effect": -2.0}, {"name": "L0N7", "effect": 0.5}]
         tokens = [{"text": "a b\n", "effect": 0.2, "span": 1}, {"text": word, "effect": -1.0, "span": 1}]
         said |= {"causes": causes, "head_causes": causes[:1], "tokens": tokens}

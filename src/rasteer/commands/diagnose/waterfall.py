@@ -48,7 +48,7 @@ def of_pushes(side: ModelExplanation, each_side: int) -> list[Step]:
 
 def of_causes(side: ModelExplanation, each_side: int) -> list[Step]:
     """Measured effects do not add up, so each starts from 0. The worst comes first."""
-    causes = side.get("causes", [])
+    causes = side["causes"]
     shown = causes if len(causes) <= 2 * each_side else causes[:each_side] + causes[-each_side:]
     return [Step(one["name"], 0.0, one["effect"], "right" if one["effect"] > 0 else "wrong") for one in shown]
 

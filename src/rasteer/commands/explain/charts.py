@@ -2,7 +2,7 @@
 
 from matplotlib.figure import Figure
 
-from rasteer.commands.diagnose.waterfall import Step, extent
+from rasteer.commands.diagnose.waterfall import extent
 from rasteer.commands.diagnose.waterfall_chart import draw_steps, height_of, record_of
 from rasteer.commands.explain import display
 from rasteer.commands.explain.result import Explanation
@@ -12,11 +12,7 @@ from rasteer.report.safety import figure_label, visible
 
 
 def charts(result: Explanation) -> dict[str, Chart]:
-    steps = {side.title: side.steps for side in display.sides(result, 20)}
-    return {"waterfall": explanation(result, steps)}
-
-
-def explanation(result: Explanation, sides: dict[str, list[Step]]) -> Chart:
+    sides = {side.title: side.steps for side in display.sides(result, 20)}
     right, wrong = (figure_label(visible(token), 16) for token in (result.right_token, result.wrong_token))
     scale = extent(step for steps in sides.values() for step in steps)
     size = 4.6 * len(sides), max(map(height_of, sides.values())) + 0.3
@@ -27,4 +23,4 @@ def explanation(result: Explanation, sides: dict[str, list[Step]]) -> Chart:
         axes.set_title(title, loc="left", size=FONT_SIZE + 1, color=INK, weight="bold")
         draw_steps(axes, steps, scale)
     rows = [{"model": title, **record_of(step)} for title, steps in sides.items() for step in steps]
-    return Chart(figure, rows, "The pushes for the right token and for the wrong one")
+    return {"waterfall": Chart(figure, rows, "The pushes for the right token and for the wrong one")}

@@ -41,7 +41,6 @@ class Token:
 class Side:
     """The base model, or the patched one."""
 
-    name: str
     title: str
     explained: ModelExplanation
     steps: list[Step]
@@ -49,7 +48,7 @@ class Side:
 
     @property
     def tokens(self) -> list[Token]:
-        listed = self.explained.get("tokens", [])
+        listed = self.explained["tokens"]
         largest = max((abs(token["effect"]) for token in listed), default=0) or 1
         return [Token(token["text"], token["effect"], abs(token["effect"]) / largest) for token in listed]
 
@@ -68,7 +67,7 @@ class Side:
     def verdict(self) -> str:
         if self.explained["respelled"]:
             return "the right text in other tokens: a respelling, not a real failure"
-        ending = "; it ends there" if self.explained.get("ended") else ""
+        ending = "; it ends there" if self.explained["ended"] else ""
         return ("right" if self.explained["correct"] else "wrong") + ending
 
     @property
@@ -83,10 +82,10 @@ def _worst(effects: list[tuple[str, float]]) -> str:
 
 
 def sides(result: Explanation, each_side: int = _EACH_SIDE) -> list[Side]:
-    models = ("before", "Base model", result.before), ("after", "With the patch", result.after)
+    models = ("Base model", result.before), ("With the patch", result.after)
     return [
-        Side(name, title, explained, of_pushes(explained, each_side), of_causes(explained, each_side))
-        for name, title, explained in models
+        Side(title, explained, of_pushes(explained, each_side), of_causes(explained, each_side))
+        for title, explained in models
         if explained
     ]
 
@@ -116,17 +115,22 @@ def _side(side: Side, scale: tuple[float, float], cause_scale: tuple[float, floa
     is_right = side.explained["correct"] or side.explained["respelled"]
     verdict = f"  ({side.verdict})", RIGHT if is_right else WRONG
     says = Text.assemble("It writes ", (visible(side.explained["says"]), "bold"), verdict)
-    blocks = [section(f"{side.title}: {side.outcome}", says)]
     poles = "← wrong".ljust(_BAR - 7) + "right →"
-    if causes := [_cells(step.name.ljust(13), step, cause_scale) for step in side.causes]:
-        grid = table(["Component", "effect", poles], causes)
-        blocks.append(section("Causes, measured by silencing each component", grid, side.worst_heads))
-    if side.tokens:
-        prompt = _highlighted(side.tokens)
-        blocks.append(section("The prompt's tokens, measured by removing each", prompt, side.worst_tokens))
-    rows = [[*_cells(step.label, step, scale), tokens(step.promotes, 22)] for step in side.steps]
-    pushes = table(["Part", "push", poles, "promotes"], rows, left=(0, 3))
-    return stacked(*blocks, section("Direct pushes, read through the lens", pushes))
+    causes = table(
+        ["Component", "effect", poles],
+        [_cells(step.name.ljust(13), step, cause_scale) for step in side.causes],
+    )
+    pushes = [[*_cells(step.label, step, scale), tokens(step.promotes, 22)] for step in side.steps]
+    return stacked(
+        section(f"{side.title}: {side.outcome}", says),
+        section("Causes, measured by silencing each component", causes, side.worst_heads),
+        section(
+            "The prompt's tokens, measured by removing each", _highlighted(side.tokens), side.worst_tokens
+        ),
+        section(
+            "Direct pushes, read through the lens", table(["Part", "push", poles, "promotes"], pushes, (0, 3))
+        ),
+    )
 
 
 def _cells(label: str, step: Step, scale: tuple[float, float]) -> list[Text]:

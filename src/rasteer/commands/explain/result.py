@@ -39,7 +39,7 @@ class Explanation(Result):
     @property
     def tokens(self) -> list[TokenEffect]:
         """The prompt's tokens, with their effects on the base model."""
-        return self.before.get("tokens", [])
+        return self.before["tokens"]
 
     def to_frame(self) -> Any:
         """A pandas DataFrame of the parts."""
