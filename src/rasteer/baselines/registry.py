@@ -12,15 +12,11 @@ from rasteer.baselines.restricted import Restricted
 from rasteer.baselines.scaling import RandomHeads, Ranked
 from rasteer.baselines.unguarded import LoraPlain, LoraReplay
 from rasteer.config.base import Config
+from rasteer.config.baselines import RANK_ROWS
 from rasteer.methods.base import Method
 from rasteer.methods.context import Context
 from rasteer.methods.registry import METHODS
 
-_RANKED = {
-    f"rank{over}{by}": partial(Ranked, components=over[1:] or "heads", metric=by[1:] or "f1")
-    for over in ("", "-neurons", "-both")
-    for by in ("", "-precision", "-recall")
-}
 ROWS: dict[str, Callable[[Context, Config], Method]] = {
     **METHODS,
     "lora": GuardedLora,
@@ -30,7 +26,8 @@ ROWS: dict[str, Callable[[Context, Config], Method]] = {
     "instruction": Instruction,
     "prefill": Prefill,
     "ia3": GuardedIa3,
-    **_RANKED,  # Its `rank` replaces the method's, whose options `compare` lacks.
+    # Its `rank` replaces the method's, whose options `compare` lacks.
+    **{name: partial(Ranked, components=over, metric=by) for name, (over, by) in RANK_ROWS.items()},
     "circuit": Circuit,
     "random": RandomHeads,
     "caa": ActivationAddition,

@@ -2,6 +2,13 @@
 
 from rasteer.config.base import Config, option
 
+# The rows that are method `rank`, each with its components and its metric.
+RANK_ROWS = {
+    f"rank{over}{by}": (over[1:] or "heads", by[1:] or "f1")
+    for over in ("", "-neurons", "-both")
+    for by in ("", "-precision", "-recall")
+}
+
 
 class AdapterOptions(Config):
     steps: int = option(100, "Training steps for the rows lora and ia3.", ge=1)

@@ -5,15 +5,14 @@ from typing import Self
 from pydantic import model_validator
 
 from rasteer.config.base import Names, PathLike, option
-from rasteer.config.baselines import AdapterOptions, PromptingOptions
+from rasteer.config.baselines import RANK_ROWS, AdapterOptions, PromptingOptions
 from rasteer.config.methods import GridOptions
 from rasteer.config.shared import FolderOptions, ModelOptions, TrainingOptions
 
-_RANK_ROWS = (f"rank{over}{by}" for over in ("", "-neurons", "-both") for by in ("", "-precision", "-recall"))
 # The default rows of `compare`: for a plain task, beside traffic, and under a rule.
 COMPARE_ROWS = (
     *("base", "fit", "adapt", "lora", "lora-plain", "few-shot", "ia3"),
-    *(*_RANK_ROWS, "circuit", "random", "caa", "restricted", "control"),
+    *(*RANK_ROWS, "circuit", "random", "caa", "restricted", "control"),
 )
 TRAFFIC_ROWS = ("base", "adapt", "lora-replay", "lora-plain", "few-shot")
 RULE_ROWS = ("base", "adapt", "instruction", "prefill")
