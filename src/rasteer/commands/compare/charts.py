@@ -1,24 +1,22 @@
 """A comparison as a figure."""
 
 from matplotlib.axes import Axes
+from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator
 
 from rasteer.commands.compare.display import OURS
 from rasteer.commands.compare.result import Comparison, ComparisonRow
 from rasteer.report import chart
-from rasteer.report.chart import BLUE, GREY, INK, ORANGE, Chart
+from rasteer.report.chart import BLUE, GREY, INK, ORANGE, PAPER, Chart
 from rasteer.report.safety import figure_label
 
 
 def charts(result: Comparison) -> dict[str, Chart]:
-    return {"comparison": comparison(result)}
-
-
-def comparison(result: Comparison) -> Chart:
     """A line for each row: accuracy at the left, and KL at the right."""
     rows = [row for row in result.rows if row.test]
-    figure, single = chart.new_figure(width=1.4 * chart.WIDTH, height=0.9 + 0.27 * len(rows))
-    single.remove()
+    figure = Figure(
+        figsize=(1.4 * chart.WIDTH, 0.9 + 0.27 * len(rows)), layout="constrained", facecolor=PAPER
+    )
     left, right = figure.subplots(1, 2, sharey=True)
     colours = [BLUE if row.name in OURS else GREY if row.name == "base" else INK for row in rows]
     _draw_accuracy(chart.styled(left, "Test accuracy, %", grid="both"), rows, colours)
@@ -27,7 +25,7 @@ def comparison(result: Comparison) -> Chart:
     left.set_yticks(range(len(rows)), [figure_label(row.name) for row in rows])
     left.set_ylim(len(rows) - 0.5, -0.5)
     caption = "Test accuracy with its 95% interval, and KL on held-out guard text."
-    return Chart(figure, result.records(), caption)
+    return {"comparison": Chart(figure, result.records(), caption)}
 
 
 def _draw_accuracy(axes: Axes, rows: list[ComparisonRow], colours: list[str]) -> None:

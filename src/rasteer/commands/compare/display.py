@@ -68,7 +68,7 @@ def _effects(result: Comparison) -> RenderableType:
         "held-out replies\nchanged": [percent(row.changed_share) for row in rows],
         "words\nkept": [percent(row.content["kept"] if row.content else None) for row in rows],
     }
-    return _grid({header: cells for header, cells in columns.items() if set(cells) != {UNKNOWN}})
+    return _grid(columns)
 
 
 def _count(count: int | None) -> str:
@@ -77,20 +77,21 @@ def _count(count: int | None) -> str:
 
 def _figures(result: Comparison) -> RenderableType:
     rows = [row for row in result.rows if row.test]
-    has_text = any(row.text_kl is not None for row in result.rows)
     columns = {
         "": [row.name for row in rows],
         "KL": [small(row.kl) for row in rows],
-        "KL on\ntext": [small(row.text_kl) for row in rows if has_text],
+        "KL on\ntext": [small(row.text_kl) for row in rows],
         "over-\nprod.": [_growth(row.over_production) for row in rows],
-        "size": [f"{row.size:,}" for row in rows],
+        "size": [_count(row.size) for row in rows],
         "time": [_seconds(row.time) for row in rows],
     }
-    return _grid({header: cells for header, cells in columns.items() if cells})
+    return _grid(columns)
 
 
 def _grid(columns: dict[str, list[str]]) -> RenderableType:
-    return table(list(columns), zip(*columns.values(), strict=True))
+    """Without the columns in which no row has a figure."""
+    known = {header: cells for header, cells in columns.items() if set(cells) != {UNKNOWN}}
+    return table(list(known), zip(*known.values(), strict=True))
 
 
 def _growth(produced: OverProduction | None) -> str:
