@@ -39,10 +39,14 @@ class Lens:
         vectors = (rows - self._mean).mul_(self._norm.scale.to(self.device) * self._scale)
         return self._norm.centre(vectors).T
 
+    def normed(self, writes: Tensor) -> Tensor:
+        """Writes [..., hidden], as the unembedding receives them."""
+        return self._norm.linear(writes.to(self.device)) * self._scale
+
     def logits(self, writes: Tensor) -> Tensor:
         """[writes, hidden] -> [writes, vocabulary]"""
-        folded = self._norm.linear(writes.to(self.device)) * self._scale
-        return fp32_product(folded, self._vectors) - (folded @ self._mean)[:, None]
+        normed = self.normed(writes)
+        return fp32_product(normed, self._vectors) - (normed @ self._mean)[:, None]
 
 
 def directions_of(site: Site, update: LowRank | None) -> Tensor:

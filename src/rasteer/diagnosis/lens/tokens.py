@@ -62,9 +62,10 @@ def describe(
     in_play = [sorted({t for row in rows for t in row.tokens[place] if t < lens.size}) for place in (0, 1)]
     columns = [lens.columns(tokens).cpu() for tokens in in_play]
     pieces = [[runner.encoder.pieces[token] for token in tokens] for tokens in in_play]
+    lengths = lens.normed(writes).norm(dim=2).cpu().numpy()
     descriptions = {
-        name: _description(written, columns[place], pieces[place], drawn)
-        for name, written, place in zip(names, writes.cpu(), places, strict=True)
+        name: _description((written @ columns[place]).numpy(), pieces[place], length, drawn)
+        for name, written, length, place in zip(names, writes.cpu(), lengths, places, strict=True)
     }
     return descriptions, dict(zip(names, standing_out(runner, lens, writes.mean(1)), strict=True))
 
@@ -98,9 +99,10 @@ def _up_to(example: Example, position: int) -> Example:
     return replace(example, options=(replace(example.answer, tokens=tokens[: position + 1], ending=None),))
 
 
-def _description(writes: Tensor, columns: Tensor, pieces: list[str], examples: list[Example]) -> Description:
-    """`writes` is [rows, hidden], and `columns` [hidden, pieces] are the lens's."""
-    logits, lengths = (writes @ columns).numpy(), writes.norm(dim=1).numpy()
+def _description(
+    logits: np.ndarray, pieces: list[str], lengths: np.ndarray, examples: list[Example]
+) -> Description:
+    """`logits` is [rows, pieces], and `lengths` [rows] are those of the writes."""
 
     def often_first(values: np.ndarray) -> list[str]:
         counts = Counter(values.argmax(1)[values.max(1) > 0].tolist())
