@@ -70,7 +70,7 @@ def _outcomes(runner: Runner, readings: list[list[Reading]], states: Tensor) -> 
     """For each row of a batch, whose `states` are [wanted, hidden]."""
     if not all(reading.top_logits[:, 0].isfinite().all() for options in readings for reading in options):
         raise RasteerError("The model's logits are not finite in this dtype. Use --dtype float32.")
-    mistakes = {row: wrong for row, options in enumerate(readings) if (wrong := mistake(options))}
+    mistakes = {row: found for row, options in enumerate(readings) if (found := mistake(options))}
     logits, at = runner.anatomy.logits(states[[m.slot for m in mistakes.values()]]), range(len(mistakes))
     right, wrong = [m.token for m in mistakes.values()], [m.rivals[0] for m in mistakes.values()]
     gaps = dict(zip(mistakes, (logits[at, right] - logits[at, wrong]).tolist(), strict=True))
