@@ -69,9 +69,10 @@ class LogIndex:
                 SELECT rowid AS id, row_number() OVER (PARTITION BY job ORDER BY rank) AS turn,
                     count(*) OVER (PARTITION BY job) AS size
                 FROM prompts
-            ) ON id = prompts.rowid WHERE turn <= ?1 AND size >= ?1 ORDER BY size DESC, job, turn LIMIT ?2
+            ) ON id = prompts.rowid WHERE turn <= ? AND size >= ? ORDER BY size DESC, job, turn LIMIT ?
         """
-        return self._select(query, REVIEW.rows_of_a_job, REVIEW.rows_of_a_job * REVIEW.most_jobs)
+        rows = REVIEW.rows_of_a_job
+        return self._select(query, rows, rows, rows * REVIEW.most_jobs)
 
     def nearest(self, prompt: Prompt, count: int) -> list[LogEntry]:
         """Those whose requests share most rare words with this one's, by BM25."""

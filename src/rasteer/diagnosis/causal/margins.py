@@ -14,7 +14,7 @@ from rasteer.measure.examples import Example
 from rasteer.measure.readout import margin, read
 from rasteer.model.execution.batching import Batch
 from rasteer.model.execution.runner import Runner
-from rasteer.model.hooks.steering import gain_gradients
+from rasteer.model.hooks.steering import gain_gradients, pooling_matrix
 
 
 def sample(examples: Sequence[Example], count: int, seed: int = 0) -> list[Example]:
@@ -62,5 +62,4 @@ def _pooling(examples: list[Example], batch: Batch) -> Tensor:
     sharers = Counter(place for places in owned for place in places)
     cells = [(row, place) for row, places in enumerate(owned) for place in places]
     values = torch.tensor([1 / sharers[place] for _, place in cells])
-    size = len(examples), batch.size
-    return torch.sparse_coo_tensor(torch.tensor(cells).T, values, size, check_invariants=False)
+    return pooling_matrix(torch.tensor(cells).T, values, len(examples), batch.size)

@@ -15,7 +15,7 @@ from rasteer.measure.guard import Passage, hash_passages
 from rasteer.model.execution.batching import Batch
 from rasteer.model.execution.generation import draw
 from rasteer.model.execution.runner import Runner
-from rasteer.model.hooks.steering import gain_gradients
+from rasteer.model.hooks.steering import gain_gradients, pooling_matrix
 from rasteer.storage.cache import cached_tensors
 
 # Neighbouring positions share a column of the sketch, which is then a quarter of the size.
@@ -104,8 +104,7 @@ def _windows(runner: Runner, vectors: Tensor, seed: int, passages: list[Passage]
     places = torch.tensor(sorted({place for path in batch.whole_paths() for place in path}))
     count = -(-min(sum(map(len, passages)), len(places)) // _WINDOW)
     cells = torch.stack([torch.arange(len(places)) * count // len(places), places])
-    size = count, batch.size
-    pooling = torch.sparse_coo_tensor(cells, torch.ones(len(places)), size, check_invariants=False)
+    pooling = pooling_matrix(cells, torch.ones(len(places)), count, batch.size)
     gradients = gain_gradients(runner.anatomy.sites, torch.ones(runner.shape.size), pooling, objective)
     return gradients.bfloat16().T
 

@@ -87,6 +87,13 @@ class _Tap(torch.autograd.Function):
         return (gradient * columns).to(gradient.dtype), torch.zeros(()), None, None
 
 
+def pooling_matrix(cells: Tensor, weights: Tensor, pools: int, positions: int) -> Tensor:
+    """Sparse [pools, positions], with `weights` [count] at `cells` [2, count]."""
+    # torch 2.11 warns unless this is switched off by name, even if the call itself asks for no checks.
+    with torch.sparse.check_sparse_tensor_invariants(False):
+        return torch.sparse_coo_tensor(cells, weights, (pools, positions))
+
+
 def gain_gradients(
     sites: Sequence[Site], vector: Tensor, pooling: Tensor, objective: Callable[[], Tensor]
 ) -> Tensor:
