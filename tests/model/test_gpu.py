@@ -11,6 +11,7 @@ import torch
 import transformers
 from plain import patch_of, running
 from tiny import counted, save_tiny, tiny_model
+from tiny_gguf import write_gguf
 
 import rasteer
 from rasteer.model.anatomy.shape import Shape
@@ -71,6 +72,15 @@ def test_a_model_that_fits_one_gpu_gets_the_emptiest(tmp_path, monkeypatch, free
     mock_gpus(monkeypatch, *(GB * size for size in free))
     asked = loading_options(monkeypatch, lambda: pretrained.load_model(str(tmp_path), **options))
     assert (asked["device_map"], asked["use_kernels"]) == (device_map, False)
+
+
+@pytest.mark.parametrize(("given", "used"), [(None, torch.float32), ("bfloat16", torch.bfloat16)], ids=str)
+def test_a_gguf_file_is_unpacked_to_fp32_on_a_gpu_too(tmp_path, monkeypatch, given, used):
+    write_gguf(file := tmp_path / "sha256-0123", "Q4_0")
+    mock_gpus(monkeypatch, GB)
+    assert (
+        loading_options(monkeypatch, lambda: pretrained.load_model(str(file), dtype=given))["dtype"] == used
+    )
 
 
 def test_the_automatic_device_is_mps_where_there_is_no_other_gpu(tmp_path, monkeypatch):

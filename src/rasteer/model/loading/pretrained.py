@@ -50,8 +50,9 @@ def load_model(
             raise InputError(
                 f"--quantize does not apply to {name}: a GGUF file's weights are used as they are."
             )
+        # On a GPU too the default is fp32, since 16 bits would round the unpacked weights again.
         with explained_failures(name):
-            return gguf_file.load_model(name, **options)
+            return gguf_file.load_model(name, dtype=_dtype(dtype, ON_CPU), device_map=placement)
     if quantize:
         options["quantization_config"] = _quantization(str(quantize), options["dtype"])
     if not is_adapter(name):
