@@ -10,8 +10,8 @@ from rasteer.model.execution.products import fp32_product
 from rasteer.model.execution.runner import Runner
 from rasteer.patches.low_rank import LowRank
 
-# So many tokens are read at once.
-_CHUNK = 1024
+# So many tokens are read at once. A GPU is kept busier by more, since the host waits for it after each chunk.
+_CHUNK, _GPU_CHUNK = 1024, 4096
 
 
 class Lens:
@@ -31,7 +31,8 @@ class Lens:
     def chunks(self) -> list[Tensor]:
         """The vocabulary, the longest vectors first: they win most maxima, so a scan can stop early."""
         lengths = [self.columns(part).norm(dim=0) for part in torch.arange(self.size).split(_CHUNK)]
-        return list(torch.cat(lengths).argsort(descending=True).split(_CHUNK))
+        order = torch.cat(lengths).argsort(descending=True)
+        return list(order.split(_CHUNK if self.device.type == "cpu" else _GPU_CHUNK))
 
     def columns(self, tokens: Tensor | list[int]) -> Tensor:
         """[hidden, tokens]: a write to the stream, times this, gives those tokens' lens logits."""

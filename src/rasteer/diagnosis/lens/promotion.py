@@ -47,7 +47,8 @@ def head_largest(lens: Lens, values: Tensor, directions: Tensor, best: Tensor, t
             break
         columns = lens.columns(chunk)
         for head in alive.any(1).nonzero()[:, 0].tolist():
+            rows = alive[head].nonzero()[:, 0]
             # This picks the cheaper order: for many rows, it projects the chunk into the head's space.
-            logits = torch.linalg.multi_dot([values[head, alive[head]], directions[head], columns])
-            largest[head, alive[head]] = largest[head, alive[head]].maximum(logits.amax(1))
+            logits = torch.linalg.multi_dot([values[head, rows], directions[head], columns])
+            largest[head, rows] = largest[head, rows].maximum(logits.amax(1))
     return largest
