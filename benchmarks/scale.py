@@ -33,7 +33,8 @@ CASES = {
 # Without cross-validation, every case fits once.
 COMMANDS = {
     "diagnose": partial(rasteer.diagnose, lens_only=True),
-    "repair": partial(rasteer.repair, method="fit", cross_validate_below=0),
+    "fit": partial(rasteer.repair, method="fit", cross_validate_below=0),
+    "adapt": partial(rasteer.repair, method="adapt", cross_validate_below=0),
 }
 
 

@@ -23,7 +23,10 @@ QUICK = {"max_kl": 1.0, "guard_tokens": 512, "steps": 8}
 
 @contextmanager
 def running(model=None, tokenizer=None, **options):
-    tokenizer = tokenizer or (None if isinstance(model, str) else tiny_tokenizer())
+    if isinstance(model, str):
+        options.setdefault("device", "cpu")  # Where the tests' oracles run.
+    else:
+        tokenizer = tokenizer or tiny_tokenizer()
     with opened(model or tiny_model(), ModelOptions(tokenizer=tokenizer, **options)) as runner:
         yield runner
 

@@ -105,14 +105,16 @@ def test_an_adapter_on_the_vocabulary_goes_in_and_comes_out_whole(bases, tmp_pat
 @pytest.mark.parametrize("lora", [{}, {"use_dora": True}], ids=str)
 def test_in_bf16_an_adapter_acts_exactly_as_peft_serves_it(bases, tmp_path, lora):
     trained(load(bases[False]), tmp_path, **lora)
-    served = peft.PeftModel.from_pretrained(load_model(str(bases[False]), dtype="bfloat16"), tmp_path)
-    assert torch.equal(load_model(str(tmp_path), dtype="bfloat16")(TOKENS).logits, served(TOKENS).logits)
+    base, ours = (load_model(str(folder), dtype="bfloat16") for folder in (bases[False], tmp_path))
+    served, tokens = peft.PeftModel.from_pretrained(base, tmp_path), TOKENS.to(base.device)
+    assert torch.equal(ours(tokens).logits, served(tokens).logits)
 
 
 def test_an_unmerged_adapter_is_repaired_compared_and_exported(bases, tmp_path):
     model = trained(load(bases[False]), adapter := tmp_path / "adapter")
-    rows, options = colour_rows(model, tiny_tokenizer(), 30), QUICK | {"dtype": "bfloat16"}
+    rows, options = colour_rows(model, tiny_tokenizer()), QUICK | {"dtype": "bfloat16"}
     result = rasteer.repair(adapter, rows, method="fit", **options)
+    assert result.repaired, result.message
     assert result.after.accuracy > result.before.accuracy + 0.2
     exported = export(result.patch, "lora", tmp_path / "out")
     assert (exported.verified, exported.caveats) == (True, [])

@@ -44,8 +44,10 @@ def test_only_the_patched_tensors_change(tmp_path, monkeypatch, stored, options,
     assert changed == {f"blk.{n}.{part}.weight": kind for n in (0, 1) for part in ("attn_output", "ffn_down")}
     differing = {key for key in old_metadata | new_metadata if old_metadata.get(key) != new_metadata.get(key)}
     assert differing == {"GGUF.kv_count", "general.name", "rasteer.patches"}
-    expected = logits_of(merged(load_model(str(file)), patch), TOKENS)
-    assert torch.allclose(logits_of(load_model(str(result.path)), TOKENS), expected, atol=tolerance)
+    expected = logits_of(merged(load_model(str(file), device="cpu"), patch), TOKENS)
+    assert torch.allclose(
+        logits_of(load_model(str(result.path), device="cpu"), TOKENS), expected, atol=tolerance
+    )
     assert 'FROM "./fixed.gguf"' in (tmp_path / "out/Modelfile").read_text().splitlines()
 
 

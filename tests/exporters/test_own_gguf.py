@@ -60,7 +60,7 @@ def test_other_formats_work_or_are_refused(tmp_path, same_process):
         export(patch, "gguf-lora", file, force=True)
     write_gguf(file, extra=ROPE)
     scaled = export(patch, "checkpoint", tmp_path / "scaled").path
-    expected = logits_of(merged(load_model(str(file)), patch), TOKENS)
+    expected = logits_of(merged(load_model(str(file), device="cpu"), patch), TOKENS)
     assert torch.allclose(logits_of(load(scaled), TOKENS), expected, atol=1e-4)
     assert not torch.allclose(logits_of(load(folder), TOKENS), expected, atol=0.1)
 
@@ -113,7 +113,8 @@ def test_llama_cpp_agrees_on_how_positions_are_scaled(tools, tmp_path, contents)
     plain = write_gguf(file := tmp_path / "model.gguf", "F32", **contents)
     tokens, served = tools.logits(file, "the old lighthouse keeper", tmp_path)
     errors = [
-        abs(logits_of(model, tokens)[-1].numpy() - served).max() for model in (load_model(str(file)), plain)
+        abs(logits_of(model, tokens)[-1].numpy() - served).max()
+        for model in (load_model(str(file), device="cpu"), plain)
     ]
     assert errors[0] < 0.001 < 0.01 < errors[1]
 

@@ -48,7 +48,9 @@ def test_only_a_bf16_checkpoint_with_no_dtype_given_is_compact(tmp_path):
 
 def test_its_diagnosis_is_the_same(tmp_path):
     folder = saved(tmp_path)
-    ours, wide = (rasteer.diagnose(folder, chat_rows(), dtype=dtype) for dtype in (None, "float32"))
+    ours, wide = (
+        rasteer.diagnose(folder, chat_rows(), device="cpu", dtype=dtype) for dtype in (None, "float32")
+    )
     assert ours.scores.contribution == pytest.approx(wide.scores.contribution, abs=1e-4)
 
 

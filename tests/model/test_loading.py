@@ -128,11 +128,6 @@ def test_bad_loading_options_are_named(folder, options):
         rasteer.generate(folder, "x", **options)
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_a_gpu_repairs_in_bf16(folder, rows):
-    assert rasteer.repair(folder, rows, device="cuda", dtype="bfloat16", **QUICK).repaired
-
-
 def test_a_peft_adapter_on_the_projections_is_read_through():
     peft = pytest.importorskip("peft")
     config = peft.LoraConfig(target_modules=["o_proj", "down_proj"], init_lora_weights=False)
