@@ -26,11 +26,11 @@ OPTIONS = CompareConfig(guard_tokens=200, max_kl=1.0, traffic=traffic(0))
 REPLIES = {"yes": "red", "no": "blue"}
 
 
-def context_of(rows):
+def context_of(rows, options=OPTIONS):
     model, tokenizer = deployed_model()
     task = load_task(rows)
-    sources = Sources(task, sample=read_sample(OPTIONS, task.rows))
-    return encode_inputs(Runner(model.requires_grad_(False), tokenizer, "tiny"), sources, OPTIONS).context()
+    sources = Sources(task, sample=read_sample(options, task.rows))
+    return encode_inputs(Runner(model.requires_grad_(False), tokenizer, "tiny"), sources, options).context()
 
 
 def transplanted(context, count=20):
@@ -134,7 +134,19 @@ def test_answers_that_no_part_of_the_request_gets_are_not_transplanted():
 @pytest.mark.parametrize("strays", [0, 1])
 def test_a_failure_under_another_system_prompt_has_that_job_guarded_as_well(monkeypatch, strays):
     drawn = []
-    monkeypatch.setattr(Trainer, "run", lambda plan, _: drawn.append(plan._rows.held[-1].count))
+    monkeypatch.setattr(Trainer, "run", lambda plan, _: drawn.append(plan._rows.held[3].count))
     context = context_of(failures(6) + [chat("I like Paris", "blue", OTHER_SYSTEM)] * strays)
     Adapt(context, OPTIONS).propose(context.train, False)
     assert drawn == [CONFIG.near_rows if strays else 1]
+
+
+def test_another_job_s_prompts_with_the_failures_word_are_held_in_every_step(monkeypatch):
+    sources = []
+    monkeypatch.setattr(Trainer, "run", lambda plan, _: sources.append(plan._rows.held[-1]))
+    other_job = messages(600, 5, "yes", "no") + messages(20, 6, "Paris")
+    log = traffic(0) + [chat(text, system=OTHER_SYSTEM) for text in other_job]
+    options = OPTIONS.replace(traffic=log)
+    context = context_of(failures(6), options)
+    Adapt(context, options).propose(context.train, False)
+    prompts = [context.runner.encoder.decode(term.item.passage.tokens) for term in sources[0].terms]
+    assert [OTHER_SYSTEM in prompt and "Paris" in prompt for prompt in prompts] == [True] * 8

@@ -206,6 +206,9 @@ class CorrectionConfig(TrainerConfig):
     whole_rows: int = 6
     whole_tokens: int = 128
     held_weight: float = 0.2
+    # Each step also holds a reply of another job whose prompt has the failures' words, at this share of that
+    # weight. Without it, one rewards patch in four ruins a quarter of the requests to rate a book in points.
+    alike_share: float = 0.25
     # The reply that is least like the failures starts out this many times less likely to be drawn.
     likeness_decay: float = 7.0
     # With so few of the failures learnt, the look-alikes that were held are taken for cases of the bug.

@@ -37,6 +37,8 @@ class TrafficConfig(Config):
     other_guard_rows: int = 96
     # A large log adds to each part this many of the prompts that share most words with the failures.
     nearest_rows: int = 96
+    # A word that sets the bug off may occur in another job too. This many such prompts are guarded closely.
+    other_nearest_rows: int = 8
     # Further system prompts are pooled, and so are those with fewer held-out rows than `fewest_system_rows`.
     most_systems: int = 16
     fewest_system_rows: int = 5

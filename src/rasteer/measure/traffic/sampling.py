@@ -17,6 +17,12 @@ from rasteer.tasks.copies import is_held_out, near_copy_key, sample_rank, unifor
 POOLED = "pooled"
 # Word frequencies are only known at the end of the log, so this many times as many near prompts are kept.
 _NEAR_POOL = 8
+# How many near prompts to add, by whether they are of the task's job and whether they are held out.
+_NEAR_SIZES = {
+    (True, False): TRAFFIC.nearest_rows,
+    (True, True): TRAFFIC.nearest_rows,
+    (False, False): TRAFFIC.other_nearest_rows,
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,12 +74,13 @@ def sample_traffic(
     log = iter(log)
     first = list(islice(log, LOOK_AHEAD))
     systems = TaskSystems(task, [prompt for prompt, _ in first])
-    nearness, others, total = _Nearness(task), set[str](), 0
+    others, total = set[str](), 0
     sizes = _sizes(max_changed, len(task))
     # Once held-out prompts have become rows of the task, a large log gives a fresh sample.
     draw = sorted({near_copy_key(prompt) for prompt in task if is_held_out(prompt, seed)})
     salts = {False: seed, True: uniform(seed, draw)}
-    near = {held_out: _Lowest(_NEAR_POOL * TRAFFIC.nearest_rows) for held_out in (False, True)}
+    nearness = {in_task: Nearness(task) for in_task in (True, False)}
+    near = {part: _Lowest(_NEAR_POOL * size) for part, size in _NEAR_SIZES.items()}
     strata: dict[tuple[bool, bool], dict[str, _Lowest]] = defaultdict(dict)
     for prompt, where in chain(first, log):
         total += 1
@@ -86,16 +93,16 @@ def sample_traffic(
         row = Logged(prompt, where, prompt.loose_key, near_copy_key(prompt), system, in_task, 1, held_out)
         stratum = strata[in_task, held_out].setdefault(system, _Lowest(sizes[in_task, held_out]))
         stratum.add(sample_rank(row.template, salts[held_out]), row)
-        if in_task:
-            nearness.count(prompt)
-            near[held_out].add(-nearness.of(prompt), row)
+        if (in_task, held_out) in near:
+            nearness[in_task].count(prompt)
+            near[in_task, held_out].add(-nearness[in_task].of(prompt), row)
     if not total:
         raise InputError(f"{source} holds no prompts, so it cannot serve as --traffic.")
     rows = [row for part, size in sizes.items() for row in _evenly(strata[part], size)]
     taken = {row.template for row in rows}
-    for pool in near.values():
-        rest = [copies[0] for copies in pool.templates() if copies[0].template not in taken]
-        nearest = sorted(rest, key=lambda row: -nearness.of(row.prompt))[: TRAFFIC.nearest_rows]
+    for part, size in _NEAR_SIZES.items():
+        rest = [copies[0] for copies in near[part].templates() if copies[0].template not in taken]
+        nearest = sorted(rest, key=lambda row: -nearness[row.in_task].of(row.prompt))[:size]
         rows += [replace(row, near=True) for row in nearest]
     return TrafficSample(source, total, rows, systems.count)
 
@@ -149,7 +156,7 @@ def _evenly(strata: dict[str, _Lowest], size: int) -> list[Logged]:
     return [row for copies in templates[:size] for row in copies]
 
 
-class _Nearness:
+class Nearness:
     """How many of the task's words a prompt has, each weighed by how rare it is in the log so far."""
 
     def __init__(self, task: Sequence[Prompt]) -> None:

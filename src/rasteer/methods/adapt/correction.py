@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from rasteer.config.methods import AdaptConfig, CorrectionConfig
+from rasteer.config.traffic import TRAFFIC
 from rasteer.measure.accuracy import score
 from rasteer.measure.examples import Example
 from rasteer.measure.guard import Passage, answer_passage, guarded_tokens
@@ -20,6 +21,7 @@ from rasteer.measure.traffic.features import odds_of
 from rasteer.measure.traffic.follow_ups import follow_ups_to_hold
 from rasteer.measure.traffic.prompts import instructions
 from rasteer.measure.traffic.replies import Answered
+from rasteer.measure.traffic.sampling import Nearness
 from rasteer.methods.adapt.pseudo_labels import pseudo_labels
 from rasteer.methods.adapt.rounds import Rounds
 from rasteer.methods.adapt.sampling import TermSource
@@ -164,12 +166,17 @@ class Correction:
         others = self._held_rows(elsewhere) + self._held(list(map(answer_passage, context.protected)))
         failing_jobs = {instructions(example.row.prompt) for example in self._wrong}
         is_failing_elsewhere = any(instructions(row.logged.prompt) in failing_jobs for row in elsewhere)
-        return [
+        sources = [
             TermSource(own, config.near_rows, likeness.tolist()),
             TermSource(own, config.whole_rows, close_calls, config.whole_tokens),
             TermSource(self._follow_ups, 1),
             TermSource(others, config.near_rows if is_failing_elsewhere else 1),
         ]
+        alike = [
+            term._replace(weight=config.alike_share * term.weight)
+            for term in self._held_rows(_most_alike(elsewhere, self._wrong))
+        ]
+        return [*sources, TermSource(alike, 1, [1.0] * len(alike))] if alike else sources
 
     def _confirmed(self) -> list[Passage]:
         wrong, passing = set(map(id, self._wrong)), self._rounds.passing()
@@ -221,6 +228,14 @@ class Correction:
             Text([row.passage for row in others[: config.typical_rows // 2]], config.other_whitening),
             Text(everyday, config.everyday_whitening),
         ]
+
+
+def _most_alike(rows: Sequence[Answered], failures: Sequence[Example]) -> list[Answered]:
+    """Those of another job's rows whose prompts share most rare words with the failures."""
+    nearness = Nearness([example.row.prompt for example in failures])
+    for row in rows:
+        nearness.count(row.logged.prompt)
+    return sorted(rows, key=lambda row: -nearness.of(row.logged.prompt))[: TRAFFIC.other_nearest_rows]
 
 
 def _as_far_as(held: Sequence[Term], failures: Sequence[Term]) -> list[Term]:
