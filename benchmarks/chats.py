@@ -57,7 +57,12 @@ def human_kls(runner, data: Path, change) -> list[float]:
 def repair_cells(arguments: argparse.Namespace, task: str) -> list:
     output, started = arguments.save and arguments.save / task, time.process_time()
     result = rasteer.repair(
-        arguments.model, rows_of(arguments.data, task), output=output, force=True, dtype=arguments.dtype
+        arguments.model,
+        rows_of(arguments.data, task),
+        output=output,
+        force=True,
+        dtype=arguments.dtype,
+        max_kl=arguments.max_kl,
     )
     seconds = time.process_time() - started
     if not result.repaired:
@@ -124,6 +129,7 @@ def main() -> None:
     parser.add_argument("--rows", nargs="*", choices=ROWS, default=ROWS)
     parser.add_argument("--model", default=SMOL)
     parser.add_argument("--dtype")
+    parser.add_argument("--max-kl", type=float, default=CompareConfig().max_kl, help="the repair's budget")
     parser.add_argument("--rates", nargs="+", type=float, help="the only learning rates for a LoRA to try")
     parser.add_argument("--save", type=Path, help="keep each repair in this folder")
     parser.add_argument("--export", action="store_true", help="also judge each saved repair as a checkpoint")
