@@ -23,7 +23,7 @@ from rasteer.diagnosis.lens.tokens import describe
 from rasteer.measure import guard
 from rasteer.measure.accuracy import score
 from rasteer.methods.adapt import Adapt
-from rasteer.model.execution import passes, products
+from rasteer.model.execution import passes, probes, products
 from rasteer.model.execution import runner as running
 from rasteer.model.execution.generation import generate_tokens
 from rasteer.tasks import load_task
@@ -85,6 +85,8 @@ def measure(kind: str, card: float, rows: list[dict]) -> None:
         mock.patch.object(running, "free_bytes", free_bytes),
         mock.patch.object(passes, "free_bytes", free_bytes),
         mock.patch.object(products, "_CPU_SLICE", products._GPU_SLICE),
+        # Fake states are all zero, so no distance between them is defined.
+        mock.patch.object(probes, "_distance", return_value=0.0),
         # Short guard passages are written in fewer steps, and still fill a batch.
         mock.patch.object(guard, "_length", return_value=3),
     ):
