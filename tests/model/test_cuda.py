@@ -38,7 +38,7 @@ def right_colour(messages, reply):
 
 @pytest.mark.parametrize("family", FAMILIES | MORE_FAMILIES)
 def test_every_family_writes_what_it_does_on_the_cpu_and_is_repaired_in_bf16(family, tmp_path):
-    folder, rows = save_tiny(tmp_path, family), colour_rows(tiny_model(family), tiny_tokenizer())
+    folder, rows = save_tiny(tmp_path, family), colour_rows(tiny_model(family), tiny_tokenizer(), 200)
     here, there = (
         rasteer.generate(folder, "x = 1", max_new_tokens=8, device=device, dtype="float32").text
         for device in ("cpu", "cuda")
