@@ -72,11 +72,15 @@ class Chart:
         return [picture, table]
 
 
+def blank_figure(width: float, height: float) -> Figure:
+    return Figure(figsize=(width, height), layout="constrained", facecolor=PAPER)
+
+
 def new_figure(
     x_label: str = "", y_label: str = "", *, width: float = WIDTH, height: float = 3.0, grid: str = "y"
 ) -> tuple[Figure, Axes]:
     """A figure with one axes. `grid` is "x", "y", "both" or ""."""
-    figure = Figure(figsize=(width, height), layout="constrained", facecolor=PAPER)
+    figure = blank_figure(width, height)
     return figure, styled(figure.add_subplot(), x_label, y_label, grid)
 
 

@@ -1,22 +1,19 @@
 """A comparison as a figure."""
 
 from matplotlib.axes import Axes
-from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator
 
 from rasteer.commands.compare.display import OURS
 from rasteer.commands.compare.result import Comparison, ComparisonRow
 from rasteer.report import chart
-from rasteer.report.chart import BLUE, GREY, INK, ORANGE, PAPER, Chart
+from rasteer.report.chart import BLUE, GREY, INK, ORANGE, Chart
 from rasteer.report.safety import figure_label
 
 
 def charts(result: Comparison) -> dict[str, Chart]:
     """A line for each row: accuracy at the left, and KL at the right."""
     rows = [row for row in result.rows if row.test]
-    figure = Figure(
-        figsize=(1.4 * chart.WIDTH, 0.9 + 0.27 * len(rows)), layout="constrained", facecolor=PAPER
-    )
+    figure = chart.blank_figure(1.4 * chart.WIDTH, 0.9 + 0.27 * len(rows))
     left, right = figure.subplots(1, 2, sharey=True)
     colours = [BLUE if row.name in OURS else GREY if row.name == "base" else INK for row in rows]
     _draw_accuracy(chart.styled(left, "Test accuracy, %", grid="both"), rows, colours)

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from rasteer.commands.diagnose.interference_chart import votes_chart
@@ -148,7 +147,7 @@ def head_accuracy(diagnosis: Diagnosis) -> Chart | None:
     general = np.sum([grid >= threshold for grid in by_group.values()], 0) >= 2
     columns = min(4, len(shown))
     lines = math.ceil(len(shown) / columns)
-    figure = Figure(figsize=(2.1 * columns + 1.2, 2.1 * lines + 0.4), layout="constrained", facecolor=PAPER)
+    figure = chart.blank_figure(2.1 * columns + 1.2, 2.1 * lines + 0.4)
     for index, (group, grid) in enumerate(shown.items()):
         labels = "Head" if index >= len(shown) - columns else "", "" if index % columns else "Layer"
         axes = chart.styled(figure.add_subplot(lines, columns, index + 1), *labels, grid="")

@@ -1,20 +1,19 @@
 """The votes of the model, of the heads that know better, and of what outvotes them: one dot for each row."""
 
 from matplotlib.axes import Axes
-from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from rasteer.commands.diagnose.interference import NAMED, choice, heading
 from rasteer.diagnosis.records import Interference, Voter
 from rasteer.report import chart
-from rasteer.report.chart import BLUE, FONT_SIZE, INK, MUTED, ORANGE, PAPER, Chart
+from rasteer.report.chart import BLUE, FONT_SIZE, INK, MUTED, ORANGE, Chart
 from rasteer.report.safety import figure_label
 
 
 def votes_chart(found: Interference) -> Chart:
     lines = [(found.margin, "the model's"), *((head, "knows") for head in found.sound[:NAMED])]
     lines += [(voter, "outvotes" if found.sound else "pushes") for voter in found.outvoting]
-    figure = Figure(figsize=(6.6, 0.7 + 0.62 * len(lines)), layout="constrained", facecolor=PAPER)
+    figure = chart.blank_figure(6.6, 0.7 + 0.62 * len(lines))
     for index, (voter, role) in enumerate(lines):
         axes = chart.styled(figure.add_subplot(len(lines), 1, index + 1), grid="")
         _draw_votes(axes, voter, found)
