@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from rasteer import workers
-from rasteer.diagnosis.lens.decisions import Decider, mistake
+from rasteer.diagnosis.lens.decisions import Decider, Decision, mistake
 from rasteer.diagnosis.lens.logits import Lens
 from rasteer.diagnosis.lens.scores import ARRAYS, Scores
 from rasteer.diagnosis.lens.soundness import Design, Votes, find_sound
@@ -66,11 +66,17 @@ class _Outcome(NamedTuple):
     gap: float | None
 
 
-def _outcomes(runner: Runner, readings: list[list[Reading]], states: Tensor) -> list[_Outcome]:
-    """For each row of a batch, whose `states` are [wanted, hidden]."""
+def _mistakes(readings: list[list[Reading]]) -> dict[int, Decision]:
+    """Of a batch's failing rows, by their index in it."""
     if not all(reading.top_logits[:, 0].isfinite().all() for options in readings for reading in options):
         raise RasteerError("The model's logits are not finite in this dtype. Use --dtype float32.")
-    mistakes = {row: found for row, options in enumerate(readings) if (found := mistake(options))}
+    return {row: found for row, options in enumerate(readings) if (found := mistake(options))}
+
+
+def _outcomes(
+    runner: Runner, readings: list[list[Reading]], mistakes: dict[int, Decision], states: Tensor
+) -> list[_Outcome]:
+    """For each row of a batch, whose `states` are [wanted, hidden]."""
     logits, at = runner.anatomy.logits(states[[m.slot for m in mistakes.values()]]), range(len(mistakes))
     right, wrong = [m.token for m in mistakes.values()], [m.rivals[0] for m in mistakes.values()]
     gaps = dict(zip(mistakes, (logits[at, right] - logits[at, wrong]).tolist(), strict=True))
@@ -92,7 +98,8 @@ def _row_scores(examples: Sequence[Example], outcomes: list[_Outcome]) -> dict[s
 def _without_components(runner: Runner, examples: Sequence[Example]) -> dict[str, Tensor]:
     def work(rows: list[Example], batch: Batch) -> list[_Outcome]:
         states = runner.hidden(batch)
-        return _outcomes(runner, read(runner, rows, batch, states), states)
+        readings = read(runner, rows, batch, states)
+        return _outcomes(runner, readings, _mistakes(readings), states)
 
     with runner.reusing_prefix((runner.key, Change().id)):
         outcomes = runner.map(examples, Example.spans, work, "Diagnosing") if examples else []
@@ -180,7 +187,8 @@ class _Scan:
         seen = capture(self.runner, batch, [] if is_long else self.sites)
         examples = [self.examples[number] for number in numbers]
         readings = read(self.runner, examples, batch, seen.states)
-        outcomes = _outcomes(self.runner, readings, seen.states)
+        failing = _mistakes(readings)
+        outcomes = _outcomes(self.runner, readings, failing, seen.states)
         decisions = list(map(self.decider.decide, readings))
         groups = [self.groups[example.row.group] for example in examples]
         tested = {
@@ -188,7 +196,7 @@ class _Scan:
             for number, options in zip(numbers, readings, strict=True)
             if number in self.design.row_of
         }
-        mistakes = [m for m in map(mistake, readings) if m and max(m.token, *m.rivals) < self.lens.size]
+        mistakes = [m for m in failing.values() if max(m.token, *m.rivals) < self.lens.size]
         right, wrong = [m.token for m in mistakes], [m.rivals[0] for m in mistakes]
         places = [[d.slot for d in decisions], list(tested.values()), [m.slot for m in mistakes]]
         spreads = seen.spread[places[2]].to(self.lens.device)
