@@ -176,6 +176,7 @@ class Correction:
             term._replace(weight=config.alike_share * term.weight)
             for term in self._held_rows(_most_alike(elsewhere, self._wrong))
         ]
+        # Even an empty source takes a seed, and so would change every draw of a repair with one job.
         return [*sources, TermSource(alike, 1, [1.0] * len(alike))] if alike else sources
 
     def _confirmed(self) -> list[Passage]:

@@ -44,7 +44,6 @@ def load_model(
     placement = device_map_for(
         device, partial(weight_bytes, name, revision, trust_remote_code, dtype, quantize)
     )
-    options: dict[str, Any] = {"dtype": _dtype(dtype, placement), "device_map": placement}
     if gguf_file.is_gguf(name):
         if quantize:
             raise InputError(
@@ -53,6 +52,7 @@ def load_model(
         # On a GPU too the default is fp32, since 16 bits would round the unpacked weights again.
         with explained_failures(name):
             return gguf_file.load_model(name, dtype=_dtype(dtype, ON_CPU), device_map=placement)
+    options: dict[str, Any] = {"dtype": _dtype(dtype, placement), "device_map": placement}
     if quantize:
         options["quantization_config"] = _quantization(str(quantize), options["dtype"])
     if not is_adapter(name):
